@@ -1,0 +1,1 @@
+"""Everything that runs a model. Backends know tokens, not benchmarks."""

@@ -1,0 +1,57 @@
+import os
+import uuid
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from aptbench_callback.base.errors import UsageError
+
+MIB = 1 << 20
+
+
+def shipped(folder: str) -> Path:
+    """`configs` or `items`, in a checkout or in the installed wheel."""
+    return Path(str(files(f"aptbench_callback.{folder}")))
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    """A user's UTF-8 file, without a BOM and with LF line ends."""
+    try:
+        if path.stat().st_size > limit_mib * MIB:
+            raise UsageError(f"{path} is larger than the limit of {limit_mib:,} MiB.")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    from omegaconf import OmegaConf  # its loader refuses repeated keys, and reads 1e9 as a number
+    from omegaconf.errors import OmegaConfBaseException
+
+    text = read_text(path, limit_mib=1)
+    try:
+        if not isinstance(yaml.safe_load(text), dict | None):
+            raise UsageError(f"{path} must hold `name: value` lines.")
+        content: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+        raise UsageError(f"{path} is not valid YAML: {error}") from error
+    return content
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers, on any node, see the whole file or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

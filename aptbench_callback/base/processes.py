@@ -1,0 +1,95 @@
+"""Child processes that cannot outlive us, and that do not think they are training ranks."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_OF_THE_LAUNCHER = re.compile(
+    r"((LOCAL|GROUP|NODE|CROSS|ROLE)_)?(RANK|WORLD_SIZE|SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
+    r"|(TORCHELASTIC|PET|ACCELERATE|FSDP|DEEPSPEED|DS|OMPI|PMIX?|WANDB)_.*"
+)
+_ERROR_LINE = re.compile(r"\w*(Error|Exception|error): .*")
+_EXIT_WAIT_S = 15
+_LOG_TAIL_BYTES = 1 << 16
+
+
+def child_environment(devices: Sequence[str] | None) -> dict[str, str]:
+    environment = {k: v for k, v in os.environ.items() if not _OF_THE_LAUNCHER.fullmatch(k)}
+    if "TORCHELASTIC_RUN_ID" in os.environ and environment.get("OMP_NUM_THREADS") == "1":
+        del environment["OMP_NUM_THREADS"]  # torchrun's default, meant for ranks
+    if devices is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+    return environment
+
+
+class TetheredProcess:
+    """A command in its own process group, which ends when this process does, however it ends."""
+
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], log: Path, *, piped: bool
+    ) -> None:
+        self._log = log
+        self._stopped = False
+        tether = [sys.executable, "-I", "-S", str(Path(__file__).with_name("tether.py"))]
+        with log.open("ab") as output:
+            self._log_start = output.tell()
+            far_end, self._lifeline = os.pipe()
+            self.process = subprocess.Popen(
+                [*tether, str(far_end), str(os.getpid()), *command],
+                stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
+                stdout=subprocess.PIPE if piped else output,
+                stderr=output,
+                bufsize=0,
+                env=environment,
+                pass_fds=[far_end],
+                start_new_session=True,
+            )
+        os.close(far_end)
+
+    @property
+    def alive(self) -> bool:
+        return self.process.poll() is None
+
+    def last_words(self) -> str:
+        """The lines of its log that best say why it ended."""
+        lines: list[str] = []
+        with suppress(OSError), self._log.open("rb") as log:
+            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+            lines = log.read().decode(errors="replace").splitlines()
+        errors = [found[0][:400] for line in lines if (found := _ERROR_LINE.search(line))]
+        endings = [line for line in lines[-3:] if line.startswith("The process ended")]
+        return " ".join([*errors[:1], *endings, f"See {self._log}."])
+
+    def stop(self) -> None:
+        """Returns once all its processes are gone, and their GPU memory with them."""
+        if self._stopped:
+            return
+        self._stopped = True
+        family: list[psutil.Process] = []
+        if self.alive:
+            with suppress(psutil.Error):
+                family = psutil.Process(self.process.pid).children(recursive=True)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        os.close(self._lifeline)
+        for pipe in (self.process.stdin, self.process.stdout):
+            if pipe:
+                pipe.close()
+        deadline = time.monotonic() + _EXIT_WAIT_S
+        while (self.alive or any(map(_runs, family))) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

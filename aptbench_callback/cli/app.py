@@ -1,0 +1,139 @@
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.cli import items
+from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
+
+app = typer.Typer(
+    help="APTBench curves for base models: planning, action and atomic abilities.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(items.app, name="items")
+
+Run = Annotated[Path, typer.Argument(help="A run folder.")]
+Tokenizer = Annotated[
+    str | None, typer.Option(help="A folder or hub model, where the checkpoint has no tokenizer.")
+]
+
+
+@app.command()
+def demo(
+    output_dir: Annotated[Path, typer.Option(help="The run folder.")] = Path("runs/demo"),
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a tiny model with the callback, and show its curves. Needs no network or account."""
+    from aptbench_callback.cli import output
+
+    with output.only_ours_on_stdout():
+        from aptbench_callback.cli.demo import train_tiny_model
+
+        train_tiny_model(output_dir)
+    show(output_dir, as_json=as_json)
+
+
+@app.command("eval")
+@with_settings("items", "prompts", "model")
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A checkpoint folder or hub model.")],
+    layers: Layers,
+    output_dir: Annotated[Path | None, typer.Option(help="The run folder.")] = None,
+    step: Annotated[
+        int | None, typer.Option(min=0, help="Default: the checkpoint's own, or else 0.")
+    ] = None,
+    tokenizer: Tokenizer = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score a checkpoint folder or hub model."""
+    from aptbench_callback.cli import output
+    from aptbench_callback.records.config import load_settings
+    from aptbench_callback.records.run_folder import RunFolder
+
+    settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
+    if settings.output_dir is None:
+        raise UsageError("output_dir: name a run folder with --output-dir.")
+    run = RunFolder(Path(settings.output_dir))
+    with output.only_ours_on_stdout(), output.progress_bar() as progress:
+        from aptbench_callback.sidecar.saved import evaluate_saved
+
+        evaluation = evaluate_saved(
+            model, run, settings, tokenizer=tokenizer, step=step, progress=progress
+        )
+    if as_json:
+        output.print_evaluation_json(run, evaluation)
+    elif evaluation.status == "ok":
+        output.print_scores(evaluation)
+    if evaluation.status != "ok":
+        raise EvaluationError(evaluation.reason)
+
+
+@app.command()
+def show(run: Run, as_json: JsonFlag = False) -> None:
+    """Print a run's evaluations."""
+    from aptbench_callback.cli import output
+    from aptbench_callback.records.run_folder import RunFolder
+
+    folder = RunFolder.open(run)
+    if as_json:
+        for evaluation in folder.evaluations():
+            output.print_evaluation_json(folder, evaluation)
+    else:
+        output.print_run(folder)
+
+
+@app.command()
+@with_settings("items", "prompts", "model", "sidecar")
+def watch(
+    folder: Annotated[Path, typer.Argument(help="A run folder, or a folder of checkpoints.")],
+    layers: Layers,
+    output_dir: Annotated[
+        Path | None, typer.Option(help="For checkpoints: the run folder. Default: FOLDER/aptbench.")
+    ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Score what is there, and end.")] = False,
+    tokenizer: Tokenizer = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score a run's exports, or a folder of checkpoints, as they appear."""
+    from aptbench_callback.cli import output
+    from aptbench_callback.sidecar.watch import watch_folder
+
+    report = output.print_evaluation_json if as_json else output.print_log_line
+    watch_folder(folder, output_dir, layers, report, tokenizer=tokenizer, once=once)
+
+
+@app.command()
+def sync(
+    run: Run,
+    run_id: Annotated[
+        str | None, typer.Option(help="The W&B run. Default: the one last logged to, or a new one.")
+    ] = None,
+    project: Annotated[str | None, typer.Option(help="The W&B project.")] = None,
+    entity: Annotated[str | None, typer.Option(help="The W&B team or user.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Publish the results that a W&B run does not have yet."""
+    from aptbench_callback.cli import output
+    from aptbench_callback.records.run_folder import RunFolder
+    from aptbench_callback.sinks.wandb_sync import sync_run
+
+    with output.only_ours_on_stdout():
+        run_id, count = sync_run(RunFolder.open(run), run_id=run_id, project=project, entity=entity)
+    if as_json:
+        output.print_json({"run_id": run_id, "published": count})
+    else:
+        print(f"Published {count} new results to the W&B run {run_id}.")
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="aptbench")
+    except (UsageError, EvaluationError, OSError) as error:
+        print(f"aptbench: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,72 @@
+"""Gives a command one flag for each setting in some scopes."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import Field
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.records.settings import Settings, walk
+
+Command = Callable[..., None]
+Layers = list[Any]  # what `load_settings` takes
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON Lines and nothing else.")]
+_ConfigFlag = Annotated[str | None, typer.Option(help="A preset's name, or a YAML file.")]
+
+
+def with_settings(*scopes: str) -> Callable[[Command], Command]:
+    """The command receives `--config` and the flags that were given as its `layers` argument."""
+    settings = {n: field for n, field, _ in walk(Settings()) if field.metadata["scope"] in scopes}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_layers(*, config: str | None, **arguments: Any) -> None:
+            values = {name: arguments.pop(name.replace(".", "_")) for name in settings}
+            given = {
+                name: _parse(name, value) for name, value in values.items() if value is not None
+            }
+            command(layers=[config, given], **arguments)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "layers"]
+        added = [_parameter("config", _ConfigFlag)]
+        added += [_parameter(name, _annotation(name, field)) for name, field in settings.items()]
+        with_layers.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        with_layers.__annotations__ = {p.name: p.annotation for p in own + added}
+        return with_layers
+
+    return decorate
+
+
+def _parameter(name: str, annotation: Any) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name.replace(".", "_"), kind, default=None, annotation=annotation)
+
+
+def _annotation(name: str, field: Field[Any]) -> Any:
+    dotted = "--" + name.replace("_", "-")
+    flag, help = dotted.replace(".", "-"), field.metadata["help"]
+    if field.type is bool:
+        option = typer.Option(f"{flag}/--no-{flag[2:]}", help=help, rich_help_panel="Settings")
+        return Annotated[bool | None, option]
+    if choices := field.metadata.get("choices"):
+        help += f" One of: {', '.join(choices)}."
+    if field.default is not None:
+        help += f" Default: {field.default}."
+    spellings = dict.fromkeys([flag, dotted])
+    option = typer.Option(*spellings, help=help, metavar="VALUE", rich_help_panel="Settings")
+    repeatable = field.type in (list[int] | None, list[str] | None)
+    return Annotated[list[str] | None if repeatable else str | None, option]
+
+
+def _parse(name: str, value: Any) -> Any:
+    if name != "sidecar.vllm_args":
+        return value
+    import yaml
+
+    try:
+        return yaml.safe_load(value)
+    except yaml.YAMLError as error:
+        raise UsageError(f"{name} must be a mapping, such as '{{max_num_seqs: 64}}'.") from error

@@ -1,0 +1,66 @@
+from types import TracebackType
+from typing import Any, Self
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.records.config import Config, load_settings
+from aptbench_callback.training.session import Session, start_session
+
+
+class APTBenchMonitor:
+    """Scores APTBench beside a hand-written training loop. Use it on every rank:
+
+        with APTBenchMonitor(model=model, tokenizer=tokenizer, output_dir="run") as monitor:
+            for step, batch in enumerate(loader, start=1):
+                ...
+                optimizer.step()
+                monitor.step(step)
+
+    `model` is the one that `accelerator.prepare` returned. After a resume, give `start_step`.
+    To count tokens yourself, give `start_tokens`, and the total over all ranks at each step.
+    The other arguments are those of `APTBenchCallback`.
+    """
+
+    def __init__(
+        self,
+        config: Config = None,
+        *,
+        model: Any,
+        tokenizer: Any,
+        start_step: int = 0,
+        start_tokens: int | None = None,
+        **overrides: Any,
+    ) -> None:
+        self._settings = load_settings(config, overrides)
+        if self._settings.output_dir is None:
+            raise UsageError("output_dir: the monitor needs a run folder.")
+        self._start = (model, tokenizer, start_step, start_tokens)
+        self._session: Session | None = None
+        self._entered = False
+
+    def __enter__(self) -> Self:
+        self._session = start_session(self._settings, *self._start)
+        self._entered = True
+        return self
+
+    def step(self, step: int, tokens: int | None = None) -> None:
+        """Call after each optimizer step, with the number of such steps so far."""
+        if not self._entered:
+            raise UsageError("Call step() inside `with APTBenchMonitor(...) as monitor:`.")
+        if self._session:
+            self._session.after_step(step, tokens)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        session, self._session, self._entered = self._session, None, False
+        if session is None:
+            return
+        try:
+            if error is None:  # after an exception, the other ranks may never join a collective
+                session.take_last()
+                session.finish()
+        finally:
+            session.close()

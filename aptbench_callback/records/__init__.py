@@ -1,0 +1,1 @@
+"""Typed records and where they are kept: settings, items, results, the spool."""

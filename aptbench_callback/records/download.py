@@ -1,0 +1,94 @@
+"""Fetches the pinned APTBench files into a cache that jobs and ranks may share."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import httpx
+import platformdirs
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+
+from aptbench_callback.base.errors import UsageError
+
+_TRIES = 3
+_TIMEOUT = httpx.Timeout(30, connect=10)
+
+
+def cache_folder(commit: str) -> Path:
+    root = os.environ.get("APTBENCH_CACHE") or platformdirs.user_cache_dir("aptbench")
+    return Path(root).expanduser() / commit
+
+
+def has_blob_id(path: Path, blob_id: str) -> bool:
+    if not path.is_file():
+        return False
+    content = path.read_bytes().replace(b"\r\n", b"\n")  # as git compares a Windows checkout
+    header = f"blob {len(content)}\0".encode()
+    return hashlib.sha1(header + content, usedforsecurity=False).hexdigest() == blob_id
+
+
+def fetch(repository: str, commit: str, blob_ids: Mapping[str, str]) -> Path:
+    """Returns a folder that holds these files, each with its id."""
+    folder = cache_folder(commit)
+    source = os.environ.get("APTBENCH_ITEMS_URL") or (
+        f"https://raw.githubusercontent.com/{repository}/{commit}"
+    )
+    try:
+        missing = {
+            name: id_ for name, id_ in blob_ids.items() if not has_blob_id(folder / name, id_)
+        }
+        if missing:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / ".lock"):
+                _download_all(source.rstrip("/"), folder, missing)
+    except (OSError, httpx.InvalidURL, _DownloadError) as error:
+        raise UsageError(
+            f"items=official: cannot download APTBench ({error}). On a machine with a network, run "
+            "`aptbench items fetch`, copy the folder that it prints, and set items to the copy's "
+            f"path. A git checkout of github.com/{repository} at {commit[:12]} works too."
+        ) from error
+    return folder
+
+
+class _DownloadError(Exception):
+    pass
+
+
+def _download_all(source: str, folder: Path, blob_ids: Mapping[str, str]) -> None:
+    bar = Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True))
+    with httpx.Client(timeout=_TIMEOUT, follow_redirects=True) as client, bar:
+        for name, blob_id in blob_ids.items():
+            if not has_blob_id(folder / name, blob_id):  # the lock's last holder may have it now
+                _download(client, f"{source}/{name}", folder / name, blob_id, bar)
+
+
+def _download(client: httpx.Client, url: str, path: Path, blob_id: str, bar: Progress) -> None:
+    name = "/".join(path.parts[-2:])
+    line = bar.add_task(name, total=None)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    problem = ""
+    try:
+        for _ in range(_TRIES):
+            try:
+                with client.stream("GET", url) as response, partial.open("wb") as file:
+                    if response.status_code != httpx.codes.OK:
+                        problem = f"HTTP {response.status_code}"
+                        continue
+                    bar.reset(line, total=int(response.headers.get("content-length", 0)) or None)
+                    for chunk in response.iter_bytes():
+                        file.write(chunk)
+                        bar.update(line, completed=response.num_bytes_downloaded)
+            except httpx.HTTPError as error:
+                problem = str(error) or type(error).__name__
+                continue
+            if has_blob_id(partial, blob_id):
+                partial.replace(path)
+                return
+            problem = "the content does not match its pinned id"
+    finally:
+        partial.unlink(missing_ok=True)
+    raise _DownloadError(f"{name}: {problem}")

@@ -1,0 +1,66 @@
+"""What suites ask of a backend."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+# An array, because whole-benchmark prompts would take gigabytes as lists.
+if TYPE_CHECKING:
+    Tokens = array[int]
+else:
+    Tokens = array
+
+
+def as_tokens(ids: Iterable[int]) -> Tokens:
+    return array("i", ids)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Generation ends after one of `tokens`, if `settled` holds for all that was generated."""
+
+    tokens: frozenset[int]
+    settled: Callable[[Sequence[int]], bool]
+
+    def reached(self, generated: Sequence[int]) -> bool:
+        return generated[-1] in self.tokens and self.settled(generated)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Tokens
+    continuations: tuple[tuple[int, ...], ...] = ()
+    max_new_tokens: int = 0
+    stop: Stop | None = None
+
+    def wants_more(self, generated: Sequence[int]) -> bool:
+        if len(generated) >= self.max_new_tokens:
+            return False
+        return not (generated and self.stop and self.stop.reached(generated))
+
+
+@dataclass(frozen=True)
+class Response:
+    generated: list[int]  # greedy
+    logprobs: list[list[float]]  # in nats, for each token of each continuation
+
+
+class Backend(Protocol):
+    def load(self, checkpoint: Path) -> None:
+        """Returns once these weights are shown to be live, and older caches are gone."""
+
+    def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+        """Yields each request's index and response, in any order, as they are finished."""
+
+    def close(self) -> None:
+        """Frees the model. Safe to repeat."""
+
+
+def shared_prefix(first: Tokens, second: Tokens) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.asarray(first)[:length] != np.asarray(second)[:length])
+    return int(differences[0]) if len(differences) else length

@@ -1,0 +1,143 @@
+"""A run folder: the record that W&B, the log and the commands are views of."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.files import write_atomically
+from aptbench_callback.records.results import Attempt, Evaluation, ItemRecord, Method
+from aptbench_callback.records.settings import Settings
+
+_PACKAGES = ("aptbench-callback", "torch", "transformers", "accelerate", "deepspeed")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.spool = path / "spool"
+        self.logs = path / "logs"
+        self._results = path / "results"
+        self._read: dict[tuple[str, int], Evaluation] = {}
+
+    @classmethod
+    def find(cls, path: Path) -> "RunFolder | None":
+        """Takes the run folder, its spool, or the Trainer's output folder above it."""
+        nearby = [path, path / "aptbench", *([path.parent] if path.name == "spool" else [])]
+        return next((cls(p.absolute()) for p in nearby if (p / "attempts").is_dir()), None)
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        if run := cls.find(path):
+            return run
+        raise UsageError(f"{path} is not a run folder: it has no attempts/ folder.")
+
+    def attempts(self) -> list[Attempt]:
+        found = map(Attempt.read, self.path.glob("attempts/*/attempt.json"))
+        return sorted(found, key=lambda attempt: attempt.number)
+
+    def model_folder(self, attempt: int) -> Path:
+        """The tokenizer and config of a training attempt."""
+        return self.path / "attempts" / str(attempt) / "model"
+
+    def begin_attempt(self, settings: Settings, window: int, start_step: int | None) -> Attempt:
+        number = max((attempt.number for attempt in self.attempts()), default=0) + 1
+        try:
+            self.logs.mkdir(parents=True, exist_ok=True)
+            while not _create(self.model_folder(number).parent):
+                number += 1
+        except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+            raise UsageError(f"output_dir: cannot write {self.path}: {error.strerror}.") from error
+        attempt = Attempt(
+            number=number,
+            start_step=start_step,
+            window=window,
+            settings=asdict(settings),
+            versions=_versions(),
+        )
+        attempt.write(self._attempt_file(number))
+        return attempt
+
+    def last_training(self) -> Attempt | None:
+        return next((a for a in reversed(self.attempts()) if a.start_step is not None), None)
+
+    def end_marker(self, attempt: int) -> Path:
+        """Exists once that attempt has exported its last step."""
+        return self.model_folder(attempt).with_name("ended")
+
+    def withdraw(self, attempt: Attempt) -> None:
+        """A launch that was refused must not roll anything back."""
+        self._attempt_file(attempt.number).unlink(missing_ok=True)
+
+    def write(self, evaluation: Evaluation, items: Iterable[ItemRecord] = ()) -> None:
+        if lines := "".join(item.model_dump_json() + "\n" for item in items):
+            write_atomically(self._items_file(evaluation), lines)
+        evaluation.write(self._results / f"{evaluation.name}.json")
+
+    def items(self, evaluation: Evaluation) -> list[ItemRecord]:
+        if evaluation.status != "ok":
+            return []
+        try:
+            lines = self._items_file(evaluation).read_bytes().splitlines()
+            return [ItemRecord.model_validate_json(line) for line in lines]
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{self._items_file(evaluation)} is missing or damaged.") from error
+
+    def stored(self) -> list[Evaluation]:
+        """Every result on disk, those that were rolled back too."""
+        versions = [(p.name, p.stat().st_mtime_ns) for p in self._results.glob("step-*.json")]
+        self._read = {
+            version: self._read.get(version) or Evaluation.read(self._results / version[0])
+            for version in versions
+        }
+        return sorted(self._read.values(), key=lambda result: (result.step, result.attempt))
+
+    def evaluations(self) -> list[Evaluation]:
+        """The run as it stands, in step order: a step counts once in each series."""
+        stored, attempts = self.stored(), self.attempts()
+        live = [e for e in stored if not rolled_back(attempts, e.attempt, e.step)]
+        scored = {(e.step, e.series): e for e in live if e.status == "ok"}
+        steps = {step for step, _ in scored}
+        unscored = {e.step: e for e in live if e.step not in steps}
+        return sorted([*scored.values(), *unscored.values()], key=lambda e: (e.step, e.attempt))
+
+    def series_for(self, method: Method) -> str:
+        known = {e.series: e.method for e in self.evaluations() if e.method}
+        for series, earlier in known.items():
+            if earlier.fingerprint == method.fingerprint:
+                return series
+        if not known:
+            return ""
+        if all(earlier.window != method.window for earlier in known.values()):
+            return f"@{method.window}"
+        return f"@{method.fingerprint[:8]}"
+
+    def _attempt_file(self, number: int) -> Path:
+        return self.model_folder(number).with_name("attempt.json")
+
+    def _items_file(self, evaluation: Evaluation) -> Path:
+        return self._results / f"{evaluation.name}.items.jsonl"
+
+
+def rolled_back(attempts: Sequence[Attempt], attempt: int, step: int) -> bool:
+    return any(later.rolls_back(attempt, step) for later in attempts)
+
+
+def _create(folder: Path) -> bool:
+    """False if another job has taken this name."""
+    folder.parent.mkdir(exist_ok=True)
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

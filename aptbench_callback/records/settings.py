@@ -1,0 +1,153 @@
+"""Every setting, with its default, its help text and its bounds."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from typing import Any
+
+from aptbench_callback.base.errors import UsageError
+
+DEFAULT_EVERY_STEPS = 1000
+FIT_WINDOW = 4096
+
+# These would open a port, put a secret in the run folder, or contradict one of our own settings.
+_RESERVED_VLLM_ARGS = frozenset(
+    {"host", "port", "uds", "api_key", "hf_token", "model", "dtype", "max_model_len"}
+    | {"trust_remote_code"}
+)
+
+
+def _setting(default: Any, help: str, *, scope: str, **bounds: Any) -> Any:
+    """`scope` groups the settings that one kind of command takes as flags."""
+    return field(default=default, metadata={"help": help, "scope": scope, **bounds})
+
+
+@dataclass
+class SidecarSettings:
+    devices: list[int] | None = _setting(
+        None, "GPUs to score on, numbered as in CUDA_VISIBLE_DEVICES.", scope="model"
+    )
+    python: str | None = _setting(
+        None, "The interpreter of another environment that holds vLLM.", scope="model"
+    )
+    vllm_args: dict[str, Any] | None = _setting(
+        None, "More options for `vllm serve`, such as {max_num_seqs: 64}.", scope="model"
+    )
+    timeout_s: float = _setting(
+        1200.0, "Seconds without progress after which scoring is hung.", scope="model", above=0
+    )
+    restarts: int = _setting(
+        3, "Restarts of a failed sidecar before giving up.", scope="sidecar", above=-1
+    )
+    share: float | None = _setting(
+        None, "Share a training GPU, using this fraction of its memory.", scope="training", above=0
+    )
+    final_wait_s: float = _setting(
+        600.0, "Seconds to wait for results after the last step.", scope="training", above=-1
+    )
+
+
+@dataclass
+class Settings:
+    every_steps: int | None = _setting(None, "Steps between looks.", scope="training", above=0)
+    every_tokens: int | None = _setting(None, "Tokens between looks.", scope="training", above=0)
+    tokens_per_step: int | None = _setting(
+        None, "Tokens in one optimizer step, over all ranks.", scope="model", above=0
+    )
+    items: str = _setting("official", "official, builtin, or a folder.", scope="items")
+    tasks: list[str] | None = _setting(
+        None, "Task names, globs, abilities or domains. Default: all.", scope="items"
+    )
+    limit: int | None = _setting(None, "At most this many items a task.", scope="prompts", above=0)
+    rows: str | None = _setting(None, "START:STOP, a slice of each task's rows.", scope="prompts")
+    protocol: str = _setting(
+        "fit",
+        "The paper's prompts, or as many shots as the window holds.",
+        scope="prompts",
+        choices=("fit", "official"),
+    )
+    max_context: int | None = _setting(
+        None,
+        "The window. Default: the model's; under fit, at most 4,096.",
+        scope="prompts",
+        above=0,
+    )
+    rank_options: bool = _setting(
+        False, "Also rank each row's options by bits per byte.", scope="prompts"
+    )
+    trust_remote_code: bool = _setting(False, "Let the model's own code run.", scope="prompts")
+    control: str | None = _setting(
+        None, "A text file whose bits per byte is scored too.", scope="model"
+    )
+    backend: str = _setting(
+        "auto", "What runs the model.", scope="model", choices=("auto", "vllm", "transformers")
+    )
+    dtype: str = _setting(
+        "auto", "The precision of scoring.", scope="model", choices=("auto", "float32", "bfloat16")
+    )
+    mode: str = _setting(
+        "async",
+        "Whether training goes on, waits for each result, or only exports.",
+        scope="training",
+        choices=("async", "blocking", "export"),
+    )
+    export_limit_gb: float = _setting(
+        200.0, "The most that unscored exports may take on disk.", scope="training", above=0
+    )
+    output_dir: str | None = _setting(None, "The run folder.", scope="training")
+    sidecar: SidecarSettings = field(default_factory=SidecarSettings)
+
+    @property
+    def row_slice(self) -> slice:
+        start, stop = (self.rows or ":").split(":")
+        return slice(int(start) if start else None, int(stop) if stop else None)
+
+    @property
+    def blocks(self) -> bool:
+        return self.mode == "blocking" or self.sidecar.share is not None
+
+
+def walk(settings: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
+    """The dotted name, definition and value of each setting."""
+    for definition in fields(settings):
+        value = getattr(settings, definition.name)
+        if is_dataclass(value):
+            yield from walk(value, f"{prefix}{definition.name}.")
+        else:
+            yield prefix + definition.name, definition, value
+
+
+def validate(settings: Settings) -> None:
+    for name, definition, value in walk(settings):
+        choices, above = definition.metadata.get("choices"), definition.metadata.get("above")
+        if choices and value not in choices:
+            raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        if above is not None and value is not None and not value > above:
+            bound = "more than 0" if above == 0 else "0 or more"
+            raise UsageError(f"{name} must be {bound}, not {value}.")
+        if value in ([], ""):
+            raise UsageError(f"{name} is empty. Leave it out to get the default.")
+    if settings.every_steps and settings.every_tokens:
+        raise UsageError("Set every_steps or every_tokens, not both.")
+    if settings.rows is not None and not re.fullmatch(r"\d*:\d*", settings.rows):
+        raise UsageError(
+            f'rows must be START:STOP, not {settings.rows!r}. In YAML, quote it: "10:20".'
+        )
+    _validate_sidecar(settings)
+
+
+def _validate_sidecar(settings: Settings) -> None:
+    sidecar = settings.sidecar
+    devices = sidecar.devices or []
+    if len(set(devices)) < len(devices) or min(devices, default=0) < 0:
+        raise UsageError(f"sidecar.devices must be distinct GPU numbers, not {devices}.")
+    if sidecar.share is not None and sidecar.share >= 1:
+        raise UsageError(f"sidecar.share is a fraction below 1, such as 0.2, not {sidecar.share}.")
+    if sidecar.share is not None and settings.mode == "export":
+        raise UsageError("sidecar.share has no meaning with mode=export, which scores nothing.")
+    for name in sidecar.vllm_args or {}:
+        if name.lstrip("-").replace("-", "_") in _RESERVED_VLLM_ARGS:
+            raise UsageError(
+                f"sidecar.vllm_args cannot set {name}: the server's address and model are ours to "
+                "choose, and max_context, dtype and trust_remote_code are settings of their own."
+            )

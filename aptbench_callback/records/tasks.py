@@ -1,0 +1,128 @@
+"""What a task is, and how its template and rows are read."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.files import read_text
+
+Ability = Literal["planning", "action", "atomic"]
+AnswerKind = Literal["letter", "command", "phrase", "letter set"]
+ABILITIES: tuple[str, ...] = get_args(Ability)
+
+PLACEHOLDER = re.compile(r"\$([A-Z][A-Z0-9_]*)\$")
+_CLUSTER_FIELDS = ("execution_plan", "query", "question")
+
+
+class Task(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    ability: Ability
+    domain: str
+    answer: AnswerKind
+    template: str
+    rows: str
+    fields: dict[str, str]
+    gold: str = "answer"
+    new_tokens: PositiveInt | None = None
+    long: bool = False
+    option_text: bool = True
+
+    @property
+    def budget(self) -> int:
+        return self.new_tokens or (30 if self.answer in ("command", "phrase") else 10)
+
+    @property
+    def has_bpb(self) -> bool:
+        return self.answer != "letter set" and self.option_text
+
+
+@dataclass(frozen=True)
+class Template:
+    shots: tuple[str, ...]
+    query: str
+
+
+@dataclass(frozen=True)
+class Item:
+    task: Task
+    row: int
+    values: dict[str, str]  # by placeholder
+    gold: str  # a letter set is joined with commas
+    cluster: str
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def read_template(task: Task, path: Path) -> Template:
+    text = read_text(path, limit_mib=16).lstrip("\n")
+    # Editors add and drop final newlines. Only a command starts on a line of its own.
+    text = text.rstrip() + ("\n" if task.answer == "command" else "")
+    first_line = text.partition("\n")[0]
+    *shots, query = re.split(f"(?m)^(?={re.escape(first_line)})", text)
+    required = [*task.fields, *(["CHOICES"] if task.answer.startswith("letter") else [])]
+    found = PLACEHOLDER.findall(query)
+    if absent := [name for name in required if name not in found]:
+        raise UsageError(
+            f"{path}: the last block has no ${absent[0]}$. A template is its shots and then the "
+            "query, and each of them starts with the file's first line."
+        )
+    if unknown := [name for name in found if name not in task.fields]:
+        raise UsageError(f"{path}: ${unknown[0]}$ is not among the fields of {task.name}.")
+    return Template(tuple(shot for shot in shots if shot), query)
+
+
+def read_rows(task: Task, path: Path) -> list[Item]:
+    items: list[Item] = []
+    # Not splitlines(): JSON strings may hold other line separators.
+    for number, line in enumerate(read_text(path, limit_mib=1024).split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            items.append(_item(task, len(items), json.loads(line)))
+        except json.JSONDecodeError as error:
+            raise UsageError(
+                f"{path}, line {number}: not JSON ({error.msg}). Each line must hold one object."
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path}, line {number}: {error}.") from error
+    if not items:
+        raise UsageError(f"{path} holds no rows.")
+    return items
+
+
+def _item(task: Task, row: int, content: Any) -> Item:
+    if not isinstance(content, dict):
+        raise ValueError("each line must hold one JSON object")
+    content = {key.strip().lower(): value for key, value in content.items()}
+
+    def text(name: str, *, letters: bool = False) -> str:
+        value = content.get(name.lower())
+        if value is None:
+            raise ValueError(f"the field {name!r} is missing")
+        if letters and isinstance(value, list):
+            return ",".join(map(str, value))
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            raise ValueError(f"the field {name!r} must be a string, not {type(value).__name__}")
+        return str(value)
+
+    gold = text(task.gold, letters=task.answer == "letter set")
+    if task.answer.startswith("letter"):
+        gold = re.sub(r"[\s()]", "", gold).upper()
+    shared = next((content[name] for name in _CLUSTER_FIELDS if content.get(name)), None)
+    return Item(
+        task=task,
+        row=row,
+        values={placeholder: text(name).strip() for placeholder, name in task.fields.items()},
+        gold=gold,
+        cluster=short_hash(str(shared).strip() if shared else f"{task.name}:{row}"),
+    )

@@ -1,0 +1,1 @@
+"""Plain functions from items to requests, and from responses to scores."""

@@ -1,0 +1,93 @@
+"""From item records to the keys that users read."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from aptbench_callback.records.results import ItemRecord, Score
+from aptbench_callback.records.tasks import ABILITIES, Task
+from aptbench_callback.scoring.keys import BPB, UNREADABLE
+from aptbench_callback.scoring.statistics import Sample, interval, mean
+
+# What follows a task's name in a key, and the item metric that the key averages.
+_METRICS = {
+    "": "correct",
+    BPB: "gold_bits",
+    ":rouge1": "rouge1",
+    ":gold_prob": "gold_prob",
+    ":rank": "rank_correct",
+    ":unreadable": "unreadable",
+}
+_HAVE_A_CHANCE_LEVEL = ("correct", "gold_prob", "rank_correct")
+
+
+def definitions(tasks: Sequence[Task]) -> dict[str, list[str]]:
+    """Each aggregate key, and the task keys that it is the plain mean of."""
+    groups = {ability: [t for t in tasks if t.ability == ability] for ability in ABILITIES}
+    domains = dict.fromkeys(task.domain for task in tasks)
+    for domain in domains:
+        groups[domain] = [task for task in tasks if task.domain == domain]
+        if any(task.long for task in groups[domain]):
+            groups[f"{domain}_short"] = [task for task in groups[domain] if not task.long]
+    groups["overall"] = list(tasks)
+    defined = {}
+    for name, members in groups.items():
+        defined[name] = [task.name for task in members]
+        if name.removesuffix("_short") in domains:  # the paper's averages count ROUGE too
+            defined[name] += [f"{task.name}:rouge1" for task in members if task.answer == "phrase"]
+        defined[name + BPB] = [task.name + BPB for task in members]
+    defined[UNREADABLE] = [f"{task.name}:unreadable" for task in tasks]
+    return defined
+
+
+def score_tasks(records: Sequence[ItemRecord], totals: Mapping[str, int]) -> dict[str, Score]:
+    return {key: _score([rows], totals) for key, rows in _by_key(records).items()}
+
+
+def score_aggregates(
+    records: Sequence[ItemRecord], totals: Mapping[str, int], tasks: Sequence[Task]
+) -> dict[str, Score]:
+    by_key = _by_key(records)
+    scores = {}
+    for name, keys in definitions(tasks).items():
+        if parts := [key for key in keys if key in by_key]:
+            scores[name] = score = _score([by_key[key] for key in parts], totals)
+            score.parts, score.missing = parts, [key for key in keys if key not in by_key]
+    return scores
+
+
+_Rows = tuple[str, list[ItemRecord]]  # a metric, and the rows of one task that have it
+
+
+def _by_key(records: Sequence[ItemRecord]) -> dict[str, _Rows]:
+    found = defaultdict(list)
+    for record in records:
+        for suffix, metric in _METRICS.items():
+            if metric in record.metrics:
+                found[record.task + suffix, metric].append(record)
+    return {key: (metric, rows) for (key, metric), rows in found.items()}
+
+
+def _score(parts: Sequence[_Rows], totals: Mapping[str, int]) -> Score:
+    samples = [
+        Sample(
+            amounts=[row.metrics[metric] for row in rows],
+            sizes=[row.metrics["gold_bytes"] if metric == "gold_bits" else 1 for row in rows],
+            clusters=[row.cluster for row in rows],
+        )
+        for metric, rows in parts
+    ]
+    proportion = parts[0][0] != "gold_bits"
+    scale = 100 if proportion else 1
+    bounds = interval(samples, proportion=proportion)
+    guessable = all(m in _HAVE_A_CHANCE_LEVEL and "chance" in rows[0].metrics for m, rows in parts)
+    chances = (fmean(row.metrics["chance"] for row in rows) for _, rows in parts)
+    scored = {rows[0].task: len(rows) for _, rows in parts}
+    return Score(
+        value=scale * mean(samples),
+        low=scale * bounds[0] if bounds else None,
+        high=scale * bounds[1] if bounds else None,
+        scored=sum(scored.values()),
+        total=sum(totals[task] for task in scored),
+        chance=scale * fmean(chances) if guessable else None,
+    )

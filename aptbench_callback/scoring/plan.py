@@ -1,0 +1,140 @@
+"""The items of a run with their requests, made once and asked at every step."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.records.item_sets import ItemSet
+from aptbench_callback.records.requests import Request, Tokens, shared_prefix
+from aptbench_callback.records.settings import Settings
+from aptbench_callback.records.tasks import ABILITIES, Item, Task, short_hash
+from aptbench_callback.scoring.codec import Codec
+from aptbench_callback.scoring.fitting import OFFICIAL_LONGEST, Fit, Fitter
+
+
+@dataclass(frozen=True)
+class PlannedItem:
+    fit: Fit
+    prompt_hash: str | None
+    requests: dict[str, Request]  # "prompt", and "bare" for the prompt without options
+    cut_prompt: str | None  # the prompt, where the official length rule may have changed it
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    task: Task
+    total: int  # rows in the task
+    candidates: int  # rows within the `rows` setting
+    fit_accuracy: int
+    fit_bpb: int
+    shots: Counter[int]  # rows that fit, by the shots that they keep
+    items: list[PlannedItem]
+
+    def requests(self) -> Iterator[Request]:
+        return (request for item in self.items for request in item.requests.values())
+
+
+def plan_tasks(items: ItemSet, codec: Codec, settings: Settings, window: int) -> list[TaskPlan]:
+    return [_plan_task(items, task, codec, settings, window) for task in items.tasks]
+
+
+def limited(items: Sequence[Item], limit: int | None) -> list[Item]:
+    """What `limit` picks where everything fits."""
+    return sorted(spread(items)[:limit], key=lambda item: item.row)
+
+
+def spread(items: Sequence[Item]) -> list[Item]:
+    """A fixed shuffle that takes one row from each cluster before a second from any."""
+    shuffled = sorted(items, key=lambda item: short_hash(f"{item.task.name}:{item.row}"))
+    taken: Counter[str] = Counter()
+    turn = {}
+    for item in shuffled:
+        turn[item.row] = taken[item.cluster]
+        taken[item.cluster] += 1
+    return sorted(shuffled, key=lambda item: (turn[item.row], item.cluster))
+
+
+def require_some_fit(plans: Sequence[TaskPlan]) -> None:
+    if not any(plan.candidates for plan in plans):
+        raise UsageError(
+            f"rows selects nothing: the largest task has {max(p.total for p in plans):,}."
+        )
+    if not any(plan.fit_accuracy or plan.fit_bpb for plan in plans):
+        fit = next(item.fit for plan in plans for item in plan.items)
+        raise UsageError(
+            f"No selected item fits: {fit.item.task.name} row {fit.item.row} "
+            f"{fit.skips['accuracy']}. Raise max_context if the model was trained that long, use "
+            "protocol=fit, or choose other tasks (see `aptbench items list --model MODEL`)."
+        )
+
+
+def cost(requests: Iterable[Request]) -> int:
+    """The most tokens that these requests compute, with each shared prefix counted once."""
+    total = 0
+    previous: Tokens | None = None
+    for request in sorted(requests, key=lambda request: request.prompt):
+        shared = shared_prefix(previous, request.prompt) if previous else 0
+        total += len(request.prompt) - shared + request.max_new_tokens
+        total += sum(len(continuation) - 1 for continuation in request.continuations)
+        previous = request.prompt
+    return total
+
+
+def thin_coverage(plans: Sequence[TaskPlan]) -> list[str]:
+    """A warning for each ability and metric under which less than half of the rows fit."""
+    warnings = []
+    for ability in ABILITIES:
+        own = [plan for plan in plans if plan.task.ability == ability]
+        with_bpb = [plan for plan in own if plan.task.has_bpb]
+        for key, fit, rows in (
+            (ability, sum(p.fit_accuracy for p in own), sum(p.candidates for p in own)),
+            (f"{ability}_bpb", sum(p.fit_bpb for p in own), sum(p.candidates for p in with_bpb)),
+        ):
+            if fit < rows / 2:
+                warnings.append(
+                    f"Only {fit:,} of {rows:,} rows fit the window for {key}. "
+                    "They are the short ones, and no fair sample of the rest."
+                )
+    return warnings
+
+
+def _plan_task(
+    items: ItemSet, task: Task, codec: Codec, settings: Settings, window: int
+) -> TaskPlan:
+    rows = items.rows(task)
+    fitter = Fitter(task, items.template(task), codec, settings, window)
+    fits = fitter.fit(rows[settings.row_slice])
+    return TaskPlan(
+        task=task,
+        total=len(rows),
+        candidates=len(fits),
+        fit_accuracy=sum(fit.has_accuracy for fit in fits),
+        fit_bpb=sum(fit.has_bpb for fit in fits),
+        shots=Counter(fit.shots for fit in fits if fit.has_accuracy),
+        items=[_plan_item(fitter, fit) for fit in _pick(fits, settings.limit)],
+    )
+
+
+def _pick(fits: list[Fit], limit: int | None) -> list[Fit]:
+    """Rows that fit for every metric first, then those that fit for one, then the rest."""
+
+    def standing(fit: Fit) -> tuple[bool, bool]:
+        return not fit.has_accuracy, not fit.has_bpb
+
+    order: list[Item] = []
+    for tier in sorted(set(map(standing, fits))):
+        order += spread([fit.item for fit in fits if standing(fit) == tier])
+    picked = {item.row for item in order[:limit]}
+    return [fit for fit in fits if fit.item.row in picked]
+
+
+def _plan_item(fitter: Fitter, fit: Fit) -> PlannedItem:
+    requests, prompt_hash, cut_prompt = {}, None, None
+    if fit.has_accuracy or fit.after_prompt:
+        text, tokens = fitter.prompt(fit.item, fit.shots)
+        requests["prompt"], prompt_hash = fitter.request(fit, tokens), short_hash(text)
+        cut_prompt = text if len(tokens) > OFFICIAL_LONGEST // 2 else None
+    if fit.bare_prompt:
+        requests["bare"] = Request(fit.bare_prompt, tuple(fit.after_bare_prompt.values()))
+    return PlannedItem(fit, prompt_hash, requests, cut_prompt)

@@ -1,0 +1,1 @@
+"""The jobs that score weights, outside the training process."""

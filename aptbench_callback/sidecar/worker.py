@@ -1,0 +1,128 @@
+"""The sidecar process: prepares the items, then scores each snapshot that it is told to."""
+
+import json
+import shutil
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+from transformers.utils.logging import disable_progress_bar
+
+from aptbench_callback.backends.loading import load_config, load_tokenizer
+from aptbench_callback.base.errors import BackendError, EvaluationError, UsageError, describe
+from aptbench_callback.records.config import load_settings
+from aptbench_callback.records.run_folder import RunFolder
+from aptbench_callback.records.spool import Snapshot, snapshots
+from aptbench_callback.sidecar.evaluator import Evaluator
+from aptbench_callback.sidecar.messages import Event, Job
+from aptbench_callback.weights.assemble import assemble, layout_problem, skeleton
+
+
+class Worker:
+    def __init__(self, job: Job, events: TextIO) -> None:
+        self._job, self._events = job, events
+        self._settings = load_settings(job.settings)
+        self._run = RunFolder(Path(job.run))
+        self._model_folder = self._run.model_folder(job.attempt)
+        self._last_event = 0.0
+
+    def serve(self, commands: TextIO) -> None:
+        try:
+            evaluator = self._prepare()
+        except UsageError as error:
+            self._send(Event(kind="refused", message=str(error)))
+            return
+        if evaluator is None:
+            return
+        try:
+            for line in commands:
+                event = self._score(evaluator, line.strip())
+                if self._settings.sidecar.share:
+                    evaluator.close()
+                self._send(event)
+        finally:
+            evaluator.close()
+
+    def _prepare(self) -> Evaluator | None:
+        job, trusted = self._job, self._settings.trust_remote_code
+        config = load_config(self._model_folder, trusted)
+        warnings = self._check_live_model(config)
+        if job.only_check:
+            self._send(Event(kind="ready", warnings=warnings))
+            return None
+        gpus = min(1, torch.cuda.device_count()) if job.devices is None else len(job.devices)
+        tokenizer = load_tokenizer(self._model_folder, trusted)
+        evaluator = Evaluator(self._run, self._settings, job.window, tokenizer, config, gpus)
+        warnings += evaluator.warnings
+        if (series := self._run.series_for(evaluator.method)) != "":
+            warnings.append(
+                "The items, prompts or window differ from those that this run began with, "
+                f"so these curves have names of their own, ending in {series}."
+            )
+        note = evaluator.method.note
+        summary = evaluator.summary + (f" {note}" if note else "")
+        self._send(Event(kind="ready", message=summary, warnings=warnings))
+        return evaluator
+
+    def _check_live_model(self, config: Any) -> list[str]:
+        if not (path := self._model_folder / "layout.json").is_file():
+            return []
+        live = json.loads(path.read_bytes())
+        try:
+            model = skeleton(config, self._settings.trust_remote_code)
+            problem = layout_problem(model, live["shapes"])
+        except ValueError as error:
+            problem = str(error).partition("\n")[0]
+        if problem:
+            raise UsageError(
+                f"This model cannot be exported rightly: {problem}. The sidecar rebuilds a causal "
+                "language model from its config, so adapters, added heads, and pipeline or expert "
+                "parallelism are not supported. Save checkpoints, and run `aptbench watch` on them."
+            )
+        if not live["class"].endswith(built := type(model).__name__):
+            return [f"{live['class']} is scored as a {built}: code that it overrides is not run."]
+        return []
+
+    def _score(self, evaluator: Evaluator, name: str) -> Event:
+        try:
+            [snapshot] = [s for s in snapshots(self._run.spool) if s.path.name == name]
+            manifest = snapshot.manifest()
+            assert manifest is not None
+            health = {}
+            if manifest.checkpoint.source is None:
+                self._assemble(snapshot)
+                health = {"pause_s": manifest.pause_s}
+            evaluator.evaluate(snapshot.model, manifest.checkpoint, self._progress, health)
+        except Exception as error:
+            traceback.print_exc()
+            # After any other error, such as one from CUDA, this process may be of no more use.
+            harmless = isinstance(error, EvaluationError | UsageError | OSError)
+            broken = isinstance(error, BackendError) or not harmless
+            return Event(kind="broken" if broken else "failed", message=describe(error))
+        return Event(kind="scored")
+
+    def _assemble(self, snapshot: Snapshot) -> None:
+        trusted = self._settings.trust_remote_code
+        own_code = list(self._run.model_folder(snapshot.attempt).glob("*.py"))
+        for file in own_code:
+            shutil.copy(file, snapshot.path)
+        model = skeleton(load_config(snapshot.path, trusted), trusted)
+        assemble(snapshot.slices_files(), model, snapshot.model, self._progress)
+        for file in own_code:
+            shutil.copy(file, snapshot.model)
+
+    def _progress(self, *_: int) -> None:
+        if time.monotonic() - self._last_event > 0.5:
+            self._send(Event(kind="progress"))
+
+    def _send(self, event: Event) -> None:
+        self._last_event = time.monotonic()
+        print(event.model_dump_json(), file=self._events, flush=True)
+
+
+def main(events: TextIO) -> None:
+    disable_progress_bar()
+    Worker(Job.model_validate_json(sys.stdin.readline()), events).serve(sys.stdin)

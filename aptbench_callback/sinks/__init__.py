@@ -1,0 +1,1 @@
+"""Views of the results on disk: the training log and W&B."""

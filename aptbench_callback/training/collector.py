@@ -1,0 +1,147 @@
+"""Rank 0's background thread: it drives the sidecar, and does all the waiting on files."""
+
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+
+from aptbench_callback.base.errors import describe
+from aptbench_callback.base.log import warn_once
+from aptbench_callback.records.results import Checkpoint, Evaluation
+from aptbench_callback.records.run_folder import RunFolder, rolled_back
+from aptbench_callback.records.spool import Snapshot, snapshots
+from aptbench_callback.sidecar.supervisor import Supervisor
+
+_BUSY_POLL_S, _IDLE_POLL_S, _WATCH_POLL_S = 0.05, 1.0, 5.0
+_MOST_ERRORS_IN_A_ROW = 200
+
+
+class Collector:
+    """Without a supervisor, it picks up the results of an `aptbench watch` elsewhere."""
+
+    def __init__(self, run: RunFolder, is_training: Callable[[], bool]) -> None:
+        self._run, self._is_training = run, is_training
+        self.results: SimpleQueue[Evaluation] = SimpleQueue()
+        self.supervisor: Supervisor | None = None
+        self.free_bytes = shutil.disk_usage(run.path).free
+        self._in_spool: set[str] = set()
+        self._expected: dict[str, Checkpoint] = {}
+        self._reported = {(e.name, e.status) for e in run.stored()}
+        self._unscored: SimpleQueue[Evaluation] = SimpleQueue()
+        self._unwritten: list[Evaluation] = []
+        self._watched_at = 0.0
+        self._wake, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._work, name="aptbench-collector", daemon=True)
+        self.on_exit: Callable[[], None] = lambda: None
+
+    def start(self) -> None:
+        self._look_at_disk()
+        self._thread.start()
+
+    @property
+    def stopped(self) -> str | None:
+        """Why nothing more will be scored."""
+        if not self._thread.is_alive():
+            return "Scoring has stopped: the run folder cannot be used."
+        return self.supervisor.gave_up if self.supervisor else None
+
+    @property
+    def held(self) -> int:
+        """Snapshots in the spool, or on their way there."""
+        return len(self._in_spool | set(self._expected.copy()))
+
+    @property
+    def busy(self) -> bool:
+        if not self.supervisor or not self._thread.is_alive():
+            return False
+        return bool(self._expected) or not self.supervisor.idle
+
+    def expect(self, checkpoint: Checkpoint) -> None:
+        self._expected[checkpoint.name] = checkpoint
+        self._wake.set()
+
+    def record(self, unscored: Evaluation) -> None:
+        """For a step that will have no snapshot, or no whole one."""
+        self._unscored.put(unscored)
+        self._wake.set()
+
+    def report(self, evaluation: Evaluation) -> None:
+        if (evaluation.name, evaluation.status) not in self._reported:
+            self._reported.add((evaluation.name, evaluation.status))
+            if evaluation.status != "ok":  # the worker has stored the others
+                self._unwritten.append(evaluation)
+            self.results.put(evaluation)
+        self._expected.pop(evaluation.name, None)
+
+    def close(self, why_unscored: str | None) -> None:
+        """Given a reason, records it for the snapshots that still wait, which stay in the spool."""
+        self._closing.set()
+        self._wake.set()
+        self._thread.join(timeout=60)
+        if self._thread.is_alive():
+            return
+        with suppress(OSError, ValueError):
+            self._take_unscored()
+            self._pick_up()
+        if why_unscored and self.supervisor:
+            for checkpoint in list(self._expected.values()):
+                self.report(Evaluation.of(checkpoint, status="failed", reason=why_unscored))
+        self._write_unwritten()
+
+    def _work(self) -> None:
+        errors = 0
+        try:
+            while not self._closing.is_set() and self._is_training():
+                self._wake.clear()
+                try:
+                    self._tick()
+                    errors = 0
+                except Exception as error:
+                    warn_once(
+                        f"Cannot use {self._run.path}, and training goes on: {describe(error)}"
+                    )
+                    if (errors := errors + 1) > _MOST_ERRORS_IN_A_ROW:
+                        return
+                self._wake.wait(_BUSY_POLL_S if self.busy else _IDLE_POLL_S)
+        finally:
+            if self.supervisor:
+                self.supervisor.close()
+            self.on_exit()
+
+    def _tick(self) -> None:
+        self._take_unscored()
+        if self.supervisor:
+            self.supervisor.tick()
+        elif time.monotonic() - self._watched_at > _WATCH_POLL_S:
+            self._watched_at = time.monotonic()
+            self._pick_up()
+        self._write_unwritten()
+        self._look_at_disk()
+
+    def _take_unscored(self) -> None:
+        while not self._unscored.empty():
+            evaluation = self._unscored.get()
+            self.report(evaluation)
+            snapshot = Snapshot.of(self._run.spool, evaluation)
+            if self.supervisor:
+                self.supervisor.backlog.discard(snapshot)
+            else:
+                snapshot.remove()
+
+    def _pick_up(self) -> None:
+        attempts = self._run.attempts()
+        for evaluation in self._run.stored():
+            if not rolled_back(attempts, evaluation.attempt, evaluation.step):
+                self.report(evaluation)
+
+    def _write_unwritten(self) -> None:
+        with suppress(OSError):  # a full disk may have room again at the next tick
+            while self._unwritten:
+                self._run.write(self._unwritten[0])
+                del self._unwritten[0]
+
+    def _look_at_disk(self) -> None:
+        self._in_spool = {snapshot.path.name for snapshot in snapshots(self._run.spool)}
+        self.free_bytes = shutil.disk_usage(self._run.spool).free

@@ -1,0 +1,147 @@
+"""What rank 0 does beyond the other ranks: it opens the run, and owns the sidecar and the sinks."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from transformers.dynamic_module_utils import custom_object_save
+
+from aptbench_callback.backends.loading import model_window
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.files import write_atomically
+from aptbench_callback.base.log import logger
+from aptbench_callback.records.config import choose_window
+from aptbench_callback.records.item_sets import official_manifest, open_items, select
+from aptbench_callback.records.results import Checkpoint, Evaluation
+from aptbench_callback.records.run_folder import RunFolder, rolled_back
+from aptbench_callback.records.settings import Settings
+from aptbench_callback.records.spool import snapshots
+from aptbench_callback.sidecar.messages import Job
+from aptbench_callback.sidecar.supervisor import SpoolTakenError, Supervisor, lock_spool
+from aptbench_callback.training.collector import Collector
+from aptbench_callback.weights.shards import Shard
+
+# Training waits this long for the sidecar to check the settings. Later refusals are warnings.
+_PATIENCE_S = 120
+# A checkpoint with Adam's state. Our files must never be why the run cannot save one.
+_CHECKPOINT_BYTES_A_PARAMETER = 16
+
+
+class Lead:
+    def __init__(
+        self,
+        settings: Settings,
+        model: Any,
+        tokenizer: Any,
+        shards: Sequence[Shard],
+        devices: list[str],
+        step: int,
+        is_training: Callable[[], bool],
+    ) -> None:
+        assert settings.output_dir is not None
+        self._settings = settings
+        self.run = run = RunFolder(Path(settings.output_dir))
+        self._snapshot_bytes = sum(shard.numel * shard.dtype.itemsize for shard in shards)
+        self._reserve = _CHECKPOINT_BYTES_A_PARAMETER * sum(shard.numel for shard in shards)
+        self._check_settings()
+        previous = run.last_training() if step else None
+        self.window = choose_window(
+            settings, model_window(model.config), previous.window if previous else None
+        )
+        before = run.evaluations()
+        self.attempt = run.begin_attempt(settings, self.window, start_step=step)
+        try:
+            run.spool.mkdir(exist_ok=True)
+            _describe_model(run.model_folder(self.attempt.number), model, tokenizer, shards)
+            self.collector = Collector(run, is_training)
+            self._start_sidecar(devices)
+        except BaseException:
+            run.withdraw(self.attempt)
+            raise
+        if set_aside := [e for e in before if self.attempt.rolls_back(e.attempt, e.step)]:
+            logger.warning(
+                f"Training starts at step {step}, so {len(set_aside)} earlier results, up to step "
+                f"{set_aside[-1].step}, are set aside. Their files stay in {run.path}."
+            )
+        self.has_start = self._has(step)
+        self.collector.start()
+
+    def refusal(self, checkpoint: Checkpoint, *, last: bool) -> Evaluation | None:
+        """The record of a step that should get no snapshot. Touches no file."""
+        if reason := self.collector.stopped:
+            return Evaluation.of(checkpoint, status="failed", reason=reason)
+        # The slices, and the checkpoint that is assembled from them.
+        if self.collector.free_bytes < 2 * self._snapshot_bytes + self._reserve:
+            reason = "The disk is too full for a snapshot beside the run's next checkpoint."
+            return Evaluation.of(checkpoint, status="failed", reason=reason)
+        wanted = self.collector.held + (1 if last else 2)  # there is always room for the last step
+        if not self.collector.supervisor and not self._within_export_limit(wanted):
+            reason = "Unscored exports have reached export_limit_gb. `aptbench watch` makes room."
+            return Evaluation.of(checkpoint, status="skipped", reason=reason)
+        return None
+
+    def _within_export_limit(self, count: int) -> bool:
+        return count * self._snapshot_bytes <= self._settings.export_limit_gb * 1e9
+
+    def _check_settings(self) -> None:
+        settings = self._settings
+        if settings.mode == "export" and settings.items == "official":
+            select(official_manifest().tasks, settings.tasks)  # the download is for `watch` to do
+        else:
+            open_items(settings.items, settings.tasks)
+        if settings.mode == "export" and not self._within_export_limit(1):
+            raise UsageError(
+                f"export_limit_gb is {settings.export_limit_gb:g}, but one snapshot takes "
+                f"{self._snapshot_bytes / 1e9:.3g} GB."
+            )
+
+    def _start_sidecar(self, devices: list[str]) -> None:
+        lock = None
+        if self._settings.mode != "export":
+            try:
+                lock = lock_spool(self.run)
+                self.collector.on_exit = lock.release
+            except SpoolTakenError as error:
+                logger.warning(f"{error} This job only exports, and logs that job's results.")
+        job = Job(
+            run=str(self.run.path),
+            attempt=self.attempt.number,
+            settings=asdict(self._settings),
+            window=self.window,
+            devices=devices,
+            only_check=lock is None,
+        )
+        sidecar = self._settings.sidecar
+        supervisor = Supervisor(self.run, job, sidecar, self.collector.report, keep_all=False)
+        try:
+            supervisor.await_first_word(_PATIENCE_S)
+        except BaseException:
+            self.collector.on_exit()
+            raise
+        if job.only_check:
+            supervisor.close()
+            logger.info(f"Exporting only. Score with `aptbench watch {self.run.path}`.")
+        else:
+            self.collector.supervisor = supervisor
+
+    def _has(self, step: int) -> bool:
+        """Whether an earlier attempt scored this step, or left it whole in the spool."""
+        attempts = self.run.attempts()
+        return any(e.step == step and e.status == "ok" for e in self.run.evaluations()) or any(
+            s.step == step and s.has_ended() and not rolled_back(attempts, s.attempt, s.step)
+            for s in snapshots(self.run.spool)
+        )
+
+
+def _describe_model(folder: Path, model: Any, tokenizer: Any, shards: Sequence[Shard]) -> None:
+    layout = {
+        "class": type(model).__name__,
+        "shapes": {shard.name: shard.shape for shard in shards},
+    }
+    write_atomically(folder / "layout.json", json.dumps(layout))
+    write_atomically(folder / "config.json", model.config.to_json_string())
+    tokenizer.save_pretrained(folder)
+    if getattr(model, "_auto_class", None):
+        custom_object_save(model, folder)

@@ -1,0 +1,112 @@
+"""What happens before the first step. All ranks leave it together, with the same outcome."""
+
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+from aptbench_callback.base.errors import UsageError, describe
+from aptbench_callback.base.log import logger
+from aptbench_callback.records.run_folder import RunFolder
+from aptbench_callback.records.settings import Settings
+from aptbench_callback.training.lead import Lead
+from aptbench_callback.training.placement import place, training_gpus, visible_gpus
+from aptbench_callback.training.ranks import Ranks, wait_while
+from aptbench_callback.weights.shards import find_shards
+
+_FILE_VISIBLE_WITHIN_S = 3
+
+
+@dataclass(frozen=True)
+class Opening:
+    lead: Lead | None  # on rank 0
+    spool: Path
+    attempt: int
+    has_start: bool
+    gathers: bool
+
+
+def open_run(
+    settings: Settings,
+    model: Any,
+    tokenizer: Any,
+    step: int,
+    ranks: Ranks,
+    *,
+    uses_all_gpus: bool,
+    is_training: Callable[[], bool],
+) -> Opening | None:
+    """Raises a user's mistake on every rank. After any other fault, returns None."""
+    if not hasattr(getattr(model, "config", None), "to_json_string"):
+        raise UsageError(f"The model must be a transformers model, not {type(model).__name__}.")
+    if not hasattr(tokenizer, "save_pretrained"):
+        raise UsageError("tokenizer: pass tokenizer=, or give the Trainer a processing_class.")
+    shards = find_shards(model, ranks.rank, ranks.world)
+    host, own = socket.gethostname(), training_gpus(model, uses_all=uses_all_gpus)
+    taken = {gpu for name, gpus in ranks.exchange([host, own]) if name == host for gpu in gpus}
+
+    def open_as_lead() -> Lead | None:
+        if ranks.rank:
+            return None
+        exports = settings.mode == "export"
+        devices = [] if exports else place(settings.sidecar, visible_gpus(), own, taken)
+        return Lead(settings, model, tokenizer, shards, devices, step, is_training)
+
+    opened = _in_background(open_as_lead)  # a download can outlast the process group's timeout
+    wait_while(lambda: ranks.highest(not opened.done())[0])
+    error = opened.exception()
+    lead = None if error else opened.result()
+    news: dict[str, Any] = {}
+    if error:
+        news = {"error": describe(error), "mistake": isinstance(error, UsageError)}
+    elif lead:
+        news = {"run": str(lead.run.path), "has_start": lead.has_start}
+        news |= {"attempt": lead.attempt.number, "started": lead.attempt.started.isoformat()}
+    news = ranks.exchange(news)[0]
+    if news.get("mistake"):
+        raise UsageError(news["error"])
+    if "error" in news:
+        if ranks.rank == 0:
+            logger.warning(f"Nothing will be evaluated, and training goes on: {news['error']}")
+        return None
+    run = RunFolder(Path(news["run"]))
+    unseen, unknown = ranks.highest(
+        not _sees(run, news["started"]), any(shard.local is None for shard in shards)
+    )
+    if lead and (unseen or unknown):
+        why = f"Not all ranks see {run.path}" if unseen else "This layout of weights is unfamiliar"
+        logger.warning(
+            f"{why}, so rank 0 gathers each snapshot, and training pauses for its writes."
+        )
+    return Opening(lead, run.spool, news["attempt"], news["has_start"], bool(unseen or unknown))
+
+
+def _in_background(work: Callable[[], Lead | None]) -> Future[Lead | None]:
+    """On a daemon thread, unlike an executor's, so that Ctrl-C ends the process at once."""
+    future: Future[Lead | None] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, name="aptbench-opening", daemon=True).start()
+    return future
+
+
+def _sees(run: RunFolder, started: str) -> bool:
+    """Whether this rank's folder is the one that rank 0 has just written to."""
+    deadline = time.monotonic() + _FILE_VISIBLE_WITHIN_S
+    while time.monotonic() < deadline:
+        try:
+            if any(attempt.started.isoformat() == started for attempt in run.attempts()):
+                return True
+        except (OSError, ValueError):
+            return False
+        time.sleep(0.1)
+    return False

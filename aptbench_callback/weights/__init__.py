@@ -1,0 +1,1 @@
+"""From a live, sharded model to a checkpoint folder."""

@@ -1,0 +1,1 @@
+"""Presets, shipped as `aptbench_callback.configs`."""

@@ -1,0 +1,2 @@
+# The deep research domain.
+tasks: [dr]

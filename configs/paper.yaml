@@ -1,0 +1,3 @@
+# The paper's prompts on every row. Only a model with a 128K window fits them all.
+items: official
+protocol: official

@@ -1,0 +1,2 @@
+# The software engineering domain: environment set-up and issue fixing.
+tasks: [swe]

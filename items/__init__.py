@@ -1,0 +1,1 @@
+"""The official manifest and the built-in items, shipped as `aptbench_callback.items`."""
