@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from cpu_deepspeed import arguments_for_cpu
 from toy_job import build_dataset, build_model, load_tokenizer, parse_arguments
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments, default_data_collator
 
 from aptbench_callback import APTBenchCallback
 
@@ -30,6 +30,7 @@ Trainer(
     model=build_model(tokenizer),
     args=arguments,
     train_dataset=build_dataset(tokenizer),
+    data_collator=default_data_collator,
     processing_class=tokenizer,
     callbacks=[APTBenchCallback("quick", every_steps=options.every, **settings)],
 ).train()

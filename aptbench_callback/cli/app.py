@@ -132,6 +132,8 @@ def sync(
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="aptbench")
     except (UsageError, EvaluationError, OSError) as error:

@@ -14,6 +14,7 @@ from transformers import (
     PreTrainedTokenizerFast,
     Trainer,
     TrainingArguments,
+    default_data_collator,
     set_seed,
 )
 
@@ -81,6 +82,7 @@ def train_tiny_model(output_dir: Path) -> None:
             model=LlamaForCausalLM(config),
             args=arguments,
             train_dataset=[{"input_ids": block, "labels": block} for block in blocks],
+            data_collator=default_data_collator,
             processing_class=tokenizer,
             callbacks=[callback],
         ).train()

@@ -8,6 +8,9 @@ from statistics import fmean
 
 from scipy.special import stdtrit
 
+# In right answers. Chosen by simulation, on APTBench's cluster sizes: see tests/test_scores.py.
+_DOUBT = 0.2
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -21,6 +24,13 @@ class Sample:
     def ratio(self) -> float:
         return math.fsum(self.amounts) / math.fsum(self.sizes)
 
+    def by_cluster(self) -> dict[str, tuple[float, float]]:
+        totals: dict[str, tuple[float, float]] = {}
+        for amount, size, cluster in zip(self.amounts, self.sizes, self.clusters, strict=True):
+            amounts, sizes = totals.get(cluster, (0, 0))
+            totals[cluster] = amounts + amount, sizes + size
+        return totals
+
 
 def mean(samples: Sequence[Sample]) -> float:
     return fmean(sample.ratio for sample in samples)
@@ -28,35 +38,31 @@ def mean(samples: Sequence[Sample]) -> float:
 
 def interval(samples: Sequence[Sample], *, proportion: bool) -> tuple[float, float] | None:
     """For the plain mean of the samples' scores. A cluster may span samples."""
-    # Each task's own mean is estimated, so a task with one cluster shows nothing of its spread.
-    if not proportion and any(len(set(sample.clusters)) < 2 for sample in samples):
-        return None
-    residuals: defaultdict[str, float] = defaultdict(float)
-    cluster_weights: defaultdict[str, float] = defaultdict(float)
-    squared_weights = 0.0
+    shifts: defaultdict[str, float] = defaultdict(float)  # of the mean, by leaving a cluster out
+    weights: defaultdict[str, float] = defaultdict(float)
+    as_rows = 0.0  # the variance of the mean, in rows' variances, if rows were independent
     for sample in samples:
-        ratio, scale = sample.ratio, len(samples) * math.fsum(sample.sizes)
-        count = len(set(sample.clusters))
-        correction = math.sqrt(count / max(count - 1, 1))
-        for amount, size, cluster in zip(
-            sample.amounts, sample.sizes, sample.clusters, strict=True
-        ):
-            residuals[cluster] += correction * (amount - ratio * size) / scale
-            cluster_weights[cluster] += size / scale
-            squared_weights += (size / scale) ** 2
-    if len(residuals) < 2:
+        clusters, whole, ratio = sample.by_cluster(), math.fsum(sample.sizes), sample.ratio
+        if len(clusters) < 2 and not proportion:
+            return None  # nothing shows this task's spread
+        jackknife = math.sqrt(1 - 1 / len(clusters)) / len(samples)
+        for cluster, (amount, size) in clusters.items():
+            shifts[cluster] += jackknife * (amount - ratio * size) / (whole - size or 1)
+            weights[cluster] += size / whole / len(samples)
+        as_rows += math.fsum((size / whole / len(samples)) ** 2 for size in sample.sizes)
+    if len(shifts) < 2:
         return None
     value = mean(samples)
-    variance = math.fsum(residual**2 for residual in residuals.values())
-    quantile = float(stdtrit(len(residuals) - 1, 0.975))
+    variance = math.fsum(shift**2 for shift in shifts.values())
+    as_clusters = math.fsum(weight**2 for weight in weights.values())  # if each were one row
+    quantile = float(stdtrit(max(1, 1 / as_clusters - 1), 0.975))
     if not proportion:
         factor = math.exp(quantile * math.sqrt(variance) / value) if value else 1.0
         return value / factor, value * factor  # on the log scale, as bits are positive and skewed
-    if variance < 1e-15:
-        # With no spread to measure the dependence by, take each cluster as one row.
-        effective_size = 1 / math.fsum(weight**2 for weight in cluster_weights.values())
-    else:
-        effective_size = min(value * (1 - value) / variance, 1 / squared_weights)
+    # A few right answers cannot show how far a cluster's rows agree. With none, assume fully.
+    dependence = _DOUBT / (_DOUBT + min(value, 1 - value) / as_rows)
+    measured = variance / (value * (1 - value)) if 0 < value < 1 else 0
+    effective_size = 1 / max(measured, as_rows + dependence * (as_clusters - as_rows))
     return _wilson(value, effective_size, quantile)
 
 

@@ -1,0 +1,65 @@
+"""On each rank: the same ZeRO-3 run without the callback, with it, and with no shared folder."""
+
+import errno
+import sys
+import threading
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+from cpu_deepspeed import arguments_for_cpu
+from support import FEW_ITEMS, ROOT, at_step, descendants, tiny_trainer
+
+from aptbench_callback import APTBenchCallback
+from aptbench_callback.records.spool import Snapshot
+from aptbench_callback.training import exporter, opening
+
+TIMEOUT_S = 8
+folder, on_cpu = Path(sys.argv[1]), arguments_for_cpu()
+rank, write = dist.get_rank(), exporter.write_slices
+
+
+def train(name, callbacks):
+    saves = {"save_strategy": "steps", "save_steps": 4, "save_only_model": True}
+    config = str(ROOT / "examples/zero3.json")
+    tiny_trainer(
+        folder / name, callbacks, deepspeed=config, gradient_accumulation_steps=2, **saves, **on_cpu
+    ).train()
+
+
+def set_timeout(seconds):
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds))
+
+
+def outlast_the_timeout(model, control):
+    set_timeout(TIMEOUT_S)
+    for worker in descendants("aptbench_callback.sidecar"):
+        worker.suspend()
+        threading.Timer(TIMEOUT_S + 2, worker.resume).start()
+
+
+def full_disk(*arguments):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def fill_the_disk_of_rank_1(model, control):
+    set_timeout(300)
+    if rank == 1:
+        exporter.write_slices = Snapshot.mark_failed = full_disk  # it cannot even leave word
+
+
+def free_the_disk(model, control):
+    exporter.write_slices = write
+
+
+train("plain", [])
+faults = [
+    at_step(1, outlast_the_timeout),
+    at_step(2, fill_the_disk_of_rank_1),
+    at_step(3, free_the_disk),
+]
+train("watched", [*faults, APTBenchCallback(FEW_ITEMS, every_steps=1, mode="blocking")])
+opening._sees = lambda *_: rank == 0
+train("apart", [APTBenchCallback(FEW_ITEMS, every_steps=2)])
+dist.destroy_process_group()

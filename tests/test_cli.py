@@ -1,0 +1,92 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from support import FEW_ITEMS, aptbench, flags, show
+
+
+@pytest.fixture(scope="module")
+def run(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    settings = ["--items=builtin", "--max-context=170", "--output-dir", folder]
+    for step in (10, 20):
+        assert aptbench("eval", checkpoint, *settings, "--step", step).code == 0
+    return folder
+
+
+def test_json_lines_have_the_promised_fields(run):
+    result = show(run)[0]
+    assert (result["step"], result["status"]) == (10, "ok")
+    assert {"planning", "action", "atomic", "swe", "dr", "overall", "dr_bpb"} <= result[
+        "scores"
+    ].keys()
+    assert not result["comparable_with_paper"]
+    promised = {"task", "row", "prediction", "correct", "skipped", "gold_bits", "gold_bytes"}
+    assert all(promised <= item.keys() for item in result["items"])
+    skipped = [item for item in result["items"] if item["skipped"]]
+    assert 0 < len(skipped) < len(result["items"]) == 132
+    assert result["details"]["overall"]["scored"] == 132 - len(skipped)
+    assert all(item["correct"] is None for item in skipped)
+
+
+def test_show_prints_curves_and_coverage_without_torch(run):
+    script = "import sys; sys.modules['torch'] = None; from aptbench_callback.cli.app import main; main()"
+    shown = subprocess.run(
+        [sys.executable, "-c", script, "show", run], capture_output=True, text=True
+    )
+    assert shown.returncode == 0, shown.stderr
+    for text in ("bits per byte", "95% interval", "/132 rows", "no better", "not APTBench scores"):
+        assert text in shown.stdout
+
+
+def test_other_settings_in_the_same_folder_get_other_names(checkpoint, tmp_path):
+    def keys(*more):
+        arguments = [checkpoint, "--output-dir", tmp_path, *flags(FEW_ITEMS), *more, "--json"]
+        return set(aptbench("eval", *arguments).lines[0]["scores"])
+
+    first = keys()
+    assert first.isdisjoint(keys("--limit=1"))
+    assert keys() == first
+    assert len(show(tmp_path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["eval", "./nowhere", "--output-dir", "{run}"], "not a folder"),
+        (["eval", "{run}", "--output-dir", "{run}"], "no model.safetensors"),
+        (["eval", "{model}"], "--output-dir"),
+        (["eval", "{model}", "--output-dir", "{run}", "--limit=none"], "limit"),
+        (["eval", "{model}", "--output-dir", "{run}", "--items=builtin", "--rows=90:99"], "rows"),
+        (
+            ["eval", "{model}", "--output-dir", "{run}", "--items=builtin", "--backend=vllm"],
+            "no vLLM",
+        ),
+        (["eval", "{model}", "--output-dir", "{run}", "--items=builtin", "--control=x"], "control"),
+        (["items", "list", "--items", "{model}"], "no tasks.yaml"),
+        (["items", "prompts", "--items=builtin"], "--model"),
+        (["show", "{model}"], "not a run folder"),
+        (["watch", "{model}", "--once", "--items=builtin"], "no checkpoint folder"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(arguments, cause, checkpoint, tmp_path):
+    outcome = aptbench(*(part.format(run=tmp_path, model=checkpoint) for part in arguments))
+    assert (outcome.code, outcome.out) == (2, "")
+    assert cause in outcome.err
+    assert outcome.err.count("\n") == 1
+
+
+def test_another_models_result_is_never_replaced(run, checkpoint, tmp_path):
+    (tmp_path / "other").symlink_to(checkpoint)
+    refused = aptbench("eval", tmp_path / "other", "--output-dir", run, "--step=10")
+    assert refused.code == 2
+    assert "already holds step 10" in refused.err
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "attempts/1").mkdir(parents=True)
+    (tmp_path / "attempts/1/attempt.json").write_text(json.dumps({"format": 99}))
+    refused = aptbench("show", tmp_path)
+    assert refused.code == 2
+    assert "Upgrade" in refused.err

@@ -1,0 +1,34 @@
+from itertools import pairwise
+
+from example_checks import assert_example_scores_its_checkpoints
+from support import aptbench, show
+
+from aptbench_callback.cli import demo
+from aptbench_callback.records.item_sets import open_items
+from aptbench_callback.scoring.answers import split_options
+
+
+def test_the_accelerate_example_under_zero3(tmp_path):
+    script, loss = "examples/accelerate_loop.py", ("loss", "_step")
+    assert_example_scores_its_checkpoints(script, tmp_path, loss, "backend=transformers")
+
+
+def test_the_demo_shows_bits_per_byte_falling(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_STEPS", 30)
+    monkeypatch.delenv("WANDB_MODE")
+    outcome = aptbench("demo", "--output-dir", tmp_path)
+    assert outcome.code == 0
+    assert "bits per byte (lower is better)" in outcome.out
+    assert "not APTBench scores" in outcome.out
+    curve = [result["scores"]["overall_bpb"] for result in show(tmp_path)]
+    assert len(curve) == 7
+    assert all(later < earlier for earlier, later in pairwise(curve[:4]))
+
+
+def test_the_demos_text_holds_none_of_the_scored_items():
+    text, items = "".join(demo.demo_text()), open_items("builtin", None)
+    for task in items.tasks:
+        for item in items.rows(task):
+            gold = split_options(item.values.get("CHOICES", "")).get(item.gold, "")
+            assert max(item.values.values(), key=len) not in text
+            assert not gold or gold not in text

@@ -1,0 +1,93 @@
+import os
+import subprocess
+import sys
+
+import psutil
+import wandb
+import wandb_file
+from support import (
+    FEW_ITEMS,
+    ROOT,
+    assert_same_records,
+    is_alive,
+    show,
+    tiny_model,
+    tiny_trainer,
+    wait_for,
+)
+
+from aptbench_callback import APTBenchCallback
+from aptbench_callback.records.results import Evaluation
+from aptbench_callback.records.run_folder import RunFolder
+from aptbench_callback.records.settings import Settings
+
+
+def blocking(**settings):
+    return [APTBenchCallback(FEW_ITEMS, every_steps=1, mode="blocking", **settings)]
+
+
+def test_a_killed_and_resumed_run_has_the_curve_of_an_unbroken_one(tmp_path, caplog):
+    broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
+    command = [sys.executable, ROOT / "tests/jobs/until_killed.py", broken]
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}) as job:
+        try:
+            tiny_trainer(unbroken, blocking(), steps=7).train()
+            wait_for((broken / "waiting").exists)
+            family = psutil.Process(job.pid).children(recursive=True)
+        finally:
+            job.kill()
+    assert family
+    wait_for(lambda: not any(map(is_alive, family)), seconds=10)
+    assert [result["step"] for result in show(broken)] == [0, 1, 2, 3, 4, 5]
+
+    with wandb.init():
+        trainer = tiny_trainer(broken, blocking(), steps=7, report_to="wandb")
+        trainer.train(resume_from_checkpoint=True)
+    resumed = show(broken)
+    assert [(r["step"], r["attempt"]) for r in resumed] == [(n, 1 + (n > 4)) for n in range(8)]
+    for ours, theirs in zip(resumed, show(unbroken), strict=True):
+        assert_same_records(ours, theirs, bits=1e-3)
+    assert "1 earlier results, up to step 5, are set aside" in caplog.text
+    assert list((broken / "aptbench/spool").iterdir()) == []
+    [file] = wandb_file.files(tmp_path)
+    expected = [(result["step"], result["scores"]["action_bpb"]) for result in resumed]
+    assert wandb_file.curve(file, "aptbench/action_bpb") == expected
+
+
+def test_a_longer_context_keeps_the_curves_and_a_larger_window_names_its_own(tmp_path):
+    def train(steps, context, **settings):
+        model = tiny_model(max_position_embeddings=context)
+        saves = {"save_strategy": "steps", "save_steps": 1, "report_to": "wandb"}
+        with wandb.init(id="same"):
+            trainer = tiny_trainer(
+                tmp_path, blocking(**settings), steps=steps, model=model, **saves
+            )
+            trainer.train(resume_from_checkpoint=steps > 1)
+
+    train(1, context=256)
+    train(2, context=1024)
+    train(3, context=1024, max_context=1024)
+    results = show(tmp_path)
+    assert [result["window"] for result in results] == [256, 256, 256, 1024]
+    assert len({result["fingerprint"] for result in results[:3]}) == 1
+    assert "planning@1024" in results[3]["scores"]
+    assert "planning" not in results[3]["scores"]
+    logged = [
+        (row["aptbench/step"], key)
+        for file in wandb_file.files(tmp_path)
+        for row in wandb_file.rows(file)
+        for key in ("aptbench/planning", "aptbench/planning@1024")
+        if key in row
+    ]
+    assert logged == [*((n, "aptbench/planning") for n in range(3)), (3, "aptbench/planning@1024")]
+
+
+def test_a_new_start_sets_every_result_aside_and_deletes_none(tmp_path):
+    run = RunFolder(tmp_path)
+    first = run.begin_attempt(Settings(), 512, start_step=0)
+    for step in (0, 5):
+        run.write(Evaluation(step=step, attempt=first.number, status="failed"))
+    run.begin_attempt(Settings(), 512, start_step=None)
+    assert len(run.evaluations()) == 2
+    run.begin_attempt(Settings(), 512, start_step=0)
+    assert (run.evaluations(), len(run.stored())) == ([], 2)
