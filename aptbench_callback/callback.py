@@ -7,7 +7,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import ProcessorMixin, TrainerCallback
 
 from aptbench_callback.records.config import Config, load_settings
 from aptbench_callback.training.session import Session, start_session
@@ -34,7 +34,7 @@ class APTBenchCallback(TrainerCallback):
         self._session = start_session(
             replace(self._settings, output_dir=output_dir),
             kwargs["model"],
-            getattr(tokenizer, "tokenizer", tokenizer),  # a processor holds one
+            tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer,
             state.global_step,
             _tokens(args, state),
             trainer_logs_to_wandb="wandb" in (args.report_to or []),

@@ -1,4 +1,4 @@
-# APTBench (arXiv:2510.24397), released by Tencent Youtu Lab under Apache-2.0.
+# APTBench (arXiv:2510.24397), released by its authors under Apache-2.0.
 format: 1
 name: official
 repository: TencentYoutuResearch/APTBench

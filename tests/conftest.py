@@ -13,6 +13,7 @@ os.environ |= {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONWARNINGS": "ignore::FutureWarning",
     "GLOO_SOCKET_IFNAME": "lo",
     # DeepSpeed looks for ninja here.
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
@@ -28,7 +29,14 @@ settings.load_profile("seeded")
 def no_real_download(monkeypatch, tmp_path):
     monkeypatch.setenv("APTBENCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("APTBENCH_ITEMS_URL", "unset://tests-never-download")
+
+
+@pytest.fixture(autouse=True)
+def wandb_in_tmp_path(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()  # it reads the environment once
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,9 @@ def test_json_lines_have_the_promised_fields(run):
 
 
 def test_show_prints_curves_and_coverage_without_torch(run):
-    script = "import sys; sys.modules['torch'] = None; from aptbench_callback.cli.app import main; main()"
+    script = (
+        "import sys; sys.modules['torch'] = None; import aptbench_callback.cli.app as a; a.main()"
+    )
     shown = subprocess.run(
         [sys.executable, "-c", script, "show", run], capture_output=True, text=True
     )

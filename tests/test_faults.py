@@ -110,6 +110,17 @@ def test_faults_of_the_disk_and_the_weights(tmp_path, monkeypatch, caplog):
     assert list((tmp_path / "aptbench/spool").iterdir()) == []
 
 
+def test_a_snapshot_that_vanishes_does_not_keep_training_waiting(tmp_path, monkeypatch):
+    callback = blocking()
+
+    def lose_the_next(model, control):
+        monkeypatch.setattr(exporter.Exporter, "_write", lambda *_: None)
+        callback._session._lead.collector._timeout_s = 1
+
+    reasons = train(tmp_path, [at_step(1, lose_the_next), callback], 1)
+    assert reasons == ["ok", "The snapshot is not in the spool."]
+
+
 def test_wandb_raising_costs_one_warning_and_no_result(tmp_path, monkeypatch, caplog):
     def refuse(*args, **kwargs):
         raise wandb.Error("the service is gone")

@@ -126,13 +126,15 @@ def _print_curves(evaluations: Sequence[Evaluation]) -> None:
         ("bits per byte (lower is better)", [key for key in keys if key.endswith(BPB)]),
     ):
         figure.clear()
-        for key, marker in zip(plotted, "*+ox", strict=False):
+        markers = dict(zip(plotted, "*+ox", strict=False))
+        for key, marker in markers.items():
             values = [evaluation.scores[key].value for evaluation in evaluations]
             curve = figure.signal([e.step for e in evaluations], values, marker=marker)
-            figure.draw(curve.lines().label(key + series))
+            figure.draw(curve.lines())
         if plotted:
             figure.title(title).plot_size(78, 18)
-            print(figure.build().string(colorless=True))
+            print(figure.build().string(colorless=True).rstrip())
+            print("    ", *(f"{marker} {key}{series}  " for key, marker in markers.items()), "\n")
     rows = [[str(e.step), *(number(key, e.scores[key].value) for key in keys)] for e in evaluations]
     print_table(["step", *(key + series for key in keys)], rows)
     print()

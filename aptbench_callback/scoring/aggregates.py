@@ -1,5 +1,6 @@
 """From item records to the keys that users read."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -77,16 +78,17 @@ def _score(parts: Sequence[_Rows], totals: Mapping[str, int]) -> Score:
         )
         for metric, rows in parts
     ]
-    proportion = parts[0][0] != "gold_bits"
-    scale = 100 if proportion else 1
-    bounds = interval(samples, proportion=proportion)
+    metric = parts[0][0]
+    scale, ceiling = (1, math.inf) if metric == "gold_bits" else (100, 1)
+    # A probability varies far less between rows than a right or wrong answer does.
+    bounds = interval(samples, proportion=metric not in ("gold_bits", "gold_prob"))
     guessable = all(m in _HAVE_A_CHANCE_LEVEL and "chance" in rows[0].metrics for m, rows in parts)
     chances = (fmean(row.metrics["chance"] for row in rows) for _, rows in parts)
     scored = {rows[0].task: len(rows) for _, rows in parts}
     return Score(
         value=scale * mean(samples),
         low=scale * bounds[0] if bounds else None,
-        high=scale * bounds[1] if bounds else None,
+        high=scale * min(bounds[1], ceiling) if bounds else None,
         scored=sum(scored.values()),
         total=sum(totals[task] for task in scored),
         chance=scale * fmean(chances) if guessable else None,

@@ -15,14 +15,15 @@ from aptbench_callback.records.spool import Snapshot, snapshots
 from aptbench_callback.sidecar.supervisor import Supervisor
 
 _BUSY_POLL_S, _IDLE_POLL_S, _WATCH_POLL_S = 0.05, 1.0, 5.0
+_LONGEST_TICK_S = 60
 _MOST_ERRORS_IN_A_ROW = 200
 
 
 class Collector:
     """Without a supervisor, it picks up the results of an `aptbench watch` elsewhere."""
 
-    def __init__(self, run: RunFolder, is_training: Callable[[], bool]) -> None:
-        self._run, self._is_training = run, is_training
+    def __init__(self, run: RunFolder, timeout_s: float, is_training: Callable[[], bool]) -> None:
+        self._run, self._timeout_s, self._is_training = run, timeout_s, is_training
         self.results: SimpleQueue[Evaluation] = SimpleQueue()
         self.supervisor: Supervisor | None = None
         self.free_bytes = shutil.disk_usage(run.path).free
@@ -32,18 +33,20 @@ class Collector:
         self._unscored: SimpleQueue[Evaluation] = SimpleQueue()
         self._unwritten: list[Evaluation] = []
         self._watched_at = 0.0
+        self._ticked_at = self._moved_at = time.monotonic()
         self._wake, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, name="aptbench-collector", daemon=True)
         self.on_exit: Callable[[], None] = lambda: None
 
     def start(self) -> None:
         self._look_at_disk()
+        self._ticked_at = time.monotonic()
         self._thread.start()
 
     @property
     def stopped(self) -> str | None:
         """Why nothing more will be scored."""
-        if not self._thread.is_alive():
+        if not self._is_working():
             return "Scoring has stopped: the run folder cannot be used."
         return self.supervisor.gave_up if self.supervisor else None
 
@@ -54,11 +57,12 @@ class Collector:
 
     @property
     def busy(self) -> bool:
-        if not self.supervisor or not self._thread.is_alive():
+        if not self.supervisor or not self._is_working():
             return False
         return bool(self._expected) or not self.supervisor.idle
 
     def expect(self, checkpoint: Checkpoint) -> None:
+        self._moved_at = time.monotonic()
         self._expected[checkpoint.name] = checkpoint
         self._wake.set()
 
@@ -79,22 +83,27 @@ class Collector:
         """Given a reason, records it for the snapshots that still wait, which stay in the spool."""
         self._closing.set()
         self._wake.set()
-        self._thread.join(timeout=60)
+        self._thread.join(_LONGEST_TICK_S)
         if self._thread.is_alive():
             return
         with suppress(OSError, ValueError):
             self._take_unscored()
             self._pick_up()
         if why_unscored and self.supervisor:
-            for checkpoint in list(self._expected.values()):
-                self.report(Evaluation.of(checkpoint, status="failed", reason=why_unscored))
+            self._fail_expected(why_unscored)
         self._write_unwritten()
+
+    def _is_working(self) -> bool:
+        """Not if the thread has ended, or hangs on a file system that does not answer."""
+        silence = time.monotonic() - self._ticked_at
+        return self._thread.is_alive() and silence < max(self._timeout_s, _LONGEST_TICK_S)
 
     def _work(self) -> None:
         errors = 0
         try:
             while not self._closing.is_set() and self._is_training():
                 self._wake.clear()
+                self._ticked_at = time.monotonic()
                 try:
                     self._tick()
                     errors = 0
@@ -114,11 +123,24 @@ class Collector:
         self._take_unscored()
         if self.supervisor:
             self.supervisor.tick()
+            self._give_up_on_lost(self.supervisor)
         elif time.monotonic() - self._watched_at > _WATCH_POLL_S:
             self._watched_at = time.monotonic()
             self._pick_up()
         self._write_unwritten()
         self._look_at_disk()
+
+    def _give_up_on_lost(self, supervisor: Supervisor) -> None:
+        """A snapshot that someone deleted, say, must not keep training waiting for ever."""
+        if not supervisor.idle or supervisor.backlog.being_written:
+            self._moved_at = time.monotonic()
+        elif self._expected and time.monotonic() - self._moved_at > self._timeout_s:
+            self._pick_up()
+            self._fail_expected("The snapshot is not in the spool.")
+
+    def _fail_expected(self, reason: str) -> None:
+        for checkpoint in list(self._expected.values()):
+            self.report(Evaluation.of(checkpoint, status="failed", reason=reason))
 
     def _take_unscored(self) -> None:
         while not self._unscored.empty():
@@ -143,5 +165,6 @@ class Collector:
                 del self._unwritten[0]
 
     def _look_at_disk(self) -> None:
+        self._run.spool.mkdir(exist_ok=True)
         self._in_spool = {snapshot.path.name for snapshot in snapshots(self._run.spool)}
         self.free_bytes = shutil.disk_usage(self._run.spool).free

@@ -53,9 +53,8 @@ class Lead:
         before = run.evaluations()
         self.attempt = run.begin_attempt(settings, self.window, start_step=step)
         try:
-            run.spool.mkdir(exist_ok=True)
             _describe_model(run.model_folder(self.attempt.number), model, tokenizer, shards)
-            self.collector = Collector(run, is_training)
+            self.collector = Collector(run, settings.sidecar.timeout_s, is_training)
             self._start_sidecar(devices)
         except BaseException:
             run.withdraw(self.attempt)

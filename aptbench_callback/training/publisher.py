@@ -1,5 +1,6 @@
 """Hands results to the training log and to W&B, on rank 0's training thread."""
 
+import re
 import sys
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from aptbench_callback.sinks.text import log_line
 from aptbench_callback.sinks.wandb import WandbSink
 
 _MOST_WANDB_ERRORS = 3
+_PARTICULARS = re.compile(r"\S*[\d/]\S*")  # steps, ranks and paths vary within one cause
 
 
 class Publisher:
@@ -25,7 +27,7 @@ class Publisher:
         health = evaluation.health | health
         self._results.append((evaluation, health))
         line = log_line(evaluation, health)
-        cause = f"{self._run.path} {evaluation.reason}"
+        cause = f"{self._run.path} {_PARTICULARS.sub('', evaluation.reason or '')}"
         if evaluation.status == "ok" or not warn_once(f"{line} Training goes on.", cause):
             logger.info(line)
 

@@ -86,9 +86,9 @@ def _share(flat: torch.Tensor, index: int, copies: int) -> tuple[torch.Tensor, i
 
 def _zero3_shard(name: str, parameter: Any, world: int) -> Shard:
     def gather() -> torch.Tensor:
-        from deepspeed.zero import GatheredParameters
+        from deepspeed import zero
 
-        with GatheredParameters([parameter]):
+        with zero.GatheredParameters([parameter]):
             return parameter.detach().clone()
 
     shape, part = tuple(parameter.ds_shape), parameter.ds_tensor

@@ -1,4 +1,4 @@
-"""On each rank: trains briefly in each layout, exports, and saves the framework's own state dict."""
+"""On each rank: trains briefly in each layout, exports, and saves the full state dict."""
 
 import os
 import sys

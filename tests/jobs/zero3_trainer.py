@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
+from accelerate.state import AcceleratorState
 from cpu_deepspeed import arguments_for_cpu
 from support import FEW_ITEMS, ROOT, at_step, descendants, tiny_trainer
 
@@ -20,6 +21,7 @@ rank, write = dist.get_rank(), exporter.write_slices
 
 
 def train(name, callbacks):
+    AcceleratorState._reset_state()  # or it refuses a second DeepSpeed config
     saves = {"save_strategy": "steps", "save_steps": 4, "save_only_model": True}
     config = str(ROOT / "examples/zero3.json")
     tiny_trainer(
