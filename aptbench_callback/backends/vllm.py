@@ -25,6 +25,8 @@ from aptbench_callback.records.settings import Settings
 _IN_FLIGHT = 64
 # A swap may be this many times further from transformers than the server's cold start was.
 _SWAP_MARGIN = 4
+# Config entries that change during a run, as when Trainer saves, and mean nothing to the server.
+_COSMETIC = {"dtype", "torch_dtype", "use_cache", "transformers_version", "_name_or_path"}
 
 
 class VllmBackend:
@@ -45,6 +47,7 @@ class VllmBackend:
         probes = probe_requests(reference.config.get_text_config().vocab_size, self._window)
         expected = [run_plainly(reference, probe) for probe in probes]
         config = json.loads((checkpoint / "config.json").read_bytes())
+        config = {key: value for key, value in config.items() if key not in _COSMETIC}
         if self._server and config == self._config:
             try:
                 self._swap(self._server, checkpoint, reference)

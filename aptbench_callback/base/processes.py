@@ -58,12 +58,18 @@ class TetheredProcess:
     def alive(self) -> bool:
         return self.process.poll() is None
 
+    def mark(self) -> None:
+        """What it has logged so far is not why it ends later."""
+        with suppress(OSError):
+            self._log_start = self._log.stat().st_size
+
     def last_words(self) -> str:
         """The lines of its log that best say why it ended."""
         lines: list[str] = []
         with suppress(OSError), self._log.open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
             lines = log.read().decode(errors="replace").splitlines()
+        lines = [line for line in lines if " WARNING " not in line]  # these quote errors too
         errors = [found[0][:400] for line in lines if (found := _ERROR_LINE.search(line))]
         endings = [line for line in lines[-3:] if line.startswith("The process ended")]
         return " ".join([*errors[:1], *endings, f"See {self._log}."])

@@ -47,6 +47,8 @@ class Child:
             with suppress(ValidationError):  # something printed while the interpreter started
                 events.append(Event.model_validate_json(line))
         for event in events:
+            if event.kind == "failed":
+                self._tethered.mark()
             self.ready |= event.kind == "ready"
             self._busy_since = time.monotonic() if event.kind == "progress" else None
         if events:

@@ -12,7 +12,7 @@ from aptbench_callback.base.errors import describe
 from aptbench_callback.records.results import Checkpoint
 from aptbench_callback.records.spool import Snapshot, SnapshotManifest
 from aptbench_callback.training.ranks import Ranks
-from aptbench_callback.weights.shards import find_shards
+from aptbench_callback.weights.shards import find_shards, unwrap
 from aptbench_callback.weights.slices import Slice, write_slices
 
 BUCKET_BYTES = 256 << 20
@@ -43,7 +43,7 @@ class Exporter:
         if self._ranks.rank >= writers:
             return
         with self._recording_failure():
-            config = self._model.config.to_json_string() if self._ranks.rank == 0 else None
+            config = unwrap(self._model).config.to_json_string() if self._ranks.rank == 0 else None
             pause_s = time.monotonic() - paused_at
             manifest = SnapshotManifest(checkpoint=checkpoint, writers=writers, pause_s=pause_s)
             self._writer = threading.Thread(

@@ -16,7 +16,7 @@ from aptbench_callback.records.settings import Settings
 from aptbench_callback.training.lead import Lead
 from aptbench_callback.training.placement import place, training_gpus, visible_gpus
 from aptbench_callback.training.ranks import Ranks, wait_while
-from aptbench_callback.weights.shards import find_shards
+from aptbench_callback.weights.shards import find_shards, unwrap
 
 _FILE_VISIBLE_WITHIN_S = 3
 
@@ -41,7 +41,7 @@ def open_run(
     is_training: Callable[[], bool],
 ) -> Opening | None:
     """Raises a user's mistake on every rank. After any other fault, returns None."""
-    if not hasattr(getattr(model, "config", None), "to_json_string"):
+    if not hasattr(getattr(unwrap(model), "config", None), "to_json_string"):
         raise UsageError(f"The model must be a transformers model, not {type(model).__name__}.")
     if not hasattr(tokenizer, "save_pretrained"):
         raise UsageError("tokenizer: pass tokenizer=, or give the Trainer a processing_class.")
@@ -54,7 +54,7 @@ def open_run(
             return None
         exports = settings.mode == "export"
         devices = [] if exports else place(settings.sidecar, visible_gpus(), own, taken)
-        return Lead(settings, model, tokenizer, shards, devices, step, is_training)
+        return Lead(settings, unwrap(model), tokenizer, shards, devices, step, is_training)
 
     opened = _in_background(open_as_lead)  # a download can outlast the process group's timeout
     wait_while(lambda: ranks.highest(not opened.done())[0])

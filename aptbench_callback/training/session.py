@@ -41,7 +41,7 @@ def start_session(
             "every_tokens needs a token count. Set tokens_per_step, or turn on Trainer's "
             "include_num_input_tokens_seen, or give the monitor start_tokens and each step's total."
         )
-    ranks, model = Ranks(), unwrap(model)
+    ranks = Ranks()
     opening = open_run(
         settings,
         model,
@@ -84,7 +84,7 @@ class Session:
         self._closed = False
         if lead := self._lead:
             self._publisher = Publisher(lead.run, trainer_logs_to_wandb=trainer_logs_to_wandb)
-            self._batches = BatchLengthCheck(model, lead.window)
+            self._batches = BatchLengthCheck(unwrap(model), lead.window)
         atexit.register(self.close)
 
     def begin(self, step: int, tokens: int | None) -> None:

@@ -53,6 +53,7 @@ def assemble(files: Sequence[Path], model: Any, folder: Path, progress: Callable
     for number, tensors in enumerate(_batches(reader, model), start=1):
         name = f"model-{number:05d}.safetensors"
         save_file(tensors, folder / name, metadata={"format": "pt"})
+        model.config.dtype = max(tensors.values(), key=torch.numel).dtype
         weight_map |= dict.fromkeys(tensors, name)
         progress()
     index = {"metadata": {}, "weight_map": weight_map}

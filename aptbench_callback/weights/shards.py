@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as ShardedAlong
 
@@ -46,17 +47,20 @@ def find_shards(model: Any, rank: int, world: int) -> list[Shard]:
         module: "".join(
             f"{part}." for part in name.split(".") if part and part not in _WRAPPER_NAMES
         )
-        for name, module in model.named_modules()
+        for name, module in unwrap(model).named_modules()
     }
     shards: list[Shard] = []
     seen: set[int] = set()
     flattened: set[tuple[Any, str]] = set()
-    for module, prefix in prefixes.items():
-        if (flat := _flat_parameter(module)) is not None:
+    # FSDP 1 keeps the parameters under each of its wrappers in one flat one.
+    for wrapper in model.modules():
+        if isinstance(wrapper, FullyShardedDataParallel) and wrapper._has_params:
+            flat = wrapper._flat_param
             shards += _fsdp1_shards(flat, prefixes, rank, world)
             seen.add(id(flat))
             members = (*flat._param_infos, *flat._shared_param_infos)
             flattened |= {(member.module, member.param_name) for member in members}
+    for module, prefix in prefixes.items():
         for name, parameter in module._parameters.items():
             if parameter is None or id(parameter) in seen or (module, name) in flattened:
                 continue
@@ -125,12 +129,6 @@ def _dtensor_shard(name: str, tensor: Any) -> Shard:
     return Shard(
         name, shape, tensor.dtype, gather, local, first_row * math.prod(shape[1:]) + offset
     )
-
-
-def _flat_parameter(module: Any) -> Any:
-    """FSDP 1 keeps the parameters of each wrapped module in one flat one."""
-    own = module._parameters.get("_flat_param")
-    return own if own is not None else vars(module).get("_flat_param")
 
 
 def _fsdp1_shards(flat: Any, prefixes: dict[Any, str], rank: int, world: int) -> Iterator[Shard]:

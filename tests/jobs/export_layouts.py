@@ -22,7 +22,7 @@ from aptbench_callback.records.results import Checkpoint
 from aptbench_callback.records.spool import Snapshot
 from aptbench_callback.training import exporter
 from aptbench_callback.training.ranks import Ranks
-from aptbench_callback.weights.shards import find_shards, unwrap
+from aptbench_callback.weights.shards import find_shards
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if GPU else torch.device("cpu")
@@ -96,7 +96,7 @@ def with_fsdp2(shape, **options):
 
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+EXPERTS = {"intermediate_size": 32, "num_local_experts": 2, "num_experts_per_tok": 2}
 LAYOUTS = {
     "ddp": lambda: with_torch(DistributedDataParallel(model())),
     "ddp-compiled": lambda: with_torch(
@@ -121,13 +121,13 @@ LAYOUTS = {
 
 for name in sys.argv[2:]:
     wrapped, full_state_dict = LAYOUTS[name]()
-    folder, live = Path(sys.argv[1], name), unwrap(wrapped)
+    folder = Path(sys.argv[1], name)
     recognised = all(
-        shard.local is not None for shard in find_shards(live, RANKS.rank, RANKS.world)
+        shard.local is not None for shard in find_shards(wrapped, RANKS.rank, RANKS.world)
     )
     for path, gathers in {"copied": False, "gathered": True}.items():
         if gathers or recognised:
-            exporting = exporter.Exporter(live, RANKS, gathers=gathers)
+            exporting = exporter.Exporter(wrapped, RANKS, gathers=gathers)
             exporting.export(
                 Snapshot(2, 1, folder / path), Checkpoint(step=2, attempt=1), time.monotonic()
             )
