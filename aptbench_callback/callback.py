@@ -1,6 +1,7 @@
 import inspect
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -48,23 +49,30 @@ class APTBenchCallback(TrainerCallback):
             self._session.after_step(state.global_step, _tokens(args, state), last=last)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._take_if_stopping(control)
+        self._take_if_stopping(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end:
-            self._take_if_stopping(control)
+            self._take_if_stopping(args, state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         session, self._session = self._session, None
-        if session:
+        if session and _may_be_preempted(args, state):
+            session.close()  # no waiting in a grace period: the resumed job scores what is left
+        elif session:
             # Once the best model is reloaded, the weights are no longer those of the last step.
             if not (args.load_best_model_at_end and state.best_model_checkpoint):
                 session.take_last()
             session.finish()
 
-    def _take_if_stopping(self, control: Any) -> None:
-        if self._session and control.should_training_stop:
+    def _take_if_stopping(self, args: Any, state: Any, control: Any) -> None:
+        if self._session and control.should_training_stop and not _may_be_preempted(args, state):
             self._session.take_last()
+
+
+def _may_be_preempted(args: Any, state: Any) -> bool:
+    """Trainer's just-in-time checkpoint ends training as any other early stop does."""
+    return getattr(args, "enable_jit_checkpoint", False) and state.global_step < state.max_steps
 
 
 def _tokens(args: Any, state: Any) -> int | None:
@@ -84,6 +92,11 @@ def _while_in_train() -> Callable[[], bool]:
             frame = frame.f_back
         return frame is not None
 
-    if not in_train(inspect.currentframe()):
-        return lambda: True
-    return lambda: in_train(sys._current_frames().get(thread))
+    def is_training() -> bool:
+        for _ in range(10):  # a generator that yields in mid-walk cuts the stack short
+            if in_train(sys._current_frames().get(thread)):
+                return True
+            time.sleep(0.02)
+        return False
+
+    return is_training if in_train(inspect.currentframe()) else lambda: True

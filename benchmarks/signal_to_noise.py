@@ -7,6 +7,7 @@ Results are kept in the work folder, so an interrupted run goes on where it stop
 
 import argparse
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,9 @@ METRICS = {
     ":rank": "rank_correct",
     "_bpb": "gold_bits",
 }
-TINY_WINDOW, TINY_STEPS, TINY_EVERY = 2048, 600, 50
+TINY_WINDOW = 2304
+# One early checkpoint, and late ones so close together that they differ by noise alone.
+EARLY_STEP, LATE_STEPS = 50, range(370, 401, 5)
 
 
 def smallest_window(items: ItemSet, task: str) -> int:
@@ -90,25 +93,25 @@ def train_tiny_model(items: ItemSet, run: RunFolder) -> None:
     )
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     settings = {"items": items.root, "limit": ROWS, "rank_options": True, "mode": "blocking"}
-    settings |= {"every_steps": TINY_EVERY, "output_dir": run.path}
+    settings |= {"every_steps": 5, "start_step": EARLY_STEP - 1, "output_dir": run.path}
     with APTBenchMonitor(settings, model=model, tokenizer=tokenizer) as monitor:
-        for step in range(1, TINY_STEPS + 1):
+        for step in range(1, LATE_STEPS[-1] + 1):
             batch = tokens[torch.randint(len(tokens) - TINY_WINDOW, ()) :][None, :TINY_WINDOW]
             model(input_ids=batch, labels=batch).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            monitor.step(step)
+            if step in (EARLY_STEP, *LATE_STEPS):
+                monitor.step(step)
 
 
 def trend(run: RunFolder, key: str) -> str:
-    """The gain along a fitted parabola, over the scatter about it. Step 0 is left out."""
-    curve = [(e.step, e.scores[key].value) for e in run.evaluations()[1:] if key in e.scores]
-    steps, values = np.array(curve).T
-    if np.ptp(values) == 0:
-        return "flat"
-    fitted = np.polyval(np.polyfit(steps, values, 2), steps)
-    noise = math.sqrt(((values - fitted) ** 2).sum() / (len(values) - 3))
-    return f"{(fitted[-1] - fitted[0]) / noise * (-1 if key.endswith('_bpb') else 1):+.1f}"
+    """The gain from the early checkpoint to the late ones, over the scatter among those."""
+    early, *late = (evaluation.scores[key].value for evaluation in run.evaluations())
+    if np.ptp(late) == 0:
+        return "flat" if early == late[0] else "a single jump"
+    drift = np.polyval(np.polyfit(LATE_STEPS, late, 1), LATE_STEPS)
+    noise = math.sqrt(((late - drift) ** 2).sum() / (len(late) - 2))
+    return f"{(np.mean(late) - early) / noise * (-1 if key.endswith('_bpb') else 1):+.1f}"
 
 
 def main() -> None:
@@ -117,8 +120,9 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     options = parser.parse_args()
     items, work = open_items(str(options.items.absolute()), None), options.work.absolute()
-    tiny = RunFolder(work / "tiny")
-    if len(tiny.evaluations()) <= TINY_STEPS // TINY_EVERY:
+    tiny = RunFolder(work / "tiny-run")
+    if len(tiny.evaluations()) <= len(LATE_STEPS):
+        shutil.rmtree(tiny.path, ignore_errors=True)
         train_tiny_model(items, tiny)
     print("| Key | Window | 135M | 360M | Paired z | Tiny run: gain / noise |")
     print("|---|---|---|---|---|---|")

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from support import FEW_ITEMS, aptbench, flags, show
+from support import FEW_ITEMS, aptbench, flags, save_checkpoint, show, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +43,32 @@ def test_show_prints_curves_and_coverage_without_torch(run):
 
 
 def test_other_settings_in_the_same_folder_get_other_names(checkpoint, tmp_path):
-    def keys(*more):
+    def series(step, *more):
         arguments = [checkpoint, "--output-dir", tmp_path, *flags(FEW_ITEMS), *more, "--json"]
-        return set(aptbench("eval", *arguments).lines[0]["scores"])
+        [line] = aptbench("eval", *arguments, f"--step={step}").lines
+        assert "planning" in line["scores"]
+        return line["series"]
 
-    first = keys()
-    assert first.isdisjoint(keys("--limit=1"))
-    assert keys() == first
-    assert len(show(tmp_path)) == 2
+    controls = [tmp_path / "a.txt", tmp_path / "b.txt"]
+    for file in controls:
+        file.write_text(file.name)
+    assert series(1) == series(2, "--rank-options", "--control", controls[0]) == ""
+    assert len({"", series(3, "--limit=1"), series(4, "--control", controls[1])}) == 3
+    assert ["planning" in line["scores"] for line in show(tmp_path)] == [True, True, False, False]
+
+
+def test_bad_checkpoints_give_a_message_and_no_traceback(tmp_path):
+    def evaluate(folder):
+        return aptbench("eval", folder, "--output-dir", tmp_path / "run", *flags(FEW_ITEMS))
+
+    assert (
+        "another model's"
+        in evaluate(save_checkpoint(tmp_path / "a", tiny_model(vocab_size=99))).err
+    )
+    (save_checkpoint(tmp_path / "b") / "model.safetensors").write_bytes(b"cut")
+    assert evaluate(tmp_path / "b").code == 1
+    assert show(tmp_path / "run")[0]["status"] == "failed"
+    assert "holds checkpoints" in evaluate(tmp_path).err
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ import subprocess
 import sys
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 import wandb
+import wandb_file
 from support import (
     FEW_ITEMS,
     ROOT,
@@ -27,8 +29,11 @@ from support import (
 
 from aptbench_callback import APTBenchCallback
 from aptbench_callback.base.processes import child_environment
+from aptbench_callback.records.results import Evaluation
+from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.sidecar import child
 from aptbench_callback.training import exporter
+from aptbench_callback.training.publisher import Publisher
 
 SIDECAR = "aptbench_callback.sidecar"
 
@@ -94,19 +99,28 @@ def test_faults_of_the_disk_and_the_weights(tmp_path, monkeypatch, caplog):
 
         return change
 
+    def interrupt_the_file_system(model, control):
+        stale = mock.Mock(side_effect=OSError(errno.ESTALE, "Stale file handle"))
+        with mock.patch.object(shutil, "disk_usage", stale):
+            wait_for(lambda: stale.call_count > 1)
+
     def poison(model, control):
         model.model.norm.weight.data[0] = torch.nan
 
     monkeypatch.setattr(exporter, "write_slices", write_badly)
     callback = blocking(restarts=0)
-    faults = [at_step(6, set_free_space(10**6)), at_step(7, set_free_space(usage(tmp_path).free))]
+    faults = [
+        at_step(1, interrupt_the_file_system),
+        at_step(6, set_free_space(10**6)),
+        at_step(7, set_free_space(usage(tmp_path).free)),
+    ]
     reasons = train(tmp_path, [*faults, at_step(8, poison), callback], 8)
     causes = ["ok", "No space", "No space", "cannot be read", "checksum", "is missing", "too full"]
     for reason, cause in zip(
         reasons, [*causes, "ok", "NaN or infinity, in model.norm"], strict=True
     ):
         assert cause in reason
-    assert warned(caplog, "No space") == 1
+    assert warned(caplog, "No space") == warned(caplog, "Stale file") == 1
     assert list((tmp_path / "aptbench/spool").iterdir()) == []
 
 
@@ -129,6 +143,23 @@ def test_wandb_raising_costs_one_warning_and_no_result(tmp_path, monkeypatch, ca
         monkeypatch.setattr(run, "log", refuse)
         assert train(tmp_path, [blocking()], 2) == ["ok"] * 3
     assert warned(caplog, "the service is gone") == 1
+
+
+def test_a_stuck_wandb_service_holds_no_step_and_loses_no_result(tmp_path, caplog):
+    publisher = Publisher(RunFolder(tmp_path))
+    with wandb.init():
+        [service] = descendants("wandb-core")
+        service.suspend()
+        try:
+            publisher.add(Evaluation(step=5, attempt=1, status="skipped"), {})
+            publisher.advance(5)
+            assert warned(caplog, "does not answer") == 1
+        finally:
+            service.resume()
+        wait_for(publisher._sink._asked.done)
+        publisher.flush()
+    [file] = wandb_file.files(tmp_path)
+    assert wandb_file.curve(file, "aptbench_health/skipped") == [(5, 1)]
 
 
 def test_an_exception_ends_the_sidecar_though_the_process_lives_on(tmp_path):

@@ -4,6 +4,7 @@ import shutil
 import pytest
 from support import SMOLLM, aptbench, outside, tiny_tokenizer
 
+from aptbench_callback import UsageError
 from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.item_sets import official_manifest, open_items
 from aptbench_callback.records.requests import Response
@@ -90,6 +91,25 @@ def test_either_name_of_the_renamed_folder_is_found(tmp_path):
     assert [task.name for task in open_items(folder, None).tasks] == ["issue_fix/action"]
 
 
+def test_an_edited_checkout_is_not_called_official(tmp_path):
+    folder = checkout_with(tmp_path, "issue_fix/action", [{"trajs": "x", "answer": "ls"}])
+    assert "not APTBench scores" in open_items(folder, None).manifest.note
+    assert open_items(str(outside("aptbench")), None).manifest.name == "official"
+
+
+def test_a_preset_takes_what_a_partial_checkout_has():
+    lines = aptbench(
+        "items", "list", "--items", outside("aptbench"), "--config=small", "--json"
+    ).lines
+    assert len(lines) == 3
+
+
+def test_golds_that_are_no_letters_are_refused(tmp_path):
+    row = {"repo_info": "x", "choices": "(A) one (B) two", "answer": 0}
+    with pytest.raises(UsageError, match="no row's gold"):
+        plan(4096, items=checkout_with(tmp_path, "env_setup/plan", [row]))
+
+
 def test_the_bare_prompt_has_no_shots_options_or_bracket():
     items = open_items(str(outside("aptbench")), ["env_setup/error"])
     [task] = items.tasks
@@ -99,9 +119,11 @@ def test_the_bare_prompt_has_no_shots_options_or_bracket():
     assert bare.count("Request: ") == 1
 
 
-def test_fit_counts_match_the_protocol():
+def test_fit_counts_match_the_protocol(caplog):
     items = ["--items", outside("aptbench"), "--model", SMOLLM, "--limit=1", "--json"]
     lines = aptbench("items", "list", *items, "--max-context=2048").lines
+    assert "41 of 417 rows fit the window for planning," in caplog.text
+    assert "for atomic," not in caplog.text
     assert [line["fit"] for line in lines[1:]] == [76, 194, 41, 82, 23]
 
 

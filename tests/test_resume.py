@@ -9,6 +9,7 @@ from support import (
     FEW_ITEMS,
     ROOT,
     assert_same_records,
+    at_step,
     is_alive,
     show,
     tiny_model,
@@ -17,7 +18,7 @@ from support import (
 )
 
 from aptbench_callback import APTBenchCallback
-from aptbench_callback.records.results import Evaluation
+from aptbench_callback.records.results import Evaluation, Progress
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import Settings
 
@@ -82,12 +83,44 @@ def test_a_longer_context_keeps_the_curves_and_a_larger_window_names_its_own(tmp
     assert logged == [*((n, "aptbench/planning") for n in range(3)), (3, "aptbench/planning@1024")]
 
 
-def test_a_new_start_sets_every_result_aside_and_deletes_none(tmp_path):
+def launch_at(run, start, steps):
+    number = run.begin_attempt(Settings(), 512, start_step=start).number
+    for step in steps:
+        run.write(Evaluation(step=step, attempt=number, status="failed"))
+    run.note_progress(number, Progress(step=max(steps, default=start)))
+    return [(evaluation.step, evaluation.attempt) for evaluation in run.evaluations()]
+
+
+def test_results_follow_the_branch_that_training_is_on(tmp_path):
     run = RunFolder(tmp_path)
-    first = run.begin_attempt(Settings(), 512, start_step=0)
-    for step in (0, 5):
-        run.write(Evaluation(step=step, attempt=first.number, status="failed"))
-    run.begin_attempt(Settings(), 512, start_step=None)
-    assert len(run.evaluations()) == 2
-    run.begin_attempt(Settings(), 512, start_step=0)
-    assert (run.evaluations(), len(run.stored())) == ([], 2)
+    launch_at(run, 0, [0, 4, 6, 8, 10])
+    assert launch_at(run, 4, [6]) == [(0, 1), (4, 1), (6, 2)]
+    assert launch_at(run, 0, [0]) == [(0, 3)]  # from scratch, by mistake
+    assert launch_at(run, 6, []) == [(0, 1), (4, 1), (6, 2)]
+    assert launch_at(run, 8, [10]) == [(0, 1), (4, 1), (6, 1), (8, 1), (10, 5)]
+    assert len(run.stored()) == 8
+
+
+def test_a_damaged_result_is_left_out_with_a_warning(tmp_path, caplog):
+    launch_at(RunFolder(tmp_path), 0, [0, 4])
+    min(tmp_path.glob("results/*.json")).write_text('{"step": ')
+    assert launch_at(RunFolder(tmp_path), 4, []) == [(4, 1)]
+    assert caplog.text.count("is damaged") == 1
+
+
+def test_a_resumed_job_does_not_die_of_a_failed_download(tmp_path, caplog):
+    tiny_trainer(tmp_path, [], steps=1, save_strategy="steps", save_steps=1).train()
+    launch_at(RunFolder(tmp_path / "aptbench"), 0, [1])
+    trainer = tiny_trainer(tmp_path, [APTBenchCallback()], steps=2)
+    assert trainer.train(resume_from_checkpoint=True).global_step == 2
+    assert "Nothing will be evaluated" in caplog.text
+
+
+def test_a_preempted_job_neither_waits_nor_tells_watch_that_it_has_ended(tmp_path):
+    def preempt(model, control):
+        control.should_training_stop = True
+
+    callbacks = [APTBenchCallback(FEW_ITEMS, mode="export"), at_step(2, preempt)]
+    tiny_trainer(tmp_path, callbacks, enable_jit_checkpoint=True).train()
+    assert RunFolder.open(tmp_path).progress(1) == Progress(step=2, ended=False)
+    assert [path.name[5:14] for path in tmp_path.glob("aptbench/spool/*")] == ["000000000"]

@@ -56,14 +56,23 @@ def test_bits_per_byte_is_total_bits_over_total_bytes():
         record("env_setup/error", 1, gold_bits=90, gold_bytes=30),
     ]
     assert score_tasks(records, TOTALS)["env_setup/error_bpb"].value == 2.5
-    assert "issue_fix/locate_bpb" in score_aggregates(records, TOTALS, TASKS)["atomic_bpb"].missing
+    atomic = score_aggregates(records, TOTALS, TASKS)["atomic_bpb"]
+    assert coverage(atomic) == "1/3 tasks and 3 with no bpb, 2/100 rows"
 
 
-@pytest.mark.parametrize(("right", "at_chance"), [(28, True), (60, False)])
-def test_a_choice_task_is_marked_when_it_is_no_better_than_chance(right, at_chance):
+def test_a_domain_has_a_guessing_floor_and_coverage_weighs_tasks_as_the_score_does():
+    records = [record("env_setup/action", row, correct=0) for row in range(900)]
+    records += [record("env_setup/error", row, correct=0, chance=0.25) for row in range(10)]
+    swe = score_aggregates(records, TOTALS | {"env_setup/action": 900}, TASKS)["swe"]
+    assert swe.chance == 12.5
+    assert coverage(swe) == "2/8 tasks, 910/1,000 rows, 55% of the average task"
+
+
+@pytest.mark.parametrize(("right", "above_chance"), [(5, False), (28, False), (60, True)])
+def test_a_choice_task_is_marked_when_it_is_no_better_than_chance(right, above_chance):
     records = [record("env_setup/error", n, correct=n < right, chance=0.25) for n in range(100)]
     score = score_tasks(records, TOTALS)["env_setup/error"]
-    assert (score.chance, score.at_chance) == (25, at_chance)
+    assert (score.chance, score.above_chance) == (25, above_chance)
 
 
 def test_a_score_of_zero_has_a_width():
@@ -80,9 +89,12 @@ def real_sizes(task, clusters):
 
 def covered(truth, draw, *, proportion, trials=1000):
     bounds = [interval(draw(), proportion=proportion) for _ in range(trials)]
-    return np.mean([low <= truth <= high for low, high in bounds])
+    share = np.mean([low <= truth <= high for low, high in bounds])
+    print(f"covered {share:.1%}")
+    return share
 
 
+@pytest.mark.parametrize("correlation", [0.01, 0.3])
 @pytest.mark.parametrize("accuracy", [0.01, 0.10, 0.25])
 @pytest.mark.parametrize(
     ("task", "clusters"),
@@ -93,10 +105,10 @@ def covered(truth, draw, *, proportion, trials=1000):
         ("deepresearch/summ_ans_en", 76),
     ],
 )
-def test_intervals_cover_a_true_accuracy(task, clusters, accuracy):
+def test_intervals_cover_a_true_accuracy(task, clusters, accuracy, correlation):
     sizes, random = real_sizes(task, clusters), np.random.default_rng(0)
     names = np.repeat(np.arange(len(sizes)), sizes).tolist()
-    concentration = 7 / 3  # rows of one cluster correlate by 0.3
+    concentration = 1 / correlation - 1
 
     def draw():
         rates = random.beta(accuracy * concentration, (1 - accuracy) * concentration, len(sizes))

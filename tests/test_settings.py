@@ -117,6 +117,12 @@ def test_without_a_free_gpu_both_other_ways_are_named(devices):
         place(SidecarSettings(devices=devices), ["0", "1"], ["0"], {"0", "1"})
 
 
+def test_numbers_are_refused_where_gpus_go_by_uuid():
+    assert place(SidecarSettings(), ["GPU-a", "GPU-b"], ["GPU-a"], {"GPU-a"}) == ["GPU-b"]
+    with pytest.raises(UsageError, match="UUID"):
+        place(SidecarSettings(devices=[0]), ["GPU-a", "GPU-b"], ["GPU-a"], {"GPU-a"})
+
+
 def test_vllm_is_tensor_parallel_and_takes_other_options():
     options = {"max_num_seqs": 8, "--enforce-eager": True, "hf_overrides": {"a": 1}}
     settings = load_settings({"sidecar": {"vllm_args": options, "share": 0.2}})

@@ -128,8 +128,8 @@ def with_extra_head():
         ({"every_tokens": 100}, tiny_model, "tokens_per_step"),
         ({"max_context": 513}, tiny_model, "max_context"),
         ({"mode": "export", "export_limit_gb": 1e-6}, tiny_model, "export_limit_gb"),
-        ({"max_context": 16}, tiny_model, "No selected item fits"),
-        ({"mode": "export"}, with_extra_head, "cannot be exported rightly: value_head"),
+        ({"max_context": 16, "mode": "export"}, tiny_model, "No selected item fits"),
+        ({}, with_extra_head, "cannot be exported rightly: value_head"),
     ],
 )
 def test_a_mistake_stops_the_run_before_its_first_step(tmp_path, settings, model, named):

@@ -39,6 +39,11 @@ def require_weights(folder: Path) -> None:
             f"`python {script} {source} {source} --safe_serialization`, and put the model's "
             "config.json beside the result."
         )
+    if inside := sorted(path.parent.name for path in folder.glob("*/config.json")):
+        raise UsageError(
+            f"{folder} holds checkpoints, such as {inside[-1]}. Name one of them, or score them "
+            "all with `aptbench watch --once`."
+        )
     raise UsageError(
         f"{folder} holds no model.safetensors. Pickled weights (.bin) are not read: "
         "save the model with save_pretrained."

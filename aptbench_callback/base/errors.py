@@ -13,4 +13,5 @@ class BackendError(EvaluationError):
 def describe(error: BaseException) -> str:
     if isinstance(error, UsageError | EvaluationError):
         return str(error)
-    return f"{type(error).__name__}: {error}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -1,3 +1,4 @@
+import io
 import os
 import sys
 from pathlib import Path
@@ -58,7 +59,7 @@ def evaluate(
     settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
     if settings.output_dir is None:
         raise UsageError("output_dir: name a run folder with --output-dir.")
-    run = RunFolder(Path(settings.output_dir))
+    run = RunFolder.find(Path(settings.output_dir)) or RunFolder(Path(settings.output_dir))
     with output.only_ours_on_stdout(), output.progress_bar() as progress:
         from aptbench_callback.sidecar.saved import evaluate_saved
 
@@ -66,7 +67,7 @@ def evaluate(
             model, run, settings, tokenizer=tokenizer, step=step, progress=progress
         )
     if as_json:
-        output.print_evaluation_json(run, evaluation)
+        output.print_evaluation_json(run, evaluation, plain_keys=True)
     elif evaluation.status == "ok":
         output.print_scores(evaluation)
     if evaluation.status != "ok":
@@ -132,6 +133,8 @@ def sync(
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Chinese items on an ASCII terminal
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from aptbench_callback.base.errors import UsageError
 from aptbench_callback.records.settings import Settings, walk
 
 Command = Callable[..., None]
@@ -68,5 +67,5 @@ def _parse(name: str, value: Any) -> Any:
 
     try:
         return yaml.safe_load(value)
-    except yaml.YAMLError as error:
-        raise UsageError(f"{name} must be a mapping, such as '{{max_num_seqs: 64}}'.") from error
+    except yaml.YAMLError:
+        return value  # refused with the other wrong settings

@@ -70,7 +70,7 @@ def list_tasks(layers: Layers, model: Model = None, as_json: JsonFlag = False) -
     rows = [[_cell(line[key]) for key in shown] for line in lines]
     output.print_table([_HEADINGS.get(key, key) for key in shown], rows)
     if model:
-        print(f"One evaluation computes at most {sum(line['tokens'] for line in lines):,} tokens.")
+        print(f"These cost at most {sum(line['tokens'] for line in lines):,} tokens an evaluation.")
     if items.manifest.note:
         output.print_text(items.manifest.note)
 
@@ -103,9 +103,12 @@ def _whole_prompts(items: "ItemSet", settings: Settings) -> Iterator[dict[str, A
     from aptbench_callback.scoring.plan import limited
     from aptbench_callback.scoring.prompts import render
 
-    for task in items.tasks:
+    chosen = [items.rows(task)[settings.row_slice] for task in items.tasks]
+    if not any(chosen):
+        raise UsageError(f"rows: no task has a row in {settings.rows}.")
+    for task, rows in zip(items.tasks, chosen, strict=True):
         template = items.template(task)
-        for item in limited(items.rows(task)[settings.row_slice], settings.limit):
+        for item in limited(rows, settings.limit):
             prompt = render(template, item, len(template.shots))
             yield {"task": task.name, "row": item.row, "prompt": prompt, "skipped": None}
 

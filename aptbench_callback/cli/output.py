@@ -66,8 +66,10 @@ def print_log_line(run: RunFolder, evaluation: Evaluation) -> None:
     print_text(log_line(evaluation, {}))
 
 
-def print_evaluation_json(run: RunFolder, evaluation: Evaluation) -> None:
-    scores = {key + evaluation.series: score for key, score in evaluation.scores.items()}
+def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bool = False) -> None:
+    """`plain_keys` is for a line that stands alone, which has no other series to be joined to."""
+    series = "" if plain_keys else evaluation.series
+    scores = {key + series: score for key, score in evaluation.scores.items()}
     print_json(
         {
             **evaluation.model_dump(exclude={"format", "scores", "method"}),
@@ -75,7 +77,7 @@ def print_evaluation_json(run: RunFolder, evaluation: Evaluation) -> None:
             "item_set": evaluation.method and evaluation.method.items,
             "scores": {key: score.value for key, score in scores.items()},
             "details": {
-                key: score.model_dump(exclude={"value"}) | {"at_chance": score.at_chance}
+                key: score.model_dump(exclude={"value"}) | {"above_chance": score.above_chance}
                 for key, score in scores.items()
             },
             "items": [_item_json(item) for item in run.items(evaluation)],
@@ -87,16 +89,21 @@ def print_scores(evaluation: Evaluation) -> None:
     assert evaluation.method is not None
     method = evaluation.method
     print_text(f"Step {evaluation.step}: {method.describe()}. Fingerprint {method.fingerprint}.")
+
+    def unreadable(key: str) -> str:
+        score = evaluation.scores.get(UNREADABLE if key == "overall" else f"{key}:{UNREADABLE}")
+        return f"{score.value:.0f}%" if score else ""
+
     rows = [
-        [key + evaluation.series, number(key, score.value), *_details(key, score)]
+        [key + evaluation.series, number(key, score.value), *_details(key, score), unreadable(key)]
         for key, score in evaluation.scores.items()
-        if not key.endswith(f":{UNREADABLE}")
+        if not key.endswith(UNREADABLE)
     ]
-    print_table(["key", "score", "95% interval", "chance", "coverage"], rows)
+    print_table(["key", "score", "95% interval", "chance", "coverage", "unreadable"], rows)
     if method.comparable_with_paper:
         print("These scores are comparable with the paper's.")
     elif method.items == "official":
-        print("Not comparable with the paper, which needs protocol=official on every row.")
+        print("Not comparable with the paper: that takes protocol=official and every row scored.")
     else:
         print_text(method.note or "These are not APTBench scores.")
 
@@ -145,7 +152,7 @@ def _details(key: str, score: Score) -> list[str]:
     if score.low is not None and score.high is not None:
         interval = f"{number(key, score.low)} to {number(key, score.high)}"
     if score.chance is not None:
-        chance = number(key, score.chance) + (" (no better)" if score.at_chance else "")
+        chance = number(key, score.chance) + ("" if score.above_chance else " (no better)")
     return [interval, chance, coverage(score)]
 
 

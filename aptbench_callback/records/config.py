@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -91,6 +92,10 @@ def _as_typed(name: str, value: Any) -> Any:
         value = OmegaConf.to_container(value, resolve=True)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if definition.type == int | None and re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", str(value)):
+        value = float(value)
+    if name == "sidecar.vllm_args" and not isinstance(value, Mapping | None):
+        raise UsageError(f"{name} must be a mapping, such as '{{max_num_seqs: 64}}'.")
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if "choices" in definition.metadata and isinstance(value, str):

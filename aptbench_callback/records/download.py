@@ -1,5 +1,6 @@
 """Fetches the pinned APTBench files into a cache that jobs and ranks may share."""
 
+import codecs
 import hashlib
 import os
 from collections.abc import Mapping
@@ -17,6 +18,10 @@ _TRIES = 3
 _TIMEOUT = httpx.Timeout(30, connect=10)
 
 
+class UnreachableError(UsageError):
+    pass
+
+
 def cache_folder(commit: str) -> Path:
     root = os.environ.get("APTBENCH_CACHE") or platformdirs.user_cache_dir("aptbench")
     return Path(root).expanduser() / commit
@@ -25,7 +30,8 @@ def cache_folder(commit: str) -> Path:
 def has_blob_id(path: Path, blob_id: str) -> bool:
     if not path.is_file():
         return False
-    content = path.read_bytes().replace(b"\r\n", b"\n")  # as git compares a Windows checkout
+    # As it is read, so that a checkout that was saved on Windows is the same.
+    content = path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
     header = f"blob {len(content)}\0".encode()
     return hashlib.sha1(header + content, usedforsecurity=False).hexdigest() == blob_id
 
@@ -45,7 +51,7 @@ def fetch(repository: str, commit: str, blob_ids: Mapping[str, str]) -> Path:
             with FileLock(folder / ".lock"):
                 _download_all(source.rstrip("/"), folder, missing)
     except (OSError, httpx.InvalidURL, _DownloadError) as error:
-        raise UsageError(
+        raise UnreachableError(
             f"items=official: cannot download APTBench ({error}). On a machine with a network, run "
             "`aptbench items fetch`, copy the folder that it prints, and set items to the copy's "
             f"path. A git checkout of github.com/{repository} at {commit[:12]} works too."

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_yaml, shipped
@@ -17,6 +17,8 @@ from aptbench_callback.records.tasks import Item, Task, Template, read_rows, rea
 
 
 class Manifest(Stored):
+    model_config = ConfigDict(extra="forbid")
+
     name: str = "custom"
     note: str | None = None
     tasks: list[Task] = Field(min_length=1)
@@ -120,7 +122,15 @@ def _open_checkout(root: Path, patterns: Sequence[str] | None) -> ItemSet:
             f"items: {root} holds no tasks.yaml, and no data/<dataset>/<task>/input_data.jsonl "
             "as an APTBench checkout does."
         )
-    tasks = select(present, patterns)
-    if absent := [task.name for task in select(manifest.tasks, patterns) if task not in tasks]:
-        logger.info(f"This checkout has no rows for {len(absent)} tasks: {', '.join(absent)}.")
+    wanted = select(manifest.tasks, patterns)
+    tasks = [task for task in wanted if task in present]
+    if absent := ", ".join(task.name for task in wanted if task not in tasks):
+        if not tasks:
+            raise UsageError(f"tasks: the checkout in {root} has no rows for {absent}.")
+        logger.info(f"This checkout has no rows for {absent}.")
+    names = [name for task in tasks for name in (task.template, task.rows)]
+    if edited := [n for n in names if not has_blob_id(path(n), manifest.blob_ids[n])]:
+        note = f"These are not APTBench scores: {edited[0]} differs from the pinned release."
+        logger.warning(note)
+        manifest = manifest.model_copy(update={"name": "edited", "note": note})
     return ItemSet(manifest, root, tasks)

@@ -12,17 +12,19 @@ class Attempt(Stored):
     """One launch of the job, or of a command that adds results."""
 
     number: int
-    # The step that training started from. It rolls back what earlier attempts did after it.
-    start_step: int | None
+    start_step: int | None  # where training started; none for a command
+    parent: int | None = None  # the attempt whose checkpoint it resumed
     window: int
     settings: dict[str, Any]
     versions: dict[str, str]
     started: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
-    def rolls_back(self, attempt: int, step: int) -> bool:
-        if self.start_step is None or attempt >= self.number:
-            return False
-        return self.start_step == 0 or step > self.start_step  # a new start has new weights
+
+class Progress(Stored):
+    """How far a training attempt has come, give or take a few seconds."""
+
+    step: int
+    ended: bool = False
 
 
 class ItemRecord(BaseModel):
@@ -45,19 +47,29 @@ class Score(BaseModel):
     high: float | None
     scored: int  # rows
     total: int  # rows in the tasks that were scored
+    row_share: float = 0  # of a task's rows, in the mean over those tasks
     chance: float | None = None
-    parts: list[str] = []  # for an aggregate: the keys that it is the mean of
-    missing: list[str] = []  # and those that it lacks
+    parts: list[str] = []  # for an aggregate: the keys that it is the mean of,
+    missing: list[str] = []  # those that it lacks,
+    without: list[str] = []  # and its tasks that have no such metric
 
     @property
-    def at_chance(self) -> bool:
-        return self.chance is not None and (self.low is None or self.low <= self.chance)
+    def above_chance(self) -> bool | None:
+        """Whether the interval shows it. None where there is nothing to guess among."""
+        return None if self.chance is None else self.low is not None and self.low > self.chance
+
+    @property
+    def task_counts(self) -> tuple[int, int]:
+        """The tasks that were scored, and that could be. ROUGE is no task of its own."""
+        scored = {key.partition(":")[0] for key in self.parts}
+        return len(scored), len(scored | {key.partition(":")[0] for key in self.missing})
 
 
 class Method(BaseModel):
     """How the scores of an evaluation were made."""
 
     fingerprint: str
+    control: str | None = None  # the fingerprint of the control text
     items: str
     note: str | None
     protocol: str
@@ -65,6 +77,11 @@ class Method(BaseModel):
     backend: str
     dtype: str
     comparable_with_paper: bool
+
+    def is_like(self, other: "Method") -> bool:
+        """Whether each key that both have means the same."""
+        controls = {self.control, other.control} - {None}
+        return self.fingerprint == other.fingerprint and len(controls) <= 1
 
     def describe(self) -> str:
         return (

@@ -1,6 +1,6 @@
 """A run folder: the record that W&B, the log and the commands are views of."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
@@ -8,7 +8,8 @@ from pathlib import Path
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import write_atomically
-from aptbench_callback.records.results import Attempt, Evaluation, ItemRecord, Method
+from aptbench_callback.records.lineage import find_parent, rolled_back
+from aptbench_callback.records.results import Attempt, Evaluation, ItemRecord, Method, Progress
 from aptbench_callback.records.settings import Settings
 
 _PACKAGES = ("aptbench-callback", "torch", "transformers", "accelerate", "deepspeed")
@@ -20,7 +21,7 @@ class RunFolder:
         self.spool = path / "spool"
         self.logs = path / "logs"
         self._results = path / "results"
-        self._read: dict[tuple[str, int], Evaluation] = {}
+        self._read: dict[tuple[str, int], Evaluation | None] = {}
 
     @classmethod
     def find(cls, path: Path) -> "RunFolder | None":
@@ -35,15 +36,17 @@ class RunFolder:
         raise UsageError(f"{path} is not a run folder: it has no attempts/ folder.")
 
     def attempts(self) -> list[Attempt]:
-        found = map(Attempt.read, self.path.glob("attempts/*/attempt.json"))
-        return sorted(found, key=lambda attempt: attempt.number)
+        found = map(Attempt.read_unless_damaged, self.path.glob("attempts/*/attempt.json"))
+        return sorted(filter(None, found), key=lambda attempt: attempt.number)
 
     def model_folder(self, attempt: int) -> Path:
         """The tokenizer and config of a training attempt."""
         return self.path / "attempts" / str(attempt) / "model"
 
     def begin_attempt(self, settings: Settings, window: int, start_step: int | None) -> Attempt:
-        number = max((attempt.number for attempt in self.attempts()), default=0) + 1
+        earlier = self.attempts()
+        reached = {a.number: max(self.progress(a.number).step, a.start_step or 0) for a in earlier}
+        number = max(reached, default=0) + 1
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
             while not _create(self.model_folder(number).parent):
@@ -53,6 +56,7 @@ class RunFolder:
         attempt = Attempt(
             number=number,
             start_step=start_step,
+            parent=find_parent(earlier, reached, start_step or 0),
             window=window,
             settings=asdict(settings),
             versions=_versions(),
@@ -60,12 +64,22 @@ class RunFolder:
         attempt.write(self._attempt_file(number))
         return attempt
 
+    def holds(self, attempt: int, started: str) -> bool:
+        """Opens one exact path, since a network file system may list a folder as it was."""
+        try:
+            return Attempt.read(self._attempt_file(attempt)).started.isoformat() == started
+        except (OSError, UsageError):
+            return False
+
     def last_training(self) -> Attempt | None:
         return next((a for a in reversed(self.attempts()) if a.start_step is not None), None)
 
-    def end_marker(self, attempt: int) -> Path:
-        """Exists once that attempt has exported its last step."""
-        return self.model_folder(attempt).with_name("ended")
+    def progress(self, attempt: int) -> Progress:
+        path = self._attempt_file(attempt).with_name("progress.json")
+        return (Progress.read_unless_damaged(path) if path.exists() else None) or Progress(step=0)
+
+    def note_progress(self, attempt: int, progress: Progress) -> None:
+        progress.write(self._attempt_file(attempt).with_name("progress.json"))
 
     def withdraw(self, attempt: Attempt) -> None:
         """A launch that was refused must not roll anything back."""
@@ -89,10 +103,13 @@ class RunFolder:
         """Every result on disk, those that were rolled back too."""
         versions = [(p.name, p.stat().st_mtime_ns) for p in self._results.glob("step-*.json")]
         self._read = {
-            version: self._read.get(version) or Evaluation.read(self._results / version[0])
+            version: self._read.get(version)
+            or Evaluation.read_unless_damaged(self._results / version[0])
             for version in versions
         }
-        return sorted(self._read.values(), key=lambda result: (result.step, result.attempt))
+        return sorted(
+            filter(None, self._read.values()), key=lambda result: (result.step, result.attempt)
+        )
 
     def evaluations(self) -> list[Evaluation]:
         """The run as it stands, in step order: a step counts once in each series."""
@@ -104,25 +121,21 @@ class RunFolder:
         return sorted([*scored.values(), *unscored.values()], key=lambda e: (e.step, e.attempt))
 
     def series_for(self, method: Method) -> str:
-        known = {e.series: e.method for e in self.evaluations() if e.method}
-        for series, earlier in known.items():
-            if earlier.fingerprint == method.fingerprint:
+        known = [(e.series, e.method) for e in self.evaluations() if e.method]
+        for series in dict(known):
+            if all(method.is_like(earlier) for name, earlier in known if name == series):
                 return series
         if not known:
             return ""
-        if all(earlier.window != method.window for earlier in known.values()):
+        if all(earlier.window != method.window for _, earlier in known):
             return f"@{method.window}"
-        return f"@{method.fingerprint[:8]}"
+        return f"@{method.fingerprint[:8]}{(method.control or '')[:4]}"
 
     def _attempt_file(self, number: int) -> Path:
         return self.model_folder(number).with_name("attempt.json")
 
     def _items_file(self, evaluation: Evaluation) -> Path:
         return self._results / f"{evaluation.name}.items.jsonl"
-
-
-def rolled_back(attempts: Sequence[Attempt], attempt: int, step: int) -> bool:
-    return any(later.rolls_back(attempt, step) for later in attempts)
 
 
 def _create(folder: Path) -> bool:

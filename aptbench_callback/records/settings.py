@@ -49,8 +49,12 @@ class SidecarSettings:
 
 @dataclass
 class Settings:
-    every_steps: int | None = _setting(None, "Steps between looks.", scope="training", above=0)
-    every_tokens: int | None = _setting(None, "Tokens between looks.", scope="training", above=0)
+    every_steps: int | None = _setting(
+        None, "Steps between evaluations.", scope="training", above=0
+    )
+    every_tokens: int | None = _setting(
+        None, "Tokens between evaluations.", scope="training", above=0
+    )
     tokens_per_step: int | None = _setting(
         None, "Tokens in one optimizer step, over all ranks.", scope="model", above=0
     )
@@ -93,6 +97,9 @@ class Settings:
     )
     export_limit_gb: float = _setting(
         200.0, "The most that unscored exports may take on disk.", scope="training", above=0
+    )
+    min_free_gb: float | None = _setting(
+        None, "Disk space that snapshots must leave free.", scope="training", above=-1
     )
     output_dir: str | None = _setting(None, "The run folder.", scope="training")
     sidecar: SidecarSettings = field(default_factory=SidecarSettings)

@@ -77,13 +77,6 @@ class Snapshot:
         markers = [*self.path.glob("rank-*.done"), *self.path.glob("rank-*.failed")]
         return manifest is not None and len(markers) >= manifest.writers
 
-    def size(self) -> int:
-        total = 0
-        for file in self.slices_files():
-            with suppress(FileNotFoundError):
-                total += file.stat().st_size
-        return total
-
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 

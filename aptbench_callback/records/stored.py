@@ -8,6 +8,11 @@ from pydantic import BaseModel, ValidationError
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import write_atomically
+from aptbench_callback.base.log import warn_once
+
+
+class NewerFormatError(UsageError):
+    pass
 
 
 class Stored(BaseModel):
@@ -20,7 +25,7 @@ class Stored(BaseModel):
         known = cls.model_fields["format"].default
         found = content.get("format") if isinstance(content, dict) else None
         if isinstance(found, int) and found > known:
-            raise UsageError(
+            raise NewerFormatError(
                 f"{path} is in format {found}, and this release reads up to {known}. "
                 "Upgrade aptbench-callback."
             )
@@ -38,6 +43,17 @@ class Stored(BaseModel):
         except ValueError as error:
             raise UsageError(f"{path} is damaged: {error}") from error
         return cls.parse(content, path)
+
+    @classmethod
+    def read_unless_damaged(cls, path: Path) -> Self | None:
+        """One bad file must not lose a run, or keep it from resuming."""
+        try:
+            return cls.read(path)
+        except NewerFormatError:
+            raise
+        except UsageError as error:
+            warn_once(f"Leaving a file out: {error}")
+            return None
 
     def write(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json(indent=1))

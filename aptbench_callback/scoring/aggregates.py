@@ -49,11 +49,13 @@ def score_aggregates(
     records: Sequence[ItemRecord], totals: Mapping[str, int], tasks: Sequence[Task]
 ) -> dict[str, Score]:
     by_key = _by_key(records)
+    undefined = {task.name + BPB for task in tasks if not task.has_bpb}
     scores = {}
     for name, keys in definitions(tasks).items():
         if parts := [key for key in keys if key in by_key]:
             scores[name] = score = _score([by_key[key] for key in parts], totals)
-            score.parts, score.missing = parts, [key for key in keys if key not in by_key]
+            score.parts, score.without = parts, [key for key in keys if key in undefined]
+            score.missing = [key for key in keys if key not in by_key and key not in undefined]
     return scores
 
 
@@ -82,8 +84,11 @@ def _score(parts: Sequence[_Rows], totals: Mapping[str, int]) -> Score:
     scale, ceiling = (1, math.inf) if metric == "gold_bits" else (100, 1)
     # A probability varies far less between rows than a right or wrong answer does.
     bounds = interval(samples, proportion=metric not in ("gold_bits", "gold_prob"))
-    guessable = all(m in _HAVE_A_CHANCE_LEVEL and "chance" in rows[0].metrics for m, rows in parts)
-    chances = (fmean(row.metrics["chance"] for row in rows) for _, rows in parts)
+    # A guess gets no command or phrase right.
+    chances = [
+        fmean(row.metrics.get("chance", 0) for row in rows) if name in _HAVE_A_CHANCE_LEVEL else 0
+        for name, rows in parts
+    ]
     scored = {rows[0].task: len(rows) for _, rows in parts}
     return Score(
         value=scale * mean(samples),
@@ -91,5 +96,6 @@ def _score(parts: Sequence[_Rows], totals: Mapping[str, int]) -> Score:
         high=scale * min(bounds[1], ceiling) if bounds else None,
         scored=sum(scored.values()),
         total=sum(totals[task] for task in scored),
-        chance=scale * fmean(chances) if guessable else None,
+        row_share=fmean(len(rows) / totals[rows[0].task] for _, rows in parts),
+        chance=scale * fmean(chances) if any(chances) else None,
     )

@@ -13,7 +13,7 @@ from aptbench_callback.scoring.aggregates import score_aggregates, score_tasks
 from aptbench_callback.scoring.answers import extract, is_correct
 from aptbench_callback.scoring.codec import Codec
 from aptbench_callback.scoring.fitting import Fit, scored_text
-from aptbench_callback.scoring.plan import PlannedItem, cost, plan_tasks, require_some_fit
+from aptbench_callback.scoring.plan import PlannedItem, plan_tasks, require_some_fit
 from aptbench_callback.scoring.suite import Ask, bits
 
 # Raise this whenever the same responses would give other scores.
@@ -44,21 +44,20 @@ class APTBenchSuite:
         return (
             f"of {sum(plan.total for plan in self.plans):,} rows in {len(self.plans)} tasks, "
             f"{len(shots):,} are scored for accuracy{kept} and "
-            f"{sum(item.fit.has_bpb for item in self._planned):,} for bits per byte, "
-            f"at {cost(self._requests()):,} tokens an evaluation"
+            f"{sum(item.fit.has_bpb for item in self._planned):,} for bits per byte"
         )
 
     def identity(self) -> Iterator[bytes]:
         yield f"aptbench {_SCORING_VERSION} {self._rouge and self._rouge.name}".encode()
         for planned in self._planned:
-            item, task = planned.fit.item, planned.fit.item.task
+            fit, item, task = planned.fit, planned.fit.item, planned.fit.item.task
+            about = (task.name, task.ability, task.domain, task.long, task.answer, task.budget)
+            gold = (item.row, item.gold, fit.options.get(item.gold), fit.has_accuracy, fit.has_bpb)
             for request in planned.requests.values():
-                about = (task.name, task.ability, task.domain, task.long, task.answer)
-                asked = (item.row, item.gold, request.max_new_tokens, request.continuations)
-                yield ascii((*about, *asked)).encode() + request.prompt.tobytes()
+                yield ascii((*about, *gold)).encode() + request.prompt.tobytes()
 
     def run(self, ask: Ask) -> list[ItemRecord]:
-        responses = iter(ask(self._requests()))
+        responses = iter(ask(self.requests()))
         return [
             self._record(planned, {name: next(responses) for name in planned.requests})
             for planned in self._planned
@@ -69,7 +68,7 @@ class APTBenchSuite:
         aggregates = score_aggregates(records, totals, self._items.manifest.tasks)
         return aggregates | score_tasks(records, totals)
 
-    def _requests(self) -> list[Request]:
+    def requests(self) -> list[Request]:
         return [request for plan in self.plans for request in plan.requests()]
 
     def _record(self, planned: PlannedItem, responses: dict[str, Response]) -> ItemRecord:

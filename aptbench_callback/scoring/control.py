@@ -38,8 +38,11 @@ class ControlSuite:
     def identity(self) -> Iterator[bytes]:
         yield ascii((_NAME, self._prompt, self._passages)).encode()
 
+    def requests(self) -> list[Request]:
+        return [Request(self._prompt, (tokens,)) for _, tokens in self._passages]
+
     def run(self, ask: Ask) -> list[ItemRecord]:
-        responses = ask([Request(self._prompt, (tokens,)) for _, tokens in self._passages])
+        responses = ask(self.requests())
         return [
             ItemRecord(
                 suite=_NAME,

@@ -9,8 +9,10 @@ from aptbench_callback.records.item_sets import ItemSet
 from aptbench_callback.records.requests import Request, Tokens, shared_prefix
 from aptbench_callback.records.settings import Settings
 from aptbench_callback.records.tasks import ABILITIES, Item, Task, short_hash
+from aptbench_callback.scoring.answers import split_options
 from aptbench_callback.scoring.codec import Codec
 from aptbench_callback.scoring.fitting import OFFICIAL_LONGEST, Fit, Fitter
+from aptbench_callback.scoring.keys import BPB
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,10 @@ def require_some_fit(plans: Sequence[TaskPlan]) -> None:
     if not any(plan.fit_accuracy or plan.fit_bpb for plan in plans):
         fit = next(item.fit for plan in plans for item in plan.items)
         raise UsageError(
-            f"No selected item fits: {fit.item.task.name} row {fit.item.row} "
-            f"{fit.skips['accuracy']}. Raise max_context if the model was trained that long, use "
-            "protocol=fit, or choose other tasks (see `aptbench items list --model MODEL`)."
+            f"No selected item fits. For example, {fit.item.task.name} row {fit.item.row} "
+            f"{fit.skips['accuracy']}. Raise max_context if the model was trained that long, "
+            f"{'use protocol=fit, ' if fit.shots else ''}or choose other tasks "
+            "(see `aptbench items list --model MODEL`)."
         )
 
 
@@ -82,19 +85,20 @@ def cost(requests: Iterable[Request]) -> int:
 
 
 def thin_coverage(plans: Sequence[TaskPlan]) -> list[str]:
-    """A warning for each ability and metric under which less than half of the rows fit."""
+    """A warning for each ability and metric with a task of which under half fits."""
     warnings = []
     for ability in ABILITIES:
-        own = [plan for plan in plans if plan.task.ability == ability]
-        with_bpb = [plan for plan in own if plan.task.has_bpb]
-        for key, fit, rows in (
-            (ability, sum(p.fit_accuracy for p in own), sum(p.candidates for p in own)),
-            (f"{ability}_bpb", sum(p.fit_bpb for p in own), sum(p.candidates for p in with_bpb)),
-        ):
-            if fit < rows / 2:
+        own = [plan for plan in plans if plan.task.ability == ability and plan.candidates]
+        for key, counts in {
+            ability: {p.task.name: (p.fit_accuracy, p.candidates) for p in own},
+            ability + BPB: {p.task.name: (p.fit_bpb, p.candidates) for p in own if p.task.has_bpb},
+        }.items():
+            fit, rows = (sum(count[side] for count in counts.values()) for side in (0, 1))
+            # By task as well, since each task weighs the same in the score.
+            if thin := [f"{name} {n:,}/{of:,}" for name, (n, of) in counts.items() if n < of / 2]:
                 warnings.append(
-                    f"Only {fit:,} of {rows:,} rows fit the window for {key}. "
-                    "They are the short ones, and no fair sample of the rest."
+                    f"{fit:,} of {rows:,} rows fit the window for {key}, and under half in "
+                    f"{', '.join(thin)}. Those are the short rows, and no fair sample of the rest."
                 )
     return warnings
 
@@ -103,6 +107,13 @@ def _plan_task(
     items: ItemSet, task: Task, codec: Codec, settings: Settings, window: int
 ) -> TaskPlan:
     rows = items.rows(task)
+    if task.answer == "letter" and not any(
+        row.gold in split_options(row.values["CHOICES"]) for row in rows
+    ):
+        raise UsageError(
+            f"{items.path(task.rows)}: no row's gold is the letter of one of its options. Write "
+            'the options as "(A) … (B) …", and the gold as "A".'
+        )
     fitter = Fitter(task, items.template(task), codec, settings, window)
     fits = fitter.fit(rows[settings.row_slice])
     return TaskPlan(

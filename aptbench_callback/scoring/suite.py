@@ -14,6 +14,9 @@ class Suite(Protocol):
     def identity(self) -> Iterator[bytes]:
         """All that its scores depend on, apart from the weights."""
 
+    def requests(self) -> list[Request]:
+        """Those that are known before any response."""
+
     def run(self, ask: Ask) -> list[ItemRecord]: ...
 
     def scores(self, records: Sequence[ItemRecord]) -> dict[str, Score]: ...

@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from aptbench_callback.records.lineage import rolled_back
 from aptbench_callback.records.results import Evaluation
-from aptbench_callback.records.run_folder import RunFolder, rolled_back
+from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.spool import Snapshot, snapshots
 
 
@@ -43,18 +44,20 @@ class Backlog:
         return [snapshot for snapshot in found if snapshot not in self._settled]
 
     def is_wanted(self, snapshot: Snapshot) -> bool:
-        """Not if it was scored, or rolled back by a resume. It is removed then."""
-        scored = (e for e in self._run.stored() if e.status == "ok")
-        if any(e.name == snapshot.path.name for e in scored) or rolled_back(
-            self._run.attempts(), snapshot.attempt, snapshot.step
-        ):
+        """Not if it was scored or rolled back, and it is removed then.
+
+        An export is scored even so: a later resume can bring its branch back.
+        """
+        scored = any(e.name == snapshot.path.name and e.status == "ok" for e in self._run.stored())
+        if scored or (not self._keep_all and self._is_rolled_back(snapshot)):
             self.discard(snapshot)
             return False
         return True
 
     def scored(self, snapshot: Snapshot) -> None:
         self.discard(snapshot)
-        self._report(next(e for e in self._run.stored() if e.name == snapshot.path.name))
+        if not self._is_rolled_back(snapshot):
+            self._report(next(e for e in self._run.stored() if e.name == snapshot.path.name))
 
     def give_up(
         self, snapshot: Snapshot, status: Literal["failed", "skipped"], reason: str
@@ -71,6 +74,9 @@ class Backlog:
         self._settled.add(snapshot)
         self._whole.discard(snapshot)
         snapshot.remove()
+
+    def _is_rolled_back(self, snapshot: Snapshot) -> bool:
+        return rolled_back(self._run.attempts(), snapshot.attempt, snapshot.step)
 
     def _admit(self, snapshot: Snapshot) -> bool:
         if snapshot not in self._first_seen and not self.is_wanted(snapshot):

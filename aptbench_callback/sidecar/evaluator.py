@@ -1,6 +1,5 @@
 """The one path that scores a training snapshot, a saved checkpoint and a hub model."""
 
-import hashlib
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -12,16 +11,11 @@ from aptbench_callback.backends.in_process import TransformersBackend
 from aptbench_callback.backends.loading import load_config, model_window
 from aptbench_callback.backends.vllm import VllmBackend
 from aptbench_callback.base.errors import EvaluationError
-from aptbench_callback.records.item_sets import open_items
 from aptbench_callback.records.requests import Backend, Request, Response
 from aptbench_callback.records.results import Checkpoint, Evaluation, ItemRecord, Method, Score
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import Settings
-from aptbench_callback.scoring.aptbench import APTBenchSuite
-from aptbench_callback.scoring.codec import Codec
-from aptbench_callback.scoring.control import ControlSuite, read_control
-from aptbench_callback.scoring.plan import thin_coverage
-from aptbench_callback.scoring.suite import Suite
+from aptbench_callback.scoring.syllabus import Syllabus, fingerprint
 
 Progress = Callable[[int, int], None]  # requests done, and in all
 
@@ -41,28 +35,33 @@ class Evaluator:
         self._run, self._settings = run, settings
         heads = getattr(config.get_text_config(), "num_attention_heads", None)
         runtime = choose_runtime(settings, gpus, heads)
-        items, codec = open_items(settings.items, settings.tasks), Codec(tokenizer)
-        aptbench = APTBenchSuite(items, codec, settings, window)
-        self._suites: list[Suite] = [aptbench]
-        if settings.control:
-            self._suites.append(ControlSuite(read_control(settings.control), codec, window))
+        syllabus = Syllabus(settings, window, tokenizer, config.get_text_config().vocab_size)
+        self._suites, manifest = syllabus.suites, syllabus.items.manifest
         self._backend: Backend = (
             VllmBackend(settings, runtime, window, run.logs / "vllm.log")
             if runtime.backend == "vllm"
             else TransformersBackend(settings, runtime, window)
         )
         self.method = Method(
-            fingerprint=_fingerprint(self._suites),
-            items=items.manifest.name,
-            note=items.manifest.note,
+            fingerprint=fingerprint(syllabus.aptbench),
+            control=fingerprint(syllabus.control) if syllabus.control else None,
+            items=manifest.name,
+            note=manifest.note,
             protocol=settings.protocol,
             window=window,
             backend=runtime.backend,
             dtype=runtime.dtype,
-            comparable_with_paper=aptbench.comparable_with_paper,
+            comparable_with_paper=syllabus.aptbench.comparable_with_paper,
         )
-        self.summary = f"{self.method.describe()}: {aptbench.summary()}."
-        self.warnings = thin_coverage(aptbench.plans)
+        self.summary = (
+            f"{self.method.describe()}: {syllabus.summary}. {manifest.note or ''}".strip()
+        )
+        self.warnings = list(syllabus.warnings)
+        if series := run.series_for(self.method):
+            self.warnings.append(
+                "The items, prompts or window differ from those that this run began with, "
+                f"so these curves have names of their own, ending in {series}."
+            )
 
     def evaluate(
         self, folder: Path, checkpoint: Checkpoint, progress: Progress, health: dict[str, float]
@@ -104,11 +103,3 @@ class Evaluator:
             responses[index] = response
             progress(len(responses), len(requests))
         return [responses[index] for index in range(len(requests))]
-
-
-def _fingerprint(suites: Sequence[Suite]) -> str:
-    digest = hashlib.sha256()
-    for suite in suites:
-        for part in suite.identity():
-            digest.update(hashlib.sha256(part).digest())
-    return digest.hexdigest()[:16]

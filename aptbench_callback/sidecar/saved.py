@@ -15,7 +15,7 @@ from aptbench_callback.backends.loading import (
     model_window,
     require_weights,
 )
-from aptbench_callback.base.errors import EvaluationError, UsageError, describe
+from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
 from aptbench_callback.records.config import choose_window
 from aptbench_callback.records.results import Checkpoint, Evaluation
@@ -75,7 +75,7 @@ def evaluate_saved(
         checkpoint.attempt = run.begin_attempt(settings, window, start_step=None).number
         try:
             return evaluator.evaluate(folder, checkpoint, progress, health={})
-        except (EvaluationError, torch.OutOfMemoryError) as error:
+        except Exception as error:  # a bad checkpoint can make transformers raise anything
             failure = Evaluation.of(checkpoint, status="failed", reason=describe(error))
             run.write(failure)
             return failure

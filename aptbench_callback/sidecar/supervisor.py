@@ -18,6 +18,8 @@ from aptbench_callback.sidecar.messages import Event, Job
 
 # The data loaders of a killed job hold its lock for a few seconds more.
 _LOCK_WAIT_S = 10
+# This many results earn a restart back, so that rare crashes never end a long run's scoring.
+_SUCCESSES_A_RESTART = 10
 
 
 class SpoolTakenError(UsageError):
@@ -50,7 +52,7 @@ class Supervisor:
         self.backlog = Backlog(run, report, settings.timeout_s, keep_all)
         self._child: Child | None = None
         self._current: Snapshot | None = None
-        self._failures = 0
+        self._failures = 0.0
         self._first_word: Event | None = None  # ready, refused or broken
         self._introduced = False
         self.gave_up: str | None = None
@@ -68,6 +70,9 @@ class Supervisor:
         except BaseException:
             self.close()
             raise
+        if not self._introduced:
+            cause = self._first_word.message if self._first_word else "It is still starting."
+            logger.warning(f"The sidecar has not checked the model and the settings. {cause}")
 
     def _tick_worker(self) -> None:
         if self._child is None and not self.gave_up:
@@ -126,6 +131,7 @@ class Supervisor:
             self.close()  # only an exit gives all GPU memory back; training waits until then
         snapshot, self._current = self._current, None
         if snapshot and event.kind == "scored":
+            self._failures = max(0, self._failures - 1 / _SUCCESSES_A_RESTART)
             self.backlog.scored(snapshot)
         elif snapshot:
             self.backlog.give_up(snapshot, "failed", event.message)

@@ -64,7 +64,7 @@ def _watch_spool(run: RunFolder, layers: Sequence[Config], report: Report, *, on
 
     def training_has_ended() -> bool:
         latest = run.last_training()
-        return latest is None or run.end_marker(latest.number).exists()
+        return latest is None or run.progress(latest.number).ended
 
     lock = lock_spool(run)
     try:

@@ -16,6 +16,7 @@ from aptbench_callback.base.errors import BackendError, EvaluationError, UsageEr
 from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.spool import Snapshot, snapshots
+from aptbench_callback.scoring.syllabus import Syllabus
 from aptbench_callback.sidecar.evaluator import Evaluator
 from aptbench_callback.sidecar.messages import Event, Job
 from aptbench_callback.weights.assemble import assemble, layout_problem, skeleton
@@ -50,21 +51,17 @@ class Worker:
         job, trusted = self._job, self._settings.trust_remote_code
         config = load_config(self._model_folder, trusted)
         warnings = self._check_live_model(config)
+        tokenizer = load_tokenizer(self._model_folder, trusted)
         if job.only_check:
+            if self._settings.items != "official":  # which is for `watch` to download
+                vocabulary = config.get_text_config().vocab_size
+                warnings += Syllabus(self._settings, job.window, tokenizer, vocabulary).warnings
             self._send(Event(kind="ready", warnings=warnings))
             return None
         gpus = min(1, torch.cuda.device_count()) if job.devices is None else len(job.devices)
-        tokenizer = load_tokenizer(self._model_folder, trusted)
         evaluator = Evaluator(self._run, self._settings, job.window, tokenizer, config, gpus)
         warnings += evaluator.warnings
-        if (series := self._run.series_for(evaluator.method)) != "":
-            warnings.append(
-                "The items, prompts or window differ from those that this run began with, "
-                f"so these curves have names of their own, ending in {series}."
-            )
-        note = evaluator.method.note
-        summary = evaluator.summary + (f" {note}" if note else "")
-        self._send(Event(kind="ready", message=summary, warnings=warnings))
+        self._send(Event(kind="ready", message=evaluator.summary, warnings=warnings))
         return evaluator
 
     def _check_live_model(self, config: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 from aptbench_callback.records.results import Evaluation, Score
 from aptbench_callback.records.tasks import ABILITIES
-from aptbench_callback.scoring.keys import BPB
+from aptbench_callback.scoring.keys import BPB, UNREADABLE
 
 
 def number(key: str, value: float) -> str:
@@ -10,12 +10,14 @@ def number(key: str, value: float) -> str:
 
 
 def coverage(score: Score) -> str:
-    rows = f"{score.scored:,}/{score.total:,} rows"
-    if not score.missing:
-        return rows
-    have = {key.partition(":")[0] for key in score.parts}
-    lack = {key.partition(":")[0] for key in score.missing}
-    return f"{len(have)}/{len(have | lack)} tasks, {rows}"
+    scored, possible = score.task_counts
+    remarks = [f"{scored}/{possible} tasks"] if score.missing or score.without else []
+    if score.without:
+        remarks[0] += f" and {len(score.without)} with no bpb"
+    remarks.append(f"{score.scored:,}/{score.total:,} rows")
+    if score.row_share < score.scored / score.total - 0.05:  # its tasks weigh the same
+        remarks.append(f"{score.row_share:.0%} of the average task")
+    return ", ".join(remarks)
 
 
 def log_line(evaluation: Evaluation, health: dict[str, float]) -> str:
@@ -24,8 +26,12 @@ def log_line(evaluation: Evaluation, health: dict[str, float]) -> str:
     entries = []
     for key in (*ABILITIES, *(ability + BPB for ability in ABILITIES), "control" + BPB):
         if score := evaluation.scores.get(key):
-            remarks = coverage(score) + (", at chance" if score.at_chance else "")
+            remarks = coverage(score) + (
+                ", no better than chance" if score.above_chance is False else ""
+            )
             entries.append(f"{key}{evaluation.series} {number(key, score.value)} ({remarks})")
+    if (unreadable := evaluation.scores.get(UNREADABLE)) and unreadable.value:
+        entries.append(f"{unreadable.value:.0f}% of outputs unreadable")
     if {"pause_s", "lag_steps", "time_share"} <= health.keys():
         entries.append(
             f"pause {health['pause_s']:.2f} s, lag {health['lag_steps']:.0f} steps, "

@@ -5,41 +5,20 @@ that a script that passes `step=` loses its next row. So results have their own 
 along with the script's next row. Only one can ride at a time: a second would overwrite it.
 """
 
+import time
 from collections import deque
-from pathlib import Path
+from concurrent.futures import Future, wait
 from typing import Any
-from urllib.parse import quote
 
-from pydantic import Field
-
-from aptbench_callback.records.results import Evaluation
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.stored import Stored
+from aptbench_callback.base.background import in_background
+from aptbench_callback.records.results import Evaluation, Score
 from aptbench_callback.scoring.keys import UNREADABLE, is_headline
+from aptbench_callback.sinks.ledger import Ledgers
 
 AXIS = "aptbench/step"
-
-
-class Ledger(Stored):
-    """What one W&B run has been given."""
-
-    entity: str | None
-    project: str | None
-    run_id: str
-    published: list[str] = Field(default_factory=list)
-
-
-def ledger_path(run: RunFolder, run_id: str) -> Path:
-    return run.path / "published" / f"{quote(run_id, safe='')}.json"
-
-
-def last_ledger(run: RunFolder) -> Ledger | None:
-    paths = sorted(run.path.glob("published/*.json"), key=lambda path: path.stat().st_mtime_ns)
-    return Ledger.read(paths[-1]) if paths else None
-
-
-def ledger_entry(evaluation: Evaluation) -> str:
-    return f"{evaluation.name}.{evaluation.status}"
+_ANSWER_WITHIN_S, _ANSWER_AT_END_WITHIN_S = 0.5, 10.0
+# Asking for W&B's counter is a round trip to its service, so not every fast step does.
+_ASK_EVERY_S = 2.0
 
 
 def to_row(evaluation: Evaluation, health: dict[str, float]) -> dict[str, float]:
@@ -48,88 +27,105 @@ def to_row(evaluation: Evaluation, health: dict[str, float]) -> dict[str, float]
         row["aptbench/tokens"] = evaluation.tokens
     for key, score in evaluation.scores.items():
         name = key + evaluation.series
-        if key == UNREADABLE:
-            row[f"aptbench_health/{name}"] = score.value
-        elif not is_headline(key):
-            row[f"aptbench_tasks/{name}"] = score.value
+        if key.endswith(UNREADABLE):
+            row[f"aptbench_{'health' if key == UNREADABLE else 'tasks'}/{name}"] = score.value
         else:
-            row[f"aptbench/{name}"] = score.value
-            row[f"aptbench_coverage/{name}_rows"] = score.scored / score.total
-            if score.parts:
-                share = len(score.parts) / len([*score.parts, *score.missing])
-                row[f"aptbench_coverage/{name}_tasks"] = share
-            for end in ("low", "high", "chance"):
-                if (bound := getattr(score, end)) is not None:
-                    row[f"aptbench_intervals/{name}_{end}"] = bound
+            row[f"aptbench{'' if is_headline(key) else '_tasks'}/{name}"] = score.value
+            row |= _beside(name, score)
     health = health | {status: evaluation.status == status for status in ("failed", "skipped")}
     return row | {f"aptbench_health/{name}": float(value) for name, value in health.items()}
 
 
+def _beside(name: str, score: Score) -> dict[str, float]:
+    scored, possible = score.task_counts
+    values = {
+        f"aptbench_coverage/{name}_rows": score.row_share,
+        f"aptbench_coverage/{name}_tasks": scored / possible if score.parts else None,
+        f"aptbench_intervals/{name}_low": score.low,
+        f"aptbench_intervals/{name}_high": score.high,
+        f"aptbench_intervals/{name}_chance": score.chance,
+        f"aptbench_intervals/{name}_above_chance": score.above_chance,
+    }
+    return {key: float(value) for key, value in values.items() if value is not None}
+
+
 class WandbSink:
-    def __init__(self, wandb_run: Any, run: RunFolder) -> None:
-        self.wandb_run = wandb_run
-        self._path = ledger_path(run, wandb_run.id)
-        self._ledger = Ledger(
-            entity=wandb_run.entity or None, project=wandb_run.project or None, run_id=wandb_run.id
-        )
-        if self._path.exists():
-            self._ledger = Ledger.read(self._path)
-        self._ledger.write(self._path)
+    def __init__(self, wandb_run: Any, ledgers: Ledgers) -> None:
+        self.wandb_run, self._ledgers = wandb_run, ledgers
+        self._ledger = ledgers.of(wandb_run)
+        ledgers.save(self._ledger)
         self._queue: deque[tuple[Evaluation, dict[str, float]]] = deque()
         self._known = set(self._ledger.published)
         self._defined: set[str] = set()
         self._riding: tuple[Evaluation, int] | None = None  # with W&B's counter at the time
+        self._asked: Future[int] | None = None
+        self._asked_at = 0.0
 
-    def has(self, evaluation: Evaluation) -> bool:
-        return ledger_entry(evaluation) in self._known
-
-    def add(self, evaluation: Evaluation, health: dict[str, float]) -> None:
-        if not self.has(evaluation):
-            self._known.add(ledger_entry(evaluation))
-            self._queue.append((evaluation, health))
+    def add(self, evaluation: Evaluation, health: dict[str, float]) -> bool:
+        """False if the W&B run has it already."""
+        if _entry(evaluation) in self._known:
+            return False
+        self._known.add(_entry(evaluation))
+        self._queue.append((evaluation, health))
+        return True
 
     def advance(self, free_below: float) -> None:
         """`free_below`: while W&B's counter is under this, the script logs no `step=` that low."""
+        if self._queue or time.monotonic() - self._asked_at > _ASK_EVERY_S:
+            self._drain(free_below, _ANSWER_WITHIN_S, at_end=False)
+
+    def flush(self, free_below: float) -> None:
+        """Sends all that is left. Unless rows are free, the last rides until W&B's `finish`."""
+        self._drain(free_below, _ANSWER_AT_END_WITHIN_S, at_end=True)
+        self._settle()
+        self._ledgers.wait(_ANSWER_AT_END_WITHIN_S)
+
+    def _drain(self, free_below: float, patience_s: float, *, at_end: bool) -> None:
         while self._queue or self._riding:
-            counter = self._counter()
+            counter = self._counter(patience_s)
             if self._riding and counter == self._riding[1]:
-                if counter >= free_below:
+                if counter >= free_below and not (at_end and self._queue):
                     return
                 self.wandb_run.log({}, commit=True)
-                counter = self._counter()
-            self.settle()
+                self._settle()
+                continue
+            self._settle()
             if self._queue:
                 self._send(*self._queue[0])
                 self._riding = self._queue.popleft()[0], counter
 
-    def flush(self) -> None:
-        """Sends all that is left. The last result still rides, and `finish` commits it."""
-        while self._queue:
-            if self._riding and self._counter() == self._riding[1]:
-                self.wandb_run.log({}, commit=True)
-            self.advance(free_below=0)
-        self.settle()
-
-    def settle(self) -> None:
+    def _settle(self) -> None:
         if self._riding:
-            self._ledger.published.append(ledger_entry(self._riding[0]))
+            self._ledger.published.append(_entry(self._riding[0]))
             self._riding = None
-            self._ledger.write(self._path)
+            self._ledgers.save(self._ledger)
 
-    def _counter(self) -> int:
-        # A shared run has no counter, and takes no `step=`, so rows of our own do no harm.
-        return -1 if self.wandb_run.settings.mode == "shared" else self.wandb_run.step
+    def _counter(self, patience_s: float) -> int:
+        if self.wandb_run.settings.mode == "shared":
+            return -1  # it has no counter and takes no `step=`, so rows of our own do no harm
+        if self._asked is None or self._asked.done():
+            self._asked = in_background(lambda: self.wandb_run.step)  # which can block for 30 s
+            self._asked_at = time.monotonic()
+            if wait([self._asked], patience_s).done:
+                return self._asked.result()
+        raise TimeoutError("its service does not answer")
 
     def _send(self, evaluation: Evaluation, health: dict[str, float]) -> None:
         row = to_row(evaluation, health)
         # Key by key: Trainer binds `*` to its own step, and only an exact name is sure to win.
         for key in row.keys() - self._defined:
-            is_axis = key in (AXIS, "aptbench/tokens")
+            # No chart of its own for an axis, or for the bounds and coverage of each task.
+            is_detail = key.count("/") > 1 and not key.startswith("aptbench_tasks/")
+            hidden = is_detail or key in (AXIS, "aptbench/tokens")
             self.wandb_run.define_metric(
-                key, step_metric=None if key == AXIS else AXIS, hidden=is_axis
+                key, step_metric=None if key == AXIS else AXIS, hidden=hidden
             )
         self._defined |= row.keys()
         if evaluation.method:
             described = {f"aptbench{evaluation.series}": evaluation.method.model_dump()}
             self.wandb_run.config.update(described, allow_val_change=True)
         self.wandb_run.log(row, commit=False)
+
+
+def _entry(evaluation: Evaluation) -> str:
+    return f"{evaluation.name}.{evaluation.status}"

@@ -1,8 +1,11 @@
 """Publishes a run folder to W&B afterwards, from any machine that reaches it."""
 
+import math
+
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.sinks.wandb import WandbSink, last_ledger
+from aptbench_callback.sinks.ledger import Ledgers
+from aptbench_callback.sinks.wandb import WandbSink
 
 
 def sync_run(
@@ -13,8 +16,8 @@ def sync_run(
         import wandb
     except ImportError as error:
         raise UsageError("sync needs W&B: pip install 'aptbench-callback[wandb]'.") from error
-    last = last_ledger(run)
-    if last:
+    ledgers = Ledgers(run)
+    if last := ledgers.latest:
         known = last.run_id, last.project, last.entity
         if all(
             given in (None, own)
@@ -34,9 +37,7 @@ def sync_run(
     with wandb_run:
         if wandb_run.disabled:
             raise UsageError("W&B is disabled here. Unset WANDB_MODE.")
-        sink = WandbSink(wandb_run, run)
-        lacking = [evaluation for evaluation in run.evaluations() if not sink.has(evaluation)]
-        for evaluation in lacking:
-            sink.add(evaluation, evaluation.health)
-        sink.flush()
-    return wandb_run.id, len(lacking)
+        sink = WandbSink(wandb_run, ledgers)
+        lacking = sum(sink.add(evaluation, evaluation.health) for evaluation in run.evaluations())
+        sink.flush(free_below=math.inf)
+    return wandb_run.id, lacking

@@ -28,7 +28,7 @@ class BatchLengthCheck:
             logger.warning(
                 f"Training batches hold up to {self._longest:,} tokens, but prompts may reach "
                 f"{self._window:,}. Unless the model was trained that long before, those positions "
-                f"are untrained and the scores too low: set max_context={self._longest}."
+                f"are untrained and the scores too low: lower max_context to match."
             )
         self._longest = 0
 

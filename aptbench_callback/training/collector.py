@@ -9,45 +9,53 @@ from queue import SimpleQueue
 
 from aptbench_callback.base.errors import describe
 from aptbench_callback.base.log import warn_once
-from aptbench_callback.records.results import Checkpoint, Evaluation
-from aptbench_callback.records.run_folder import RunFolder, rolled_back
+from aptbench_callback.records.lineage import rolled_back
+from aptbench_callback.records.results import Checkpoint, Evaluation, Progress
+from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.spool import Snapshot, snapshots
 from aptbench_callback.sidecar.supervisor import Supervisor
 
-_BUSY_POLL_S, _IDLE_POLL_S, _WATCH_POLL_S = 0.05, 1.0, 5.0
+_BUSY_POLL_S, _IDLE_POLL_S, _SLOW_CHORES_S = 0.05, 1.0, 5.0
 _LONGEST_TICK_S = 60
-_MOST_ERRORS_IN_A_ROW = 200
 
 
 class Collector:
-    """Without a supervisor, it picks up the results of an `aptbench watch` elsewhere."""
+    """Without a supervisor, it picks up the results of an `aptbench watch` elsewhere.
 
-    def __init__(self, run: RunFolder, timeout_s: float, is_training: Callable[[], bool]) -> None:
-        self._run, self._timeout_s, self._is_training = run, timeout_s, is_training
+    Once it has started, nothing that the training thread calls here touches a file.
+    """
+
+    def __init__(
+        self, run: RunFolder, attempt: int, timeout_s: float, is_training: Callable[[], bool]
+    ) -> None:
+        self._run, self._attempt = run, attempt
+        self._timeout_s, self._is_training = timeout_s, is_training
         self.results: SimpleQueue[Evaluation] = SimpleQueue()
         self.supervisor: Supervisor | None = None
-        self.free_bytes = shutil.disk_usage(run.path).free
+        self.on_exit: Callable[[], None] = lambda: None
+        self.step = self._noted_step = 0
+        self.ended = False
+        self.free_bytes = 0
         self._in_spool: set[str] = set()
         self._expected: dict[str, Checkpoint] = {}
         self._reported = {(e.name, e.status) for e in run.stored()}
-        self._unscored: SimpleQueue[Evaluation] = SimpleQueue()
+        self._abandoned: SimpleQueue[Snapshot] = SimpleQueue()
         self._unwritten: list[Evaluation] = []
-        self._watched_at = 0.0
-        self._ticked_at = self._moved_at = time.monotonic()
+        self._why_unscored: str | None = None
+        self._chores_at = self._ticked_at = self._moved_at = 0.0
         self._wake, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, name="aptbench-collector", daemon=True)
-        self.on_exit: Callable[[], None] = lambda: None
+        self._look_at_disk()
 
     def start(self) -> None:
-        self._look_at_disk()
         self._ticked_at = time.monotonic()
         self._thread.start()
 
     @property
     def stopped(self) -> str | None:
-        """Why nothing more will be scored."""
+        """Why a snapshot taken now would not be scored."""
         if not self._is_working():
-            return "Scoring has stopped: the run folder cannot be used."
+            return "The run folder cannot be used."
         return self.supervisor.gave_up if self.supervisor else None
 
     @property
@@ -68,7 +76,8 @@ class Collector:
 
     def record(self, unscored: Evaluation) -> None:
         """For a step that will have no snapshot, or no whole one."""
-        self._unscored.put(unscored)
+        self._abandoned.put(Snapshot.of(self._run.spool, unscored))
+        self.report(unscored)
         self._wake.set()
 
     def report(self, evaluation: Evaluation) -> None:
@@ -79,56 +88,58 @@ class Collector:
             self.results.put(evaluation)
         self._expected.pop(evaluation.name, None)
 
-    def close(self, why_unscored: str | None) -> None:
+    def close(self, why_unscored: str | None = None) -> None:
         """Given a reason, records it for the snapshots that still wait, which stay in the spool."""
+        self._why_unscored = why_unscored
         self._closing.set()
         self._wake.set()
         self._thread.join(_LONGEST_TICK_S)
-        if self._thread.is_alive():
-            return
-        with suppress(OSError, ValueError):
-            self._take_unscored()
-            self._pick_up()
-        if why_unscored and self.supervisor:
-            self._fail_expected(why_unscored)
-        self._write_unwritten()
 
     def _is_working(self) -> bool:
-        """Not if the thread has ended, or hangs on a file system that does not answer."""
+        """Not while the file system fails or does not answer, once that has lasted."""
         silence = time.monotonic() - self._ticked_at
         return self._thread.is_alive() and silence < max(self._timeout_s, _LONGEST_TICK_S)
 
     def _work(self) -> None:
-        errors = 0
+        while not self._closing.is_set() and self._is_training():
+            self._wake.clear()
+            hurry = self._try(self._tick) and self.busy
+            self._wake.wait(_BUSY_POLL_S if hurry else _IDLE_POLL_S)
+        if self.supervisor:
+            self.supervisor.close()
+        self._try(self._wind_up)
+        self._try(self.on_exit)
+
+    def _try(self, work: Callable[[], None]) -> bool:
         try:
-            while not self._closing.is_set() and self._is_training():
-                self._wake.clear()
-                self._ticked_at = time.monotonic()
-                try:
-                    self._tick()
-                    errors = 0
-                except Exception as error:
-                    warn_once(
-                        f"Cannot use {self._run.path}, and training goes on: {describe(error)}"
-                    )
-                    if (errors := errors + 1) > _MOST_ERRORS_IN_A_ROW:
-                        return
-                self._wake.wait(_BUSY_POLL_S if self.busy else _IDLE_POLL_S)
-        finally:
-            if self.supervisor:
-                self.supervisor.close()
-            self.on_exit()
+            work()
+        except Exception as error:
+            message = f"Cannot use {self._run.path}, and training goes on: {describe(error)}"
+            warn_once(message, cause=f"{self._run.path} {type(error)}")
+            return False
+        self._ticked_at = time.monotonic()
+        return True
 
     def _tick(self) -> None:
-        self._take_unscored()
+        self._remove_abandoned()
         if self.supervisor:
             self.supervisor.tick()
             self._give_up_on_lost(self.supervisor)
-        elif time.monotonic() - self._watched_at > _WATCH_POLL_S:
-            self._watched_at = time.monotonic()
-            self._pick_up()
+        if time.monotonic() - self._chores_at > _SLOW_CHORES_S:
+            self._chores_at = time.monotonic()
+            self._note_progress()
+            if not self.supervisor:
+                self._pick_up()
         self._write_unwritten()
         self._look_at_disk()
+
+    def _wind_up(self) -> None:
+        self._remove_abandoned()
+        self._pick_up()
+        if self._why_unscored and self.supervisor:
+            self._fail_expected(self._why_unscored)
+        self._write_unwritten()
+        self._note_progress()
 
     def _give_up_on_lost(self, supervisor: Supervisor) -> None:
         """A snapshot that someone deleted, say, must not keep training waiting for ever."""
@@ -142,11 +153,9 @@ class Collector:
         for checkpoint in list(self._expected.values()):
             self.report(Evaluation.of(checkpoint, status="failed", reason=reason))
 
-    def _take_unscored(self) -> None:
-        while not self._unscored.empty():
-            evaluation = self._unscored.get()
-            self.report(evaluation)
-            snapshot = Snapshot.of(self._run.spool, evaluation)
+    def _remove_abandoned(self) -> None:
+        while not self._abandoned.empty():
+            snapshot = self._abandoned.get()
             if self.supervisor:
                 self.supervisor.backlog.discard(snapshot)
             else:
@@ -157,6 +166,12 @@ class Collector:
         for evaluation in self._run.stored():
             if not rolled_back(attempts, evaluation.attempt, evaluation.step):
                 self.report(evaluation)
+
+    def _note_progress(self) -> None:
+        if (step := self.step) != self._noted_step or self.ended:
+            with suppress(OSError):
+                self._run.note_progress(self._attempt, Progress(step=step, ended=self.ended))
+                self._noted_step = step
 
     def _write_unwritten(self) -> None:
         with suppress(OSError):  # a full disk may have room again at the next tick

@@ -1,4 +1,4 @@
-"""One rank's part in a snapshot. It raises nothing: a fault is kept for `take_failure`."""
+"""One rank's part in a snapshot. A fault in copying or writing is kept for `take_failure`."""
 
 import threading
 import time

@@ -9,18 +9,22 @@ from typing import Any
 from transformers.dynamic_module_utils import custom_object_save
 
 from aptbench_callback.backends.loading import model_window
-from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.files import write_atomically
 from aptbench_callback.base.log import logger
 from aptbench_callback.records.config import choose_window
+from aptbench_callback.records.download import UnreachableError
 from aptbench_callback.records.item_sets import official_manifest, open_items, select
+from aptbench_callback.records.lineage import rolled_back
 from aptbench_callback.records.results import Checkpoint, Evaluation
-from aptbench_callback.records.run_folder import RunFolder, rolled_back
+from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import Settings
 from aptbench_callback.records.spool import snapshots
+from aptbench_callback.scoring.control import read_control
 from aptbench_callback.sidecar.messages import Job
 from aptbench_callback.sidecar.supervisor import SpoolTakenError, Supervisor, lock_spool
 from aptbench_callback.training.collector import Collector
+from aptbench_callback.training.publisher import Publisher
 from aptbench_callback.weights.shards import Shard
 
 # Training waits this long for the sidecar to check the settings. Later refusals are warnings.
@@ -45,26 +49,30 @@ class Lead:
         self.run = run = RunFolder(Path(settings.output_dir))
         self._snapshot_bytes = sum(shard.numel * shard.dtype.itemsize for shard in shards)
         self._reserve = _CHECKPOINT_BYTES_A_PARAMETER * sum(shard.numel for shard in shards)
-        self._check_settings()
+        if settings.min_free_gb is not None:
+            self._reserve = int(settings.min_free_gb * 1e9)
         previous = run.last_training() if step else None
+        self._check_settings(resuming=previous is not None)
         self.window = choose_window(
             settings, model_window(model.config), previous.window if previous else None
         )
         before = run.evaluations()
         self.attempt = run.begin_attempt(settings, self.window, start_step=step)
         try:
-            _describe_model(run.model_folder(self.attempt.number), model, tokenizer, shards)
-            self.collector = Collector(run, settings.sidecar.timeout_s, is_training)
+            number = self.attempt.number
+            _describe_model(run.model_folder(number), model, tokenizer, shards)
+            self.collector = Collector(run, number, settings.sidecar.timeout_s, is_training)
+            self.publisher, self.has_start = Publisher(run), self._has(step)
+            kept = run.evaluations()
             self._start_sidecar(devices)
         except BaseException:
             run.withdraw(self.attempt)
             raise
-        if set_aside := [e for e in before if self.attempt.rolls_back(e.attempt, e.step)]:
+        if set_aside := [evaluation for evaluation in before if evaluation not in kept]:
             logger.warning(
                 f"Training starts at step {step}, so {len(set_aside)} earlier results, up to step "
                 f"{set_aside[-1].step}, are set aside. Their files stay in {run.path}."
             )
-        self.has_start = self._has(step)
         self.collector.start()
 
     def refusal(self, checkpoint: Checkpoint, *, last: bool) -> Evaluation | None:
@@ -72,8 +80,11 @@ class Lead:
         if reason := self.collector.stopped:
             return Evaluation.of(checkpoint, status="failed", reason=reason)
         # The slices, and the checkpoint that is assembled from them.
-        if self.collector.free_bytes < 2 * self._snapshot_bytes + self._reserve:
-            reason = "The disk is too full for a snapshot beside the run's next checkpoint."
+        if self.collector.free_bytes < (needed := 2 * self._snapshot_bytes) + self._reserve:
+            reason = (
+                f"The disk is too full: a snapshot needs {needed / 1e9:.3g} GB, and must leave "
+                f"{self._reserve / 1e9:.3g} GB for the run's next checkpoint (min_free_gb)."
+            )
             return Evaluation.of(checkpoint, status="failed", reason=reason)
         wanted = self.collector.held + (1 if last else 2)  # there is always room for the last step
         if not self.collector.supervisor and not self._within_export_limit(wanted):
@@ -84,17 +95,24 @@ class Lead:
     def _within_export_limit(self, count: int) -> bool:
         return count * self._snapshot_bytes <= self._settings.export_limit_gb * 1e9
 
-    def _check_settings(self) -> None:
+    def _check_settings(self, *, resuming: bool) -> None:
         settings = self._settings
+        if settings.control:
+            read_control(settings.control)
+        if settings.mode == "export" and not self._within_export_limit(2):
+            raise UsageError(
+                f"export_limit_gb is {settings.export_limit_gb:g}, but it must hold at least two "
+                f"snapshots of {self._snapshot_bytes / 1e9:.3g} GB."
+            )
         if settings.mode == "export" and settings.items == "official":
             select(official_manifest().tasks, settings.tasks)  # the download is for `watch` to do
-        else:
+            return
+        try:
             open_items(settings.items, settings.tasks)
-        if settings.mode == "export" and not self._within_export_limit(1):
-            raise UsageError(
-                f"export_limit_gb is {settings.export_limit_gb:g}, but one snapshot takes "
-                f"{self._snapshot_bytes / 1e9:.3g} GB."
-            )
+        except UnreachableError as error:
+            if resuming:  # a requeued job has nobody watching, and must not die of the network
+                raise EvaluationError(str(error)) from error
+            raise
 
     def _start_sidecar(self, devices: list[str]) -> None:
         lock = None

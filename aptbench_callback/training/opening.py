@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from threading import Thread
 from typing import Any
 
+from aptbench_callback.base.background import in_background
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
 from aptbench_callback.records.run_folder import RunFolder
@@ -18,7 +18,8 @@ from aptbench_callback.training.placement import place, training_gpus, visible_g
 from aptbench_callback.training.ranks import Ranks, wait_while
 from aptbench_callback.weights.shards import find_shards, unwrap
 
-_FILE_VISIBLE_WITHIN_S = 3
+_FILE_VISIBLE_WITHIN_S = 10
+_SHORTEST_LIMIT_S = 180  # more than the lead waits for its sidecar
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,17 @@ def open_run(
         devices = [] if exports else place(settings.sidecar, visible_gpus(), own, taken)
         return Lead(settings, unwrap(model), tokenizer, shards, devices, step, is_training)
 
-    opened = _in_background(open_as_lead)  # a download can outlast the process group's timeout
-    wait_while(lambda: ranks.highest(not opened.done())[0])
-    error = opened.exception()
-    lead = None if error else opened.result()
+    opened = in_background(open_as_lead)  # a download can outlast the process group's timeout
+    deadline = time.monotonic() + max(settings.sidecar.timeout_s, _SHORTEST_LIMIT_S)
+    wait_while(lambda: ranks.highest(not opened.done() and time.monotonic() < deadline)[0])
+    lead: Lead | None = None
     news: dict[str, Any] = {}
-    if error:
+    if not opened.done() and ranks.rank == 0:
+        opened.add_done_callback(_close_late_lead)
+        news = {"error": "the items and the run folder were not ready in sidecar.timeout_s."}
+    elif error := opened.exception():
         news = {"error": describe(error), "mistake": isinstance(error, UsageError)}
-    elif lead:
+    elif lead := opened.result():
         news = {"run": str(lead.run.path), "has_start": lead.has_start}
         news |= {"attempt": lead.attempt.number, "started": lead.attempt.started.isoformat()}
     news = ranks.exchange(news)[0]
@@ -75,7 +79,8 @@ def open_run(
         return None
     run = RunFolder(Path(news["run"]))
     unseen, unknown = ranks.highest(
-        not _sees(run, news["started"]), any(shard.local is None for shard in shards)
+        not _sees(run, news["attempt"], news["started"]),
+        any(shard.local is None for shard in shards),
     )
     if lead and (unseen or unknown):
         why = f"Not all ranks see {run.path}" if unseen else "This layout of weights is unfamiliar"
@@ -85,28 +90,14 @@ def open_run(
     return Opening(lead, run.spool, news["attempt"], news["has_start"], bool(unseen or unknown))
 
 
-def _in_background(work: Callable[[], Lead | None]) -> Future[Lead | None]:
-    """On a daemon thread, unlike an executor's, so that Ctrl-C ends the process at once."""
-    future: Future[Lead | None] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    Thread(target=run, name="aptbench-opening", daemon=True).start()
-    return future
+def _close_late_lead(opened: Future[Lead | None]) -> None:
+    if not opened.exception() and (lead := opened.result()):
+        lead.collector.close()
 
 
-def _sees(run: RunFolder, started: str) -> bool:
+def _sees(run: RunFolder, attempt: int, started: str) -> bool:
     """Whether this rank's folder is the one that rank 0 has just written to."""
     deadline = time.monotonic() + _FILE_VISIBLE_WITHIN_S
-    while time.monotonic() < deadline:
-        try:
-            if any(attempt.started.isoformat() == started for attempt in run.attempts()):
-                return True
-        except (OSError, ValueError):
-            return False
+    while not (seen := run.holds(attempt, started)) and time.monotonic() < deadline:
         time.sleep(0.1)
-    return False
+    return seen

@@ -39,6 +39,11 @@ def place(
     named = [str(device) for device in settings.devices or []]
     if settings.share is not None:
         return named or list(own[:1])
+    if named and not all(device.isdigit() for device in taken):
+        raise UsageError(
+            "sidecar.devices: CUDA_VISIBLE_DEVICES names GPUs by UUID, so a number could be a "
+            "training GPU. Leave sidecar.devices out, and the sidecar takes the free visible ones."
+        )
     if busy := [device for device in named if device in taken]:
         raise UsageError(
             f"sidecar.devices: training uses GPU {busy[0]}. Name free GPUs. {_OTHER_WAYS}"

@@ -3,7 +3,7 @@
 import atexit
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from aptbench_callback.records.spool import Snapshot
 from aptbench_callback.training.batch_length import BatchLengthCheck
 from aptbench_callback.training.exporter import Exporter
 from aptbench_callback.training.opening import Opening, open_run
-from aptbench_callback.training.publisher import Publisher
 from aptbench_callback.training.ranks import Ranks, wait_while
 from aptbench_callback.training.schedule import Position, is_due
 from aptbench_callback.weights.shards import unwrap
@@ -70,20 +69,17 @@ class Session:
         started: float,
         trainer_logs_to_wandb: bool,
     ) -> None:
-        self._settings, self._ranks, self._opening, self._lead = (
-            settings,
-            ranks,
-            opening,
-            opening.lead,
-        )
+        self._settings, self._ranks, self._opening = settings, ranks, opening
+        self._lead = opening.lead
         self._exporter = Exporter(model, ranks, gathers=opening.gathers)
         self._started, self._spent = started, time.monotonic() - started
         self._entered: float | None = None
         self._now = Position(0, None)
-        self._taken: Checkpoint | None = None  # the newest snapshot
+        self._taken: Checkpoint | None = None  # the newest step that was due
+        self._exported = self._checkpoint()  # the newest that was not refused
         self._closed = False
         if lead := self._lead:
-            self._publisher = Publisher(lead.run, trainer_logs_to_wandb=trainer_logs_to_wandb)
+            lead.publisher.trainer_logs_to_wandb = trainer_logs_to_wandb
             self._batches = BatchLengthCheck(unwrap(model), lead.window)
         atexit.register(self.close)
 
@@ -103,6 +99,7 @@ class Session:
             if last or is_due(self._settings, before, self._now):
                 self._take(last=last)
             if self._lead:
+                self._lead.collector.step = step
                 self._batches.after_step()
             self._publish()
 
@@ -119,8 +116,7 @@ class Session:
             self._wait(lambda: self._exporter.busy, self._settings.sidecar.timeout_s)
             self._wait(self._is_scoring, limit)
             if lead := self._lead:
-                with suppress(OSError):
-                    lead.run.end_marker(self._opening.attempt).touch()
+                lead.collector.ended = True
                 self.close(
                     f"No result came within {limit:g} s of the last step (sidecar.final_wait_s). "
                     f"`aptbench watch {lead.run.path}` scores what is left."
@@ -138,7 +134,7 @@ class Session:
             self._batches.conclude()
             self._lead.collector.close(why_unscored)
             self._publish()
-            self._publisher.flush()
+            self._lead.publisher.flush()
 
     def _take(self, *, last: bool) -> None:
         sidecar, lead, checkpoint = self._settings.sidecar, self._lead, self._checkpoint()
@@ -191,10 +187,10 @@ class Session:
             evaluation, now = results.get(), time.monotonic()
             spent = self._spent + (now - self._entered if self._entered else 0)
             lag = self._now.step - evaluation.step
-            self._publisher.add(
+            self._lead.publisher.add(
                 evaluation, {"lag_steps": lag, "time_share": spent / (now - self._started)}
             )
-        self._publisher.advance(self._now.step)
+        self._lead.publisher.advance(self._now.step)
 
     def _position(self, step: int, tokens: int | None) -> Position:
         per_step = self._settings.tokens_per_step

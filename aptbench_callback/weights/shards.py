@@ -56,7 +56,7 @@ def find_shards(model: Any, rank: int, world: int) -> list[Shard]:
     for wrapper in model.modules():
         if isinstance(wrapper, FullyShardedDataParallel) and wrapper._has_params:
             flat = wrapper._flat_param
-            shards += _fsdp1_shards(flat, prefixes, rank, world)
+            shards += _fsdp1_shards(flat, prefixes, *_fsdp1_copy(wrapper, rank, world))
             seen.add(id(flat))
             members = (*flat._param_infos, *flat._shared_param_infos)
             flattened |= {(member.module, member.param_name) for member in members}
@@ -131,9 +131,15 @@ def _dtensor_shard(name: str, tensor: Any) -> Shard:
     )
 
 
-def _fsdp1_shards(flat: Any, prefixes: dict[Any, str], rank: int, world: int) -> Iterator[Shard]:
+def _fsdp1_copy(wrapper: Any, rank: int, world: int) -> tuple[int, int]:
+    """Which of how many ranks with the same shard this is."""
+    if replicas := getattr(wrapper, "_inter_node_pg", None):
+        return dist.get_rank(replicas), dist.get_world_size(replicas)
+    return (rank, world) if wrapper.sharding_strategy.name == "NO_SHARD" else (0, 1)
+
+
+def _fsdp1_shards(flat: Any, prefixes: dict[Any, str], copy: int, copies: int) -> Iterator[Shard]:
     data = flat._local_shard.detach()
-    replicated = data.numel() == flat._unpadded_unsharded_size.numel()
     for member, shape, held in zip(
         flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True
     ):
@@ -141,8 +147,8 @@ def _fsdp1_shards(flat: Any, prefixes: dict[Any, str], rank: int, world: int) ->
         if held.in_shard:
             local = data[held.offset_in_shard :][: held.numel_in_shard]
             offset = held.intra_param_start_idx
-        if replicated:
-            local, offset = _share(local, rank, world)
+        local, within = _share(local, copy, copies)
+        offset += within
         name = prefixes[member.module] + member.param_name
         yield Shard(
             name, tuple(shape), data.dtype, partial(_merge, shape, local, offset), local, offset

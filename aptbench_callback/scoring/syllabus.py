@@ -1,0 +1,40 @@
+"""Everything that a run asks of each checkpoint."""
+
+import hashlib
+from typing import Any
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.records.item_sets import open_items
+from aptbench_callback.records.settings import Settings
+from aptbench_callback.scoring.aptbench import APTBenchSuite
+from aptbench_callback.scoring.codec import Codec
+from aptbench_callback.scoring.control import ControlSuite, read_control
+from aptbench_callback.scoring.plan import cost, thin_coverage
+from aptbench_callback.scoring.suite import Suite
+
+
+class Syllabus:
+    def __init__(self, settings: Settings, window: int, tokenizer: Any, vocabulary: int) -> None:
+        self.items, codec = open_items(settings.items, settings.tasks), Codec(tokenizer)
+        self.aptbench = APTBenchSuite(self.items, codec, settings, window)
+        self.control = None
+        if settings.control:
+            self.control = ControlSuite(read_control(settings.control), codec, window)
+        self.suites: list[Suite] = [suite for suite in (self.aptbench, self.control) if suite]
+        requests = [request for suite in self.suites for request in suite.requests()]
+        if len(tokenizer) > vocabulary:  # harmless where the extra tokens never occur
+            highest = max(max(tokens) for r in requests for tokens in (r.prompt, *r.continuations))
+            if highest >= vocabulary:
+                raise UsageError(
+                    f"tokenizer: it gives token {highest:,}, but the model has only "
+                    f"{vocabulary:,}. It is another model's tokenizer."
+                )
+        self.summary = f"{self.aptbench.summary()}, at {cost(requests):,} tokens an evaluation"
+        self.warnings = thin_coverage(self.aptbench.plans)
+
+
+def fingerprint(suite: Suite) -> str:
+    digest = hashlib.sha256()
+    for part in suite.identity():
+        digest.update(hashlib.sha256(part).digest())
+    return digest.hexdigest()[:16]
