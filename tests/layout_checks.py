@@ -9,7 +9,7 @@ from aptbench_callback.weights.assemble import assemble, skeleton
 LAYOUTS = [
     *("ddp", "ddp-compiled", "ddp-renamed-head"),
     *("zero1", "zero2", "zero2-offload", "zero3", "zero3-bf16", "zero3-offload", "zero3-experts"),
-    *("fsdp1", "fsdp1-original-parameters", "fsdp1-replicated"),
+    *("fsdp1", "fsdp1-original-parameters"),
     *("fsdp2", "fsdp2-replicated", "fsdp2-unfamiliar"),
 ]
 

@@ -76,6 +76,11 @@ def test_a_download_that_stays_bad_is_refused_and_leaves_nothing(server, cached,
     assert aptbench(*FETCH).code == 0
 
 
+def test_files_that_are_pinned_with_crlf_pass_their_check(server):
+    assert b"\r\n" in outside("aptbench/data/deepresearch/plan_zh/input_data.jsonl").read_bytes()
+    assert aptbench("items", "fetch", "--tasks", "deepresearch/plan_zh").code == 0
+
+
 def test_a_damaged_cache_is_mended(server, cached):
     aptbench(*FETCH)
     (cached / ROWS).write_text("{}")

@@ -30,10 +30,17 @@ def cache_folder(commit: str) -> Path:
 def has_blob_id(path: Path, blob_id: str) -> bool:
     if not path.is_file():
         return False
-    # As it is read, so that a checkout that was saved on Windows is the same.
-    content = path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    content = path.read_bytes()
+    if _blob_id(content) == blob_id:
+        return True
+    # Copies change line ends, and some of the pinned files have CRLF themselves.
+    content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    return _blob_id(content) == blob_id or _blob_id(content.replace(b"\n", b"\r\n")) == blob_id
+
+
+def _blob_id(content: bytes) -> str:
     header = f"blob {len(content)}\0".encode()
-    return hashlib.sha1(header + content, usedforsecurity=False).hexdigest() == blob_id
+    return hashlib.sha1(header + content, usedforsecurity=False).hexdigest()
 
 
 def fetch(repository: str, commit: str, blob_ids: Mapping[str, str]) -> Path:

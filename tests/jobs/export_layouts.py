@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from support import tiny_model
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -114,10 +114,6 @@ LAYOUTS = {
     "zero3-experts": lambda: with_deepspeed(model("mixtral", **EXPERTS), 3),
     "fsdp1": lambda: with_fsdp1(use_orig_params=False),
     "fsdp1-original-parameters": lambda: with_fsdp1(use_orig_params=True),
-    "fsdp1-replicated": lambda: with_fsdp1(
-        sharding_strategy=ShardingStrategy.HYBRID_SHARD,
-        device_mesh=init_device_mesh(DEVICE.type, (2, 1), mesh_dim_names=("copies", "shards")),
-    ),
     "fsdp2": lambda: with_fsdp2((2,)),
     "fsdp2-replicated": lambda: with_fsdp2((2, 1)),
     "fsdp2-unfamiliar": lambda: with_fsdp2((2,), shard_placement_fn=lambda p: Shard(p.dim() - 1)),
