@@ -16,7 +16,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
 
 from aptbench_callback import APTBenchMonitor
 from aptbench_callback.training.ranks import Ranks
@@ -60,7 +60,7 @@ def trained_engine(width: int, layers: int, vocabulary: int):
 
 
 def measure(engine, folder: Path, ranks: Ranks) -> dict[str, float]:
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+    tokenizer = ByT5Tokenizer()
     settings = {"items": "builtin", "mode": "export", "output_dir": folder}
     # Starting at step 1 of a schedule in twos puts the first snapshot after the memory baseline.
     settings |= {"every_steps": 2, "start_step": 1}
