@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 import shutil
 import signal
 import subprocess
@@ -175,8 +176,21 @@ def test_an_exception_ends_the_sidecar_though_the_process_lives_on(tmp_path):
     callback._session.close()
 
 
-@pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGKILL"])
-def test_no_process_outlives_its_owner(ending, tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_training_as_it_would_have_and_the_sidecar_too(ending, tmp_path):
+    command = [sys.executable, ROOT / "tests/jobs/until_stopped.py", tmp_path]
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}) as job:
+        try:
+            wait_for((tmp_path / "waiting").exists)
+            [worker] = descendants(SIDECAR, job.pid)
+        finally:
+            job.send_signal(ending)
+    assert job.returncode == -ending
+    wait_for(lambda: not is_alive(worker), seconds=10)
+    assert statuses(tmp_path) == {0: "ok"}
+
+
+def test_no_process_outlives_an_owner_that_is_killed(tmp_path):
     """The child hangs, has a child of its own, and a fork of the owner holds the pipe open."""
     script = ROOT / "tests/jobs/own_a_stubborn_child.py"
     with subprocess.Popen(
@@ -185,7 +199,7 @@ def test_no_process_outlives_its_owner(ending, tmp_path):
         fork = psutil.Process(int(owner.stdout.readline()))
         wait_for(lambda: len(descendants("sleep 600", owner.pid)) == 3)
         family = [p for p in psutil.Process(owner.pid).children(recursive=True) if p != fork]
-        owner.send_signal(signal.Signals[ending])
+        owner.kill()
     try:
         wait_for(lambda: not any(map(is_alive, family)), seconds=10)
     finally:

@@ -1,12 +1,10 @@
 import os
-import signal
 import sys
 import time
 from pathlib import Path
 
 from aptbench_callback.base.processes import TetheredProcess
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell would ignore it
 command = ["sh", "-c", "trap '' TERM INT; sleep 600 & sleep 600; true"]
 TetheredProcess(command, os.environ, Path(sys.argv[1]), piped=False)
 if fork := os.fork():
