@@ -15,7 +15,7 @@ test: .venv/.installed-dev
 	.venv/bin/pytest -n 2 --dist worksteal -m "not vllm and not gpu"
 
 test-vllm: .venv/.installed-dev .venv-vllm/.installed
-	.venv/bin/pytest -m vllm
+	.venv/bin/pytest -n 2 --dist worksteal -m vllm
 
 test-gpu: .venv/.installed-dev
 	.venv/bin/pytest -m gpu

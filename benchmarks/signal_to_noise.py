@@ -94,7 +94,7 @@ def train_tiny_model(items: ItemSet, run: RunFolder) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     settings = {"items": items.root, "limit": ROWS, "rank_options": True, "mode": "blocking"}
     settings |= {"every_steps": 5, "start_step": EARLY_STEP - 1, "output_dir": run.path}
-    with APTBenchMonitor(settings, model=model, tokenizer=tokenizer) as monitor:
+    with APTBenchMonitor(model=model, tokenizer=tokenizer, **settings) as monitor:
         for step in range(1, LATE_STEPS[-1] + 1):
             batch = tokens[torch.randint(len(tokens) - TINY_WINDOW, ()) :][None, :TINY_WINDOW]
             model(input_ids=batch, labels=batch).loss.backward()

@@ -114,6 +114,32 @@ def test_sharing_a_device_blocks_and_ends_the_sidecar_after_each_evaluation(tmp_
     assert statuses(tmp_path) == {0: "ok", 2: "ok"}
 
 
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_compiled_model_with_its_own_code_is_scored(tmp_path, monkeypatch):
+    (tmp_path / "own_model.py").write_text(OWN_CODE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    from own_model import OwnConfig, OwnForCausalLM
+
+    OwnConfig.register_for_auto_class()
+    OwnForCausalLM.register_for_auto_class("AutoModelForCausalLM")
+    sizes = {k: v for k, v in tiny_model().config.to_dict().items() if k != "model_type"}
+    model = OwnForCausalLM(OwnConfig(**sizes))
+    callback = APTBenchCallback(FEW_ITEMS, trust_remote_code=True)
+    tiny_trainer(tmp_path, [callback], steps=1, model=model, torch_compile_backend="eager").train()
+    assert statuses(tmp_path) == {0: "ok", 1: "ok"}
+
+
 def with_extra_head():
     model = tiny_model()
     model.value_head = torch.nn.Linear(2, 2)

@@ -103,12 +103,15 @@ class Worker:
 
     def _assemble(self, snapshot: Snapshot) -> None:
         trusted = self._settings.trust_remote_code
-        own_code = list(self._run.model_folder(snapshot.attempt).glob("*.py"))
-        for file in own_code:
-            shutil.copy(file, snapshot.path)
-        model = skeleton(load_config(snapshot.path, trusted), trusted)
-        assemble(snapshot.slices_files(), model, snapshot.model, self._progress)
-        for file in own_code:
+        described = self._run.model_folder(snapshot.attempt)
+        # The attempt's config knows where a model's own code is. The snapshot's has today's values.
+        first = load_config(described, trusted)
+        values, _ = first.get_config_dict(snapshot.path)
+        if hasattr(first, "auto_map"):
+            values["auto_map"] = first.auto_map
+        config = type(first).from_dict(values, name_or_path=str(described))
+        assemble(snapshot.slices_files(), skeleton(config, trusted), snapshot.model, self._progress)
+        for file in described.glob("*.py"):
             shutil.copy(file, snapshot.model)
 
     def _progress(self, *_: int) -> None:

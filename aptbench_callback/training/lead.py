@@ -1,5 +1,6 @@
 """What rank 0 does beyond the other ranks: it opens the run, and owns the sidecar and the sinks."""
 
+import copy
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -158,7 +159,9 @@ def _describe_model(folder: Path, model: Any, tokenizer: Any, shards: Sequence[S
         "shapes": {shard.name: shard.shape for shard in shards},
     }
     write_atomically(folder / "layout.json", json.dumps(layout))
-    write_atomically(folder / "config.json", model.config.to_json_string())
+    config = copy.deepcopy(model.config)
+    for owner in (model, config):
+        if getattr(owner, "_auto_class", None):  # it has code of its own
+            custom_object_save(owner, folder, config)
+    write_atomically(folder / "config.json", config.to_json_string())
     tokenizer.save_pretrained(folder)
-    if getattr(model, "_auto_class", None):
-        custom_object_save(model, folder)
