@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.cli import items
+from aptbench_callback.cli import build, decide, items, ladder
 from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(items.app, name="items")
+for group in (decide, build, ladder):
+    app.add_typer(group.app)
 
 Run = Annotated[Path, typer.Argument(help="A run folder.")]
 Tokenizer = Annotated[

@@ -112,9 +112,10 @@ def _make_paths_absolute(settings: Settings) -> None:
     def absolute(path: str) -> str:
         return str(Path(path).expanduser().absolute())  # not resolved: a venv's python is a link
 
-    if settings.items not in ("official", "builtin"):
+    if settings.items not in ("official", "builtin", "none"):
         settings.items = absolute(settings.items)
     settings.control = settings.control and absolute(settings.control)
+    settings.exclude = settings.exclude and absolute(settings.exclude)
     settings.output_dir = settings.output_dir and absolute(settings.output_dir)
     if python := settings.sidecar.python:
         settings.sidecar.python = absolute(shutil.which(python) or python)

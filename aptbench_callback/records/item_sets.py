@@ -74,6 +74,8 @@ def open_items(items: str, patterns: Sequence[str] | None) -> ItemSet:
     """Downloads what `official` lacks. Never falls back to other items."""
     if items == "official":
         return _open_official(patterns)
+    if items == "none":
+        return ItemSet(Manifest.model_construct(name=items, tasks=[]), Path(), [])
     root = shipped("items") / "builtin" if items == "builtin" else Path(items)
     if not root.is_dir():
         raise UsageError(f"items: {root} is not a folder. Use official, builtin, or a folder.")

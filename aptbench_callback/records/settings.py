@@ -58,11 +58,16 @@ class Settings:
     tokens_per_step: int | None = _setting(
         None, "Tokens in one optimizer step, over all ranks.", scope="model", above=0
     )
-    items: str = _setting("official", "official, builtin, or a folder.", scope="items")
+    items: str = _setting("official", "official, builtin, none, or a folder.", scope="items")
     tasks: list[str] | None = _setting(
         None, "Task names, globs, abilities or domains. Default: all.", scope="items"
     )
-    limit: int | None = _setting(None, "At most this many items a task.", scope="prompts", above=0)
+    exclude: str | None = _setting(
+        None, "A file of items to leave out, as `items audit` writes.", scope="prompts"
+    )
+    limit: int | None = _setting(
+        None, "At most this many items a task, or episodes a tier.", scope="prompts", above=0
+    )
     rows: str | None = _setting(None, "START:STOP, a slice of each task's rows.", scope="prompts")
     protocol: str = _setting(
         "fit",
@@ -79,6 +84,11 @@ class Settings:
     rank_options: bool = _setting(
         False, "Also rank each row's options by bits per byte.", scope="prompts"
     )
+    likelihood_only: bool = _setting(
+        False, "Score likelihoods alone, and generate nothing.", scope="prompts"
+    )
+    ladder: bool = _setting(False, "Also score the tool-use ladder.", scope="model")
+    chat: bool = _setting(False, "Play the ladder through the chat template.", scope="model")
     trust_remote_code: bool = _setting(False, "Let the model's own code run.", scope="prompts")
     control: str | None = _setting(
         None, "A text file whose bits per byte is scored too.", scope="model"
@@ -140,6 +150,10 @@ def validate(settings: Settings) -> None:
         raise UsageError(
             f'rows must be START:STOP, not {settings.rows!r}. In YAML, quote it: "10:20".'
         )
+    if settings.items == "none" and not settings.ladder:
+        raise UsageError("items=none leaves nothing to score. It is for use with ladder.")
+    if settings.chat and not settings.ladder:
+        raise UsageError("chat applies only to the ladder: APTBench's prompts are plain text.")
     _validate_sidecar(settings)
 
 

@@ -34,6 +34,7 @@ class APTBenchSuite:
             self._rouge = Rouge(items.rouge_tokenizer if official else None)
         self.comparable_with_paper = (
             official
+            and not settings.likelihood_only
             and all(len(plan.items) == plan.fit_accuracy == plan.total for plan in self.plans)
             and items.is_whole_release()
         )

@@ -123,7 +123,7 @@ def _plan_task(
         fit_accuracy=sum(fit.has_accuracy for fit in fits),
         fit_bpb=sum(fit.has_bpb for fit in fits),
         shots=Counter(fit.shots for fit in fits if fit.has_accuracy),
-        items=[_plan_item(fitter, fit) for fit in _pick(fits, settings.limit)],
+        items=[_plan_item(fitter, fit, settings) for fit in _pick(fits, settings.limit)],
     )
 
 
@@ -140,7 +140,9 @@ def _pick(fits: list[Fit], limit: int | None) -> list[Fit]:
     return [fit for fit in fits if fit.item.row in picked]
 
 
-def _plan_item(fitter: Fitter, fit: Fit) -> PlannedItem:
+def _plan_item(fitter: Fitter, fit: Fit, settings: Settings) -> PlannedItem:
+    if settings.likelihood_only:  # only now, so that rows and shots are those of a full evaluation
+        fit.skips.setdefault("accuracy", "likelihood_only is set")
     requests, prompt_hash, cut_prompt = {}, None, None
     if fit.has_accuracy or fit.after_prompt:
         text, tokens = fitter.prompt(fit.item, fit.shots)

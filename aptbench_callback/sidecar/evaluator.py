@@ -12,10 +12,10 @@ from aptbench_callback.backends.loading import load_config, model_window
 from aptbench_callback.backends.vllm import VllmBackend
 from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.records.requests import Backend, Request, Response
-from aptbench_callback.records.results import Checkpoint, Evaluation, ItemRecord, Method, Score
+from aptbench_callback.records.results import Checkpoint, Evaluation, ItemRecord, Score
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import Settings
-from aptbench_callback.scoring.syllabus import Syllabus, fingerprint
+from aptbench_callback.sidecar.syllabus import Syllabus
 
 Progress = Callable[[int, int], None]  # requests done, and in all
 
@@ -36,26 +36,14 @@ class Evaluator:
         heads = getattr(config.get_text_config(), "num_attention_heads", None)
         runtime = choose_runtime(settings, gpus, heads)
         syllabus = Syllabus(settings, window, tokenizer, config.get_text_config().vocab_size)
-        self._suites, manifest = syllabus.suites, syllabus.items.manifest
+        self._suites = syllabus.suites
         self._backend: Backend = (
             VllmBackend(settings, runtime, window, run.logs / "vllm.log")
             if runtime.backend == "vllm"
             else TransformersBackend(settings, runtime, window)
         )
-        self.method = Method(
-            fingerprint=fingerprint(syllabus.aptbench),
-            control=fingerprint(syllabus.control) if syllabus.control else None,
-            items=manifest.name,
-            note=manifest.note,
-            protocol=settings.protocol,
-            window=window,
-            backend=runtime.backend,
-            dtype=runtime.dtype,
-            comparable_with_paper=syllabus.aptbench.comparable_with_paper,
-        )
-        self.summary = (
-            f"{self.method.describe()}: {syllabus.summary}. {manifest.note or ''}".strip()
-        )
+        self.method = method = syllabus.method(runtime.backend, runtime.dtype)
+        self.summary = f"{method.describe()}: {syllabus.summary}. {method.note or ''}".strip()
         self.warnings = list(syllabus.warnings)
         if series := run.series_for(self.method):
             self.warnings.append(

@@ -16,9 +16,9 @@ from aptbench_callback.base.errors import BackendError, EvaluationError, UsageEr
 from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.spool import Snapshot, snapshots
-from aptbench_callback.scoring.syllabus import Syllabus
 from aptbench_callback.sidecar.evaluator import Evaluator
 from aptbench_callback.sidecar.messages import Event, Job
+from aptbench_callback.sidecar.syllabus import Syllabus
 from aptbench_callback.weights.assemble import assemble, layout_problem, skeleton
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.records.item_sets import open_items
+from aptbench_callback.records.results import Method
 from aptbench_callback.records.settings import Settings
 from aptbench_callback.scoring.aptbench import APTBenchSuite
 from aptbench_callback.scoring.codec import Codec
@@ -31,6 +32,20 @@ class Syllabus:
                 )
         self.summary = f"{self.aptbench.summary()}, at {cost(requests):,} tokens an evaluation"
         self.warnings = thin_coverage(self.aptbench.plans)
+        self._protocol, self._window = settings.protocol, window
+
+    def method(self, backend: str, dtype: str) -> Method:
+        return Method(
+            fingerprint=fingerprint(self.aptbench),
+            control=fingerprint(self.control) if self.control else None,
+            items=self.items.manifest.name,
+            note=self.items.manifest.note,
+            protocol=self._protocol,
+            window=self._window,
+            backend=backend,
+            dtype=dtype,
+            comparable_with_paper=self.aptbench.comparable_with_paper,
+        )
 
 
 def fingerprint(suite: Suite) -> str:

@@ -1,0 +1,1 @@
+"""Checks the quality of an item set."""

@@ -1,0 +1,5 @@
+"""`aptbench build`"""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that draw conclusions from run folders."""
+
+import typer
+
+app = typer.Typer()

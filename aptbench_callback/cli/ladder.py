@@ -1,0 +1,5 @@
+"""`aptbench ladder`"""
+
+import typer
+
+app = typer.Typer()

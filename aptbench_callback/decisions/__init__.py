@@ -1,0 +1,1 @@
+"""Comparisons and stop rules: functions of run folders."""

@@ -1,0 +1,1 @@
+"""HTML pages, and the paper's analyses."""
