@@ -5,23 +5,40 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from datetime import timedelta
+from time import monotonic
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
+from aptbench_callback.ladder.scores import tier_scores
+from aptbench_callback.ladder.tiers import TIERS
+from aptbench_callback.base.log import logger
 from aptbench_callback.records.results import Evaluation, ItemRecord, Score
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.tasks import ABILITIES
-from aptbench_callback.scoring.keys import BPB, UNREADABLE
+from aptbench_callback.scoring.keys import (
+    BPB,
+    FAILURE_PREFIX,
+    LADDER,
+    RELIABLE_TIER,
+    UNREADABLE,
+    is_ladder,
+)
 from aptbench_callback.sinks.text import coverage, log_line, number
 
 # Items and model output could hold escape sequences that a terminal would obey.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-_CURVE_KEYS = (*ABILITIES, *(ability + BPB for ability in ABILITIES), "control" + BPB)
+_SECONDS_BETWEEN_LINES = 30
+_CURVE_KEYS = (
+    *(name + metric for metric in ("", BPB) for name in (*ABILITIES, LADDER)),
+    "control" + BPB,
+    RELIABLE_TIER,
+)
 
 
 def only_ours_on_stdout() -> AbstractContextManager[Any]:
@@ -30,13 +47,29 @@ def only_ours_on_stdout() -> AbstractContextManager[Any]:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """Takes the tokens done and known so far. Without a terminal, it logs a line now and then."""
     console = Console(stderr=True)
-    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-    line = bar.add_task("Scoring")
+    columns = ("Scoring", BarColumn(), "{task.description}")
+    bar = Progress(*columns, console=console, transient=True)
+    line = bar.add_task("")
+    started = logged = 0.0
+    first_total: int | None = None
 
     def show(done: int, total: int) -> None:
-        bar.start()
-        bar.update(line, completed=done, total=total)
+        nonlocal started, logged, first_total
+        now = monotonic()
+        if first_total is None:  # loading is over, and says nothing of the pace
+            started, logged, first_total = now, now, total
+        text = f"{done:,} of {total:,} tokens"
+        if 0 < done < total:
+            left = timedelta(seconds=round((now - started) * (total - done) / done))
+            text += f", {'about' if total == first_total else 'at least'} {left} left"
+        if console.is_terminal:
+            bar.update(line, completed=done, total=total, description=text)
+            bar.start()
+        elif now - logged >= _SECONDS_BETWEEN_LINES:
+            logged = now
+            logger.info(f"Scored {text}.")
 
     try:
         yield show
@@ -97,15 +130,46 @@ def print_scores(evaluation: Evaluation) -> None:
     rows = [
         [key + evaluation.series, number(key, score.value), *_details(key, score), unreadable(key)]
         for key, score in evaluation.scores.items()
-        if not key.endswith(UNREADABLE)
+        if not key.endswith(UNREADABLE) and not (method.ladder and is_ladder(key))
     ]
-    print_table(["key", "score", "95% interval", "chance", "coverage", "unreadable"], rows)
+    if rows:
+        print_table(["key", "score", "95% interval", "chance", "coverage", "unreadable"], rows)
     if method.comparable_with_paper:
         print("These scores are comparable with the paper's.")
     elif method.items == "official":
         print("Not comparable with the paper: that takes protocol=official and every row scored.")
-    else:
+    elif method.items != "none":
         print_text(method.note or "These are not APTBench scores.")
+    if method.ladder:
+        _print_ladder(evaluation)
+
+
+def _print_ladder(evaluation: Evaluation) -> None:
+    scores, rows = evaluation.scores, []
+    named = {f"{tier}: {TIERS[tier].asks}": tier_scores(scores, tier) for tier in TIERS}
+    named["mean"] = scores.get(LADDER), scores.get(LADDER + BPB)
+    for name, (success, bpb) in named.items():
+        cells = [name]
+        for key, score in ((LADDER, success), (BPB, bpb)):
+            cells += [number(key, score.value), _details(key, score)[0]] if score else ["", ""]
+        rows.append([*cells, f"{bpb.scored:,}" if bpb else "none fit"])
+    print()
+    interval = "95% interval"
+    print_table(
+        [LADDER + evaluation.series, "success", interval, "bpb", interval, "episodes"], rows
+    )
+    if LADDER in scores:
+        reliable = scores.get(RELIABLE_TIER)
+        highest = f"{int(reliable.value) or 'none'}" if reliable else "too few episodes to tell"
+        print(f"Highest tier reliably passed: {highest}.")
+    failures = [
+        f"{score.value:.1f}% {key.removeprefix(FAILURE_PREFIX).replace('_', ' ')}"
+        for key, score in sorted(scores.items(), key=lambda entry: -entry[1].value)
+        if key.startswith(FAILURE_PREFIX) and score.value
+    ]
+    if failures:
+        print(f"Failures, as shares of all episodes: {', '.join(failures)}.")
+    print("The ladder's tasks and scores are neither APTBench's nor AgentFloor's.")
 
 
 def print_run(run: RunFolder) -> None:
@@ -126,23 +190,27 @@ def print_run(run: RunFolder) -> None:
 def _print_curves(evaluations: Sequence[Evaluation]) -> None:
     from plotext import figure
 
-    keys = [key for key in _CURVE_KEYS if key in evaluations[0].scores]
+    # The ladder and the control text can be turned on or off in mid-run.
+    keys = [key for key in _CURVE_KEYS if any(key in e.scores for e in evaluations)]
     series = evaluations[0].series
     for title, plotted in (
-        ("accuracy (higher is better)", [key for key in keys if key in ABILITIES]),
+        ("accuracy (higher is better)", [key for key in keys if key in (*ABILITIES, LADDER)]),
         ("bits per byte (lower is better)", [key for key in keys if key.endswith(BPB)]),
     ):
         figure.clear()
-        markers = dict(zip(plotted, "*+ox", strict=False))
+        markers = dict(zip(plotted, "*+ox#", strict=False))
         for key, marker in markers.items():
-            values = [evaluation.scores[key].value for evaluation in evaluations]
-            curve = figure.signal([e.step for e in evaluations], values, marker=marker)
+            values = {e.step: e.scores[key].value for e in evaluations if key in e.scores}
+            curve = figure.signal(list(values), list(values.values()), marker=marker)
             figure.draw(curve.lines())
         if plotted:
             figure.title(title).plot_size(78, 18)
             print(figure.build().string(colorless=True).rstrip())
             print("    ", *(f"{marker} {key}{series}  " for key, marker in markers.items()), "\n")
-    rows = [[str(e.step), *(number(key, e.scores[key].value) for key in keys)] for e in evaluations]
+    rows = [
+        [str(e.step), *(number(k, e.scores[k].value) if k in e.scores else "" for k in keys)]
+        for e in evaluations
+    ]
     print_table(["step", *(key + series for key in keys)], rows)
     print()
 

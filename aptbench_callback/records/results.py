@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field
 
 from aptbench_callback.records.stored import Stored
 
+Schedule = dict[str, str]  # the settings that decide the learning rate at each step
+
 
 class Attempt(Stored):
     """One launch of the job, or of a command that adds results."""
@@ -16,6 +18,7 @@ class Attempt(Stored):
     parent: int | None = None  # the attempt whose checkpoint it resumed
     window: int
     settings: dict[str, Any]
+    schedule: Schedule | None = None
     versions: dict[str, str]
     started: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
@@ -33,10 +36,12 @@ class ItemRecord(BaseModel):
     row: int
     cluster: str
     prompt_hash: str | None = None
+    prompt_tokens: int | None = None
     shots: int | None = None
     gold: str | None = None
     output: str | None = None
     prediction: str | None = None
+    failure: str | None = None  # why a ladder episode failed
     metrics: dict[str, float] = {}
     skips: dict[str, str] = {}  # why a metric is absent
 
@@ -65,11 +70,22 @@ class Score(BaseModel):
         return len(scored), len(scored | {key.partition(":")[0] for key in self.missing})
 
 
+class Difference(BaseModel):
+    """This run minus its baseline, with a 95% interval."""
+
+    value: float
+    low: float
+    high: float
+    rows: int
+
+
 class Method(BaseModel):
     """How the scores of an evaluation were made."""
 
     fingerprint: str
     control: str | None = None  # the fingerprint of the control text
+    ladder: str | None = None  # the fingerprint of the ladder
+    chat: bool = False
     items: str
     note: str | None
     protocol: str
@@ -81,13 +97,14 @@ class Method(BaseModel):
     def is_like(self, other: "Method") -> bool:
         """Whether each key that both have means the same."""
         controls = {self.control, other.control} - {None}
-        return self.fingerprint == other.fingerprint and len(controls) <= 1
+        ladders = {self.ladder, other.ladder} - {None}
+        return self.fingerprint == other.fingerprint and max(len(controls), len(ladders)) <= 1
 
     def describe(self) -> str:
-        return (
-            f"{self.items} items, {self.protocol} protocol, {self.window:,}-token window, "
-            f"{self.backend} in {self.dtype}"
-        )
+        suites = [] if self.items == "none" else [f"{self.items} items, {self.protocol} protocol"]
+        if self.ladder:
+            suites.append(f"the ladder {'as a chat' if self.chat else 'in plain text'}")
+        return f"{', '.join(suites)}, {self.window:,}-token window, {self.backend} in {self.dtype}"
 
 
 class Checkpoint(BaseModel):
@@ -111,6 +128,9 @@ class Evaluation(Stored, Checkpoint):
     series: str = ""
     scores: dict[str, Score] = {}
     health: dict[str, float] = {}
+    baseline: dict[str, Difference] = {}
+    stop: str | None = None  # why the stop rule has fired, here or earlier
+    remarks: list[str] = []
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, **outcome: Any) -> "Evaluation":

@@ -2,10 +2,12 @@
 
 from aptbench_callback.records.results import Evaluation, Score
 from aptbench_callback.records.tasks import ABILITIES
-from aptbench_callback.scoring.keys import BPB, UNREADABLE
+from aptbench_callback.scoring.keys import BPB, LADDER, RELIABLE_TIER, TIER_PREFIX, UNREADABLE
 
 
 def number(key: str, value: float) -> str:
+    if key == RELIABLE_TIER:
+        return f"{value:g}"
     return f"{value:.3f}" if key.endswith(BPB) else f"{value:.1f}"
 
 
@@ -32,6 +34,7 @@ def log_line(evaluation: Evaluation, health: dict[str, float]) -> str:
             entries.append(f"{key}{evaluation.series} {number(key, score.value)} ({remarks})")
     if (unreadable := evaluation.scores.get(UNREADABLE)) and unreadable.value:
         entries.append(f"{unreadable.value:.0f}% of outputs unreadable")
+    entries += _ladder_entries(evaluation)
     if {"pause_s", "lag_steps", "time_share"} <= health.keys():
         entries.append(
             f"pause {health['pause_s']:.2f} s, lag {health['lag_steps']:.0f} steps, "
@@ -39,3 +42,19 @@ def log_line(evaluation: Evaluation, health: dict[str, float]) -> str:
         )
     label = " [not APTBench scores]" if evaluation.method.items != "official" else ""
     return f"step {evaluation.step}{label}: {'; '.join(entries)}"
+
+
+def _ladder_entries(evaluation: Evaluation) -> list[str]:
+    scores, entries = evaluation.scores, []
+    for key in (LADDER, RELIABLE_TIER, LADDER + BPB):
+        if score := scores.get(key):
+            remarks = [coverage(score)] if score.missing else []
+            if key == LADDER:
+                tiers = (
+                    f"{part.removeprefix(TIER_PREFIX)}: {scores[part].value:.0f}"
+                    for part in score.parts
+                )
+                remarks.append(f"tier {', '.join(tiers)}")
+            remark = f" ({', '.join(remarks)})" if remarks else ""
+            entries.append(f"{key}{evaluation.series} {number(key, score.value)}{remark}")
+    return entries

@@ -1,0 +1,31 @@
+"""Reads a call out of a line of model output. Nothing here runs it."""
+
+import re
+from typing import NamedTuple
+
+# Names and values are two of these. No English word that the world uses is spelled so.
+SYLLABLES = [consonant + vowel for consonant in "bdjklmnrstv" for vowel in "aiou"]
+
+_MADE_UP = re.compile(rf"\b(?:{'|'.join(SYLLABLES)}){{2}}\b")
+_CALL = re.compile(r"(?:action:)?[\s`]*(\w+) ?\(([^()]*)\)[\s`.;]*")
+
+
+class Call(NamedTuple):
+    tool: str
+    arguments: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.tool}({', '.join(self.arguments)})"
+
+
+def first_line(output: str) -> str:
+    return output.strip().partition("\n")[0].strip()
+
+
+def parse(line: str) -> Call | None:
+    """Letter case, quotes and spaces do not matter, since the ladder is not about those."""
+    if not (found := _CALL.fullmatch(line.lower())):
+        return None
+    inside = _MADE_UP.sub(lambda word: word[0].capitalize(), found[2])
+    arguments = tuple(part.strip().strip("\"'") for part in inside.split(","))
+    return Call(found[1], arguments if any(arguments) else ())

@@ -1,0 +1,70 @@
+"""From episodes' records to the ladder's keys."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from aptbench_callback.ladder.episode import Failure
+from aptbench_callback.ladder.tiers import TIERS
+from aptbench_callback.records.results import ItemRecord, Score
+from aptbench_callback.records.tasks import Task
+from aptbench_callback.scoring.aggregates import score_aggregates, score_tasks
+from aptbench_callback.scoring.keys import BPB, FAILURE_PREFIX, LADDER, RELIABLE_TIER, TIER_PREFIX
+
+RELIABLE_SUCCESS = 80
+# Taking the same side of every branch gets 50, so the interval must rule that out.
+_RELIABLE_LOW = 50
+# With fewer, a high success rate cannot clear that bar, and tier 0 would say nothing of the model.
+FEWEST_EPISODES = 20
+
+# The tiers as one domain, whose mean is the only aggregate that is kept.
+_AS_TASKS = [
+    Task(
+        name=f"{TIER_PREFIX}{tier}",
+        ability="action",
+        domain=LADDER,
+        answer="command",
+        template="",
+        rows="",
+        fields={},
+    )
+    for tier in TIERS
+]
+
+
+def score_ladder(records: Sequence[ItemRecord]) -> dict[str, Score]:
+    totals = Counter(record.task for record in records)
+    means, tiers = score_aggregates(records, totals, _AS_TASKS), score_tasks(records, totals)
+    scores = {key: means[key] for key in (LADDER, LADDER + BPB) if key in means}
+    played = [record for record in records if "correct" in record.metrics]
+
+    def tally(value: float) -> Score:
+        scored, total = len(played), len(records)
+        return Score(
+            value=value, low=None, high=None, scored=scored, total=total, row_share=scored / total
+        )
+
+    if (tier := reliable_tier(tiers)) is not None:
+        scores[RELIABLE_TIER] = tally(tier)
+    failures = Counter(record.failure for record in played)
+    scores |= tiers
+    if played:
+        scores |= {
+            FAILURE_PREFIX + why: tally(100 * failures[why] / len(played)) for why in Failure
+        }
+    return scores
+
+
+def tier_scores(scores: Mapping[str, Score], tier: int) -> tuple[Score | None, Score | None]:
+    """Success, and bits per byte."""
+    return scores.get(f"{TIER_PREFIX}{tier}"), scores.get(f"{TIER_PREFIX}{tier}{BPB}")
+
+
+def reliable_tier(scores: Mapping[str, Score]) -> int | None:
+    """The last of an unbroken run of passed tiers. None if it ends for want of episodes."""
+    for tier in TIERS:
+        score, _ = tier_scores(scores, tier)
+        if score is None or score.low is None or score.scored < FEWEST_EPISODES:
+            return None
+        if round(score.value, 6) < RELIABLE_SUCCESS or score.low <= _RELIABLE_LOW:
+            return tier - 1
+    return len(TIERS)
