@@ -3,6 +3,7 @@ from typing import Any, Self
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.records.config import Config, load_settings
+from aptbench_callback.training.host import Host
 from aptbench_callback.training.session import Session, start_session
 
 
@@ -38,16 +39,31 @@ class APTBenchMonitor:
         self._entered = False
 
     def __enter__(self) -> Self:
-        self._session = start_session(self._settings, *self._start)
+        self._session = start_session(self._settings, *self._start, Host())
         self._entered = True
         return self
 
-    def step(self, step: int, tokens: int | None = None) -> None:
-        """Call after each optimizer step, with the number of such steps so far."""
+    def step(
+        self,
+        step: int,
+        tokens: int | None = None,
+        *,
+        loss: float | None = None,
+        learning_rate: float | None = None,
+    ) -> bool:
+        """Call after each optimizer step, with the number of such steps so far.
+
+        Returns True, on all ranks at once, when `early_stop` says to save and stop.
+        The report shows `loss`, and the futility rule needs `learning_rate`.
+        """
         if not self._entered:
             raise UsageError("Call step() inside `with APTBenchMonitor(...) as monitor:`.")
-        if self._session:
-            self._session.after_step(step, tokens)
+        if self._session is None:
+            return False
+        self._session.after_step(step, tokens)
+        if loss is not None or learning_rate is not None:
+            self._session.note(loss, learning_rate)
+        return self._session.should_stop
 
     def __exit__(
         self,

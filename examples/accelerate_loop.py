@@ -55,8 +55,10 @@ with APTBenchMonitor(
         optimizer.step()
         optimizer.zero_grad()
         accelerator.log({"loss": loss.item()}, step=step)
-        monitor.step(step)
-        if step % options.every == 0:
+        stop = monitor.step(step, loss=loss.item(), learning_rate=optimizer.param_groups[0]["lr"])
+        if stop or step % options.every == 0:
             save_checkpoint(step)
+        if stop:  # only with early_stop
+            break
 
 accelerator.end_training()

@@ -10,12 +10,12 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, set_seed
 BLOCK = 256
 
 
-def parse_arguments(description):
+def parse_arguments(description, steps=20, every=10):
     """Returns the job's options, and APTBench settings given as `limit=4 sidecar.devices=[7]`."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--output-dir", required=True)
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--every", type=int, default=10, help="steps between evaluations")
+    parser.add_argument("--steps", type=int, default=steps)
+    parser.add_argument("--every", type=int, default=every, help="steps between evaluations")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--wandb", action="store_true", help="log to Weights & Biases")
     parser.add_argument("settings", nargs="*", metavar="SETTING=VALUE")
@@ -27,8 +27,8 @@ def load_tokenizer(name):
     return AutoTokenizer.from_pretrained(name)
 
 
-def build_model(tokenizer):
-    set_seed(0)
+def build_model(tokenizer, seed=0):
+    set_seed(seed)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=64,
@@ -41,8 +41,9 @@ def build_model(tokenizer):
     return LlamaForCausalLM(config)
 
 
-def build_dataset(tokenizer):
-    """Python's built-in manual, in blocks of tokens."""
-    tokens = torch.tensor(tokenizer("\n".join(topics.values()), verbose=False)["input_ids"])
-    blocks = tokens[: len(tokens) // BLOCK * BLOCK].view(-1, BLOCK)
+def build_dataset(tokenizer, text=None, length=BLOCK):
+    """The text, or else Python's built-in manual, in blocks of tokens."""
+    text = text or "\n".join(topics.values())
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    blocks = tokens[: len(tokens) // length * length].view(-1, length)
     return [{"input_ids": block, "labels": block} for block in blocks]

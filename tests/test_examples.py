@@ -1,7 +1,7 @@
 from itertools import pairwise
 
 from example_checks import assert_example_scores_its_checkpoints
-from support import aptbench, show
+from support import aptbench, launch, show
 
 from aptbench_callback.cli import demo
 from aptbench_callback.records.item_sets import open_items
@@ -11,6 +11,13 @@ from aptbench_callback.scoring.answers import split_options
 def test_the_accelerate_example_under_zero3(tmp_path):
     script, loss = "examples/accelerate_loop.py", ("loss", "_step")
     assert_example_scores_its_checkpoints(script, tmp_path, loss, "backend=transformers")
+
+
+def test_the_mixes_example_ends_in_a_verdict_and_a_report(tmp_path):
+    options = ["--output-dir", tmp_path, "--steps=30", "--every=30", "items=builtin"]
+    output = launch("examples/compare_mixes.py", *options, "likelihood_only=true", "limit=8")
+    assert "prose+agents is the better mix on overall_bpb" in output
+    assert "is the better mix" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_the_demo_shows_bits_per_byte_falling(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 from layout_checks import assert_every_layout_exports_exactly, assert_export_equals
-from support import ROOT, assert_same_records, launch, show, tiny_model
+from support import FEW_ITEMS, ROOT, aptbench, assert_same_records, flags, launch, show, tiny_model
 
 from aptbench_callback.records.results import Checkpoint
 from aptbench_callback.records.spool import Snapshot
@@ -37,7 +37,7 @@ def test_every_layout_on_two_ranks_exports_the_frameworks_own_state_dict(tmp_pat
     assert_every_layout_exports_exactly(tmp_path, ON_CPU)
 
 
-def test_a_zero3_run_is_bit_identical_and_outlasts_its_collectives_timeout(tmp_path):
+def test_a_zero3_run_is_bit_identical_outlasts_its_timeout_and_stops_early(tmp_path):
     paths = os.pathsep.join(str(ROOT / name) for name in ("tests", "examples"))
     environment = ON_CPU | {"PYTHONPATH": paths}
     output = launch("tests/jobs/zero3_trainer.py", tmp_path, ranks=2, environment=environment)
@@ -53,3 +53,14 @@ def test_a_zero3_run_is_bit_identical_and_outlasts_its_collectives_timeout(tmp_p
     assert "Rank 1 could not export" in watched[2]["reason"]
     assert output.count("training pauses for its writes") == 1
     assert_same_records(show(tmp_path / "apart")[-1], watched[-1], bits=1e-4)
+
+    # Step 6 is the first with three results. Training had gone on by the time that one came.
+    assert [(tmp_path / f"rank-{rank}-stopped-at").read_text() for rank in (0, 1)] == ["8", "8"]
+    assert output.count("Training stops at step 8. At step 6, overall_bpb has reached its") == 1
+    [saved] = (tmp_path / "stopped").glob("checkpoint-*")
+    assert len(list(saved.glob("global_step8/*optim_states.pt"))) == 2
+    [loaded] = aptbench(
+        "eval", saved, "--output-dir", saved / "x", *flags(FEW_ITEMS), "--json"
+    ).lines
+    assert loaded["step"] == 8
+    assert_same_records(loaded, show(tmp_path / "stopped")[-1])

@@ -8,7 +8,7 @@ import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.cli import build, decide, items, ladder
-from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
+from aptbench_callback.cli.flags import JsonFlag, Layers, Run, with_settings
 
 app = typer.Typer(
     help="APTBench curves for base models: planning, action and atomic abilities.",
@@ -20,7 +20,6 @@ app.add_typer(items.app, name="items")
 for group in (decide, build, ladder):
     app.add_typer(group.app)
 
-Run = Annotated[Path, typer.Argument(help="A run folder.")]
 Tokenizer = Annotated[
     str | None, typer.Option(help="A folder or hub model, where the checkpoint has no tokenizer.")
 ]

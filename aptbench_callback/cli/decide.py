@@ -1,5 +1,158 @@
-"""Commands that draw conclusions from run folders."""
+"""Commands that draw conclusions from run folders. None of them imports torch."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.cli.flags import JsonFlag, Layers, Run, with_settings
+
 app = typer.Typer()
+
+
+class Alignment(StrEnum):
+    step = "step"
+    tokens = "tokens"
+    last = "last"
+
+
+class PlotAxis(StrEnum):
+    step = "step"
+    tokens = "tokens"
+
+
+Runs = Annotated[
+    list[str], typer.Argument(help="Run folders, or NAME=GLOB for the seeds of one mix.")
+]
+By = Annotated[
+    Alignment, typer.Option(case_sensitive=False, help="What lines evaluations up between runs.")
+]
+Key = Annotated[str | None, typer.Option(help="The primary key. Default: overall_bpb.")]
+Last = Annotated[int, typer.Option(min=1, help="The last common evaluations to average.")]
+
+
+@app.command()
+def compare(
+    runs: Runs,
+    by: By = Alignment.step,
+    key: Key = None,
+    last: Last = 3,
+    changes: Annotated[
+        int, typer.Option(min=0, help="Also list this many items that changed most.")
+    ] = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say which of two runs or mixes is better, or rank more of them."""
+    from aptbench_callback.cli import conclusions
+    from aptbench_callback.decisions.compare import Comparison
+    from aptbench_callback.decisions.mixes import open_mixes
+
+    mixes = open_mixes(runs)
+    if len(mixes) < 2:
+        raise UsageError("Name at least two runs or mixes.")
+    if changes and len(mixes) > 2:
+        raise UsageError("--changes is for two runs or mixes.")
+    comparison = Comparison(mixes, by=by.value, key=key, last=last)
+    (conclusions.comparison_json if as_json else conclusions.comparison_text)(comparison, changes)
+
+
+@app.command()
+def report(
+    runs: Runs,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file.")] = Path(
+        "report.html"
+    ),
+    by: By = Alignment.step,
+    key: Key = None,
+    last: Last = 3,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write curves, verdicts, tasks and items to one HTML file that works offline."""
+    from aptbench_callback.cli.output import print_json, print_text
+    from aptbench_callback.decisions.mixes import open_mixes
+    from aptbench_callback.reports.run_report import write_report
+
+    lines = write_report(output, open_mixes(runs), by=by.value, key=key, last=last)
+    if as_json:
+        print_json({"file": str(output)})
+    else:
+        print_text("\n".join([*lines, f"Wrote {output}."]))
+
+
+@app.command()
+@with_settings("stop")
+def replay(run: Run, layers: Layers, as_json: JsonFlag = False) -> None:
+    """Show where a stop rule would have ended a run. Flags override the run's own settings."""
+    from aptbench_callback.cli import conclusions
+    from aptbench_callback.decisions.mixes import like_curves
+    from aptbench_callback.decisions.stopping import baseline_for, looks
+    from aptbench_callback.records.config import load_settings
+    from aptbench_callback.records.run_folder import RunFolder
+
+    [curve] = like_curves([RunFolder.open(run)])
+    training = curve.run.last_training()
+    settings = load_settings(training.settings if training else None, *layers)
+    if settings.early_stop.rule is None:
+        raise UsageError("This run had no stop rule. Name one with --early-stop-rule.")
+    found = list(looks(curve, settings, baseline_for(curve, settings)))
+    conclusions.print_looks(found, settings.early_stop, curve.evaluations[-1].step, as_json)
+
+
+@app.command()
+def analyze(
+    inputs: Annotated[list[Path], typer.Argument(help="Run folders, and CSV files of scores.")],
+    against: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The downstream score to predict.")
+    ] = None,
+    long_items: Annotated[
+        int, typer.Option(min=1, help="Also correlate runs without prompts of more tokens.")
+    ] = 16384,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Plot it all in this HTML file.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Correlate scores with a downstream score and with size, as the paper does."""
+    from aptbench_callback.cli import conclusions
+    from aptbench_callback.reports.analysis import Analysis
+    from aptbench_callback.reports.models import gather
+
+    analysis = Analysis(gather(inputs, long_items), against)
+    if output:
+        from aptbench_callback.reports.analysis_page import write_analysis
+
+        write_analysis(output, analysis)
+    if as_json:
+        conclusions.analysis_json(analysis)
+    else:
+        conclusions.analysis_text(analysis, output)
+
+
+@app.command()
+def workspace(
+    entity: Annotated[str, typer.Option(help="The W&B team or user.")],
+    project: Annotated[str, typer.Option(help="The W&B project.")],
+    by: Annotated[PlotAxis, typer.Option(case_sensitive=False, help="The x axis.")] = PlotAxis.step,
+    loss: Annotated[str, typer.Option(help="The key of your loss.")] = "train/loss",
+    loss_axis: Annotated[str | None, typer.Option(help="Its x axis. Default: Trainer's.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the charts only.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add a W&B workspace with loss and the abilities side by side."""
+    from aptbench_callback.cli.output import only_ours_on_stdout, print_json, print_table
+    from aptbench_callback.sinks.wandb_workspace import build_workspace, save_workspace
+
+    with only_ours_on_stdout():
+        built = build_workspace(entity, project, by=by.value, loss=loss, loss_axis=loss_axis)
+        url = None if dry_run else save_workspace(built)
+    charts = [{"section": s.name, "x": p.x, "y": p.y} for s in built.sections for p in s.panels]
+    if as_json:
+        print_json({"url": url, "charts": charts})
+    elif url:
+        print(url)
+    else:
+        print_table(
+            ["section", "x", "y"], [[c["section"], c["x"], ", ".join(c["y"])] for c in charts]
+        )

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import Field
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +13,7 @@ from aptbench_callback.records.settings import Settings, walk
 
 Command = Callable[..., None]
 Layers = list[Any]  # what `load_settings` takes
+Run = Annotated[Path, typer.Argument(help="A run folder.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON Lines and nothing else.")]
 _ConfigFlag = Annotated[str | None, typer.Option(help="A preset's name, or a YAML file.")]
 

@@ -15,21 +15,13 @@ from rich.progress import BarColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
-from aptbench_callback.ladder.scores import tier_scores
-from aptbench_callback.ladder.tiers import TIERS
 from aptbench_callback.base.log import logger
-from aptbench_callback.records.results import Evaluation, ItemRecord, Score
+from aptbench_callback.records.results import Evaluation, ItemRecord
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.tasks import ABILITIES
-from aptbench_callback.scoring.keys import (
-    BPB,
-    FAILURE_PREFIX,
-    LADDER,
-    RELIABLE_TIER,
-    UNREADABLE,
-    is_ladder,
-)
-from aptbench_callback.sinks.text import coverage, log_line, number
+from aptbench_callback.scoring.keys import BPB, LADDER, RELIABLE_TIER, UNREADABLE, is_ladder
+from aptbench_callback.sinks import ladder_table
+from aptbench_callback.sinks.text import log_line, number, score_details
 
 # Items and model output could hold escape sequences that a terminal would obey.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
@@ -128,7 +120,12 @@ def print_scores(evaluation: Evaluation) -> None:
         return f"{score.value:.0f}%" if score else ""
 
     rows = [
-        [key + evaluation.series, number(key, score.value), *_details(key, score), unreadable(key)]
+        [
+            key + evaluation.series,
+            number(key, score.value),
+            *score_details(key, score),
+            unreadable(key),
+        ]
         for key, score in evaluation.scores.items()
         if not key.endswith(UNREADABLE) and not (method.ladder and is_ladder(key))
     ]
@@ -141,35 +138,10 @@ def print_scores(evaluation: Evaluation) -> None:
     elif method.items != "none":
         print_text(method.note or "These are not APTBench scores.")
     if method.ladder:
-        _print_ladder(evaluation)
-
-
-def _print_ladder(evaluation: Evaluation) -> None:
-    scores, rows = evaluation.scores, []
-    named = {f"{tier}: {TIERS[tier].asks}": tier_scores(scores, tier) for tier in TIERS}
-    named["mean"] = scores.get(LADDER), scores.get(LADDER + BPB)
-    for name, (success, bpb) in named.items():
-        cells = [name]
-        for key, score in ((LADDER, success), (BPB, bpb)):
-            cells += [number(key, score.value), _details(key, score)[0]] if score else ["", ""]
-        rows.append([*cells, f"{bpb.scored:,}" if bpb else "none fit"])
-    print()
-    interval = "95% interval"
-    print_table(
-        [LADDER + evaluation.series, "success", interval, "bpb", interval, "episodes"], rows
-    )
-    if LADDER in scores:
-        reliable = scores.get(RELIABLE_TIER)
-        highest = f"{int(reliable.value) or 'none'}" if reliable else "too few episodes to tell"
-        print(f"Highest tier reliably passed: {highest}.")
-    failures = [
-        f"{score.value:.1f}% {key.removeprefix(FAILURE_PREFIX).replace('_', ' ')}"
-        for key, score in sorted(scores.items(), key=lambda entry: -entry[1].value)
-        if key.startswith(FAILURE_PREFIX) and score.value
-    ]
-    if failures:
-        print(f"Failures, as shares of all episodes: {', '.join(failures)}.")
-    print("The ladder's tasks and scores are neither APTBench's nor AgentFloor's.")
+        print()
+        headings = [LADDER + evaluation.series, *ladder_table.COLUMNS]
+        print_table(headings, list(ladder_table.rows(evaluation.scores)))
+        print(*ladder_table.remarks(evaluation.scores), sep="\n")
 
 
 def print_run(run: RunFolder) -> None:
@@ -183,6 +155,8 @@ def print_run(run: RunFolder) -> None:
     for evaluation in evaluations:
         if evaluation.status != "ok":
             print_log_line(run, evaluation)
+    if scored and scored[-1].stop:
+        print_text(f"The stop rule fired. {scored[-1].stop}")
     if not evaluations:
         print_text(f"{run.path} holds no evaluations yet.")
 
@@ -213,15 +187,6 @@ def _print_curves(evaluations: Sequence[Evaluation]) -> None:
     ]
     print_table(["step", *(key + series for key in keys)], rows)
     print()
-
-
-def _details(key: str, score: Score) -> list[str]:
-    interval = chance = ""
-    if score.low is not None and score.high is not None:
-        interval = f"{number(key, score.low)} to {number(key, score.high)}"
-    if score.chance is not None:
-        chance = number(key, score.chance) + ("" if score.above_chance else " (no better)")
-    return [interval, chance, coverage(score)]
 
 
 def _item_json(item: ItemRecord) -> dict[str, Any]:

@@ -115,6 +115,7 @@ def _make_paths_absolute(settings: Settings) -> None:
     if settings.items not in ("official", "builtin", "none"):
         settings.items = absolute(settings.items)
     settings.control = settings.control and absolute(settings.control)
+    settings.baseline = settings.baseline and absolute(settings.baseline)
     settings.exclude = settings.exclude and absolute(settings.exclude)
     settings.output_dir = settings.output_dir and absolute(settings.output_dir)
     if python := settings.sidecar.python:

@@ -9,7 +9,14 @@ from pathlib import Path
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import write_atomically
 from aptbench_callback.records.lineage import find_parent, rolled_back
-from aptbench_callback.records.results import Attempt, Evaluation, ItemRecord, Method, Progress
+from aptbench_callback.records.results import (
+    Attempt,
+    Evaluation,
+    ItemRecord,
+    Method,
+    Progress,
+    Schedule,
+)
 from aptbench_callback.records.settings import Settings
 
 _PACKAGES = ("aptbench-callback", "torch", "transformers", "accelerate", "deepspeed")
@@ -20,6 +27,7 @@ class RunFolder:
         self.path = path
         self.spool = path / "spool"
         self.logs = path / "logs"
+        self.unfinished = path / "unfinished"
         self._results = path / "results"
         self._read: dict[tuple[str, int], Evaluation | None] = {}
 
@@ -43,7 +51,13 @@ class RunFolder:
         """The tokenizer and config of a training attempt."""
         return self.path / "attempts" / str(attempt) / "model"
 
-    def begin_attempt(self, settings: Settings, window: int, start_step: int | None) -> Attempt:
+    def begin_attempt(
+        self,
+        settings: Settings,
+        window: int,
+        start_step: int | None,
+        schedule: Schedule | None = None,
+    ) -> Attempt:
         earlier = self.attempts()
         reached = {a.number: max(self.progress(a.number).step, a.start_step or 0) for a in earlier}
         number = max(reached, default=0) + 1
@@ -59,7 +73,8 @@ class RunFolder:
             parent=find_parent(earlier, reached, start_step or 0),
             window=window,
             settings=asdict(settings),
-            versions=_versions(),
+            schedule=schedule,
+            versions=versions(),
         )
         attempt.write(self._attempt_file(number))
         return attempt
@@ -148,9 +163,9 @@ def _create(folder: Path) -> bool:
     return True
 
 
-def _versions() -> dict[str, str]:
-    versions = {}
+def versions() -> dict[str, str]:
+    found = {}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
+            found[package] = metadata.version(package)
+    return found

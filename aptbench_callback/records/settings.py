@@ -1,5 +1,6 @@
 """Every setting, with its default, its help text and its bounds."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
@@ -33,6 +34,9 @@ class SidecarSettings:
     vllm_args: dict[str, Any] | None = _setting(
         None, "More options for `vllm serve`, such as {max_num_seqs: 64}.", scope="model"
     )
+    memory_gb: float | None = _setting(
+        None, "Memory for scoring, beyond the weights.", scope="model", above=0
+    )
     timeout_s: float = _setting(
         1200.0, "Seconds without progress after which scoring is hung.", scope="model", above=0
     )
@@ -45,6 +49,23 @@ class SidecarSettings:
     final_wait_s: float = _setting(
         600.0, "Seconds to wait for results after the last step.", scope="training", above=-1
     )
+
+
+@dataclass
+class EarlyStopSettings:
+    rule: str | None = _setting(
+        None, "What ends the run early.", scope="stop", choices=("plateau", "target", "futility")
+    )
+    key: str = _setting("overall_bpb", "The score that the rule reads.", scope="stop")
+    min_delta: float | None = _setting(
+        None, "The least gain a window, or gap to the baseline, that matters.", scope="stop"
+    )
+    target: float | None = _setting(None, "The score to reach.", scope="stop")
+    patience: int = _setting(5, "Evaluations in a window.", scope="stop", above=0)
+    warmup_steps: int = _setting(
+        0, "Evaluations up to this step are ignored.", scope="stop", above=-1
+    )
+    warn_only: bool = _setting(False, "Raise an alert, and go on training.", scope="training")
 
 
 @dataclass
@@ -112,7 +133,9 @@ class Settings:
         None, "Disk space that snapshots must leave free.", scope="training", above=-1
     )
     output_dir: str | None = _setting(None, "The run folder.", scope="training")
+    baseline: str | None = _setting(None, "A run folder to measure this run against.", scope="stop")
     sidecar: SidecarSettings = field(default_factory=SidecarSettings)
+    early_stop: EarlyStopSettings = field(default_factory=EarlyStopSettings)
 
     @property
     def row_slice(self) -> slice:
@@ -137,7 +160,7 @@ def walk(settings: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any
 def validate(settings: Settings) -> None:
     for name, definition, value in walk(settings):
         choices, above = definition.metadata.get("choices"), definition.metadata.get("above")
-        if choices and value not in choices:
+        if choices and value is not None and value not in choices:
             raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
         if above is not None and value is not None and not value > above:
             bound = "more than 0" if above == 0 else "0 or more"
@@ -155,6 +178,23 @@ def validate(settings: Settings) -> None:
     if settings.chat and not settings.ladder:
         raise UsageError("chat applies only to the ladder: APTBench's prompts are plain text.")
     _validate_sidecar(settings)
+    _validate_early_stop(settings)
+
+
+def _validate_early_stop(settings: Settings) -> None:
+    stop = settings.early_stop
+    if stop.rule is None:
+        if stop.min_delta is not None or stop.target is not None:
+            raise UsageError("early_stop.rule is missing: plateau, target or futility.")
+        return
+    needed = "target" if stop.rule == "target" else "min_delta"
+    value = getattr(stop, needed)
+    if value is None:
+        raise UsageError(f"The {stop.rule} rule needs early_stop.{needed}, in units of {stop.key}.")
+    if not math.isfinite(value) or value < 0 or (stop.rule == "plateau" and not value):
+        raise UsageError(f"early_stop.{needed} must be a positive number, not {value}.")
+    if stop.rule == "futility" and settings.baseline is None:
+        raise UsageError("The futility rule needs baseline, the folder of a run to keep up with.")
 
 
 def _validate_sidecar(settings: Settings) -> None:

@@ -41,28 +41,33 @@ def definitions(tasks: Sequence[Task]) -> dict[str, list[str]]:
     return defined
 
 
+def possible_keys(tasks: Sequence[Task]) -> list[str]:
+    aggregates = [key for key, parts in definitions(tasks).items() if parts]
+    return aggregates + [task.name + suffix for task in tasks for suffix in _METRICS]
+
+
 def score_tasks(records: Sequence[ItemRecord], totals: Mapping[str, int]) -> dict[str, Score]:
-    return {key: _score([rows], totals) for key, rows in _by_key(records).items()}
+    return {key: _score([rows], totals) for key, rows in by_key(records).items()}
 
 
 def score_aggregates(
     records: Sequence[ItemRecord], totals: Mapping[str, int], tasks: Sequence[Task]
 ) -> dict[str, Score]:
-    by_key = _by_key(records)
+    found = by_key(records)
     undefined = {task.name + BPB for task in tasks if not task.has_bpb}
     scores = {}
     for name, keys in definitions(tasks).items():
-        if parts := [key for key in keys if key in by_key]:
-            scores[name] = score = _score([by_key[key] for key in parts], totals)
+        if parts := [key for key in keys if key in found]:
+            scores[name] = score = _score([found[key] for key in parts], totals)
             score.parts, score.without = parts, [key for key in keys if key in undefined]
-            score.missing = [key for key in keys if key not in by_key and key not in undefined]
+            score.missing = [key for key in keys if key not in found and key not in undefined]
     return scores
 
 
 _Rows = tuple[str, list[ItemRecord]]  # a metric, and the rows of one task that have it
 
 
-def _by_key(records: Sequence[ItemRecord]) -> dict[str, _Rows]:
+def by_key(records: Sequence[ItemRecord]) -> dict[str, _Rows]:
     found = defaultdict(list)
     for record in records:
         for suffix, metric in _METRICS.items():
@@ -71,17 +76,26 @@ def _by_key(records: Sequence[ItemRecord]) -> dict[str, _Rows]:
     return {key: (metric, rows) for (key, metric), rows in found.items()}
 
 
+def row_size(record: ItemRecord, metric: str) -> float:
+    """What a row adds to the denominator of its task's score."""
+    return record.metrics["gold_bytes"] if metric == "gold_bits" else 1
+
+
+def scale_of(metric: str) -> int:
+    return 1 if metric == "gold_bits" else 100
+
+
 def _score(parts: Sequence[_Rows], totals: Mapping[str, int]) -> Score:
     samples = [
         Sample(
             amounts=[row.metrics[metric] for row in rows],
-            sizes=[row.metrics["gold_bytes"] if metric == "gold_bits" else 1 for row in rows],
+            sizes=[row_size(row, metric) for row in rows],
             clusters=[row.cluster for row in rows],
         )
         for metric, rows in parts
     ]
     metric = parts[0][0]
-    scale, ceiling = (1, math.inf) if metric == "gold_bits" else (100, 1)
+    scale, ceiling = scale_of(metric), math.inf if metric == "gold_bits" else 1
     # A probability varies far less between rows than a right or wrong answer does.
     bounds = interval(samples, proportion=metric not in ("gold_bits", "gold_prob"))
     # A guess gets no command or phrase right.

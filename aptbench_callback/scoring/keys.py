@@ -19,6 +19,10 @@ def better_sign(key: str) -> int:
     return -1 if key.endswith((BPB, UNREADABLE)) or key.startswith(FAILURE_PREFIX) else 1
 
 
+def tier_key(tier: int) -> str:
+    return f"{TIER_PREFIX}{tier}"
+
+
 def is_ladder(key: str) -> bool:
     return key in (LADDER, LADDER + BPB, RELIABLE_TIER) or key.startswith(
         (TIER_PREFIX, FAILURE_PREFIX)

@@ -22,6 +22,16 @@ def coverage(score: Score) -> str:
     return ", ".join(remarks)
 
 
+def score_details(key: str, score: Score) -> list[str]:
+    """The interval, the chance level and the coverage."""
+    interval = chance = ""
+    if score.low is not None and score.high is not None:
+        interval = f"{number(key, score.low)} to {number(key, score.high)}"
+    if score.chance is not None:
+        chance = number(key, score.chance) + ("" if score.above_chance else " (no better)")
+    return [interval, chance, coverage(score)]
+
+
 def log_line(evaluation: Evaluation, health: dict[str, float]) -> str:
     if evaluation.method is None:
         return f"step {evaluation.step}: {evaluation.status}. {evaluation.reason}"
@@ -35,6 +45,10 @@ def log_line(evaluation: Evaluation, health: dict[str, float]) -> str:
     if (unreadable := evaluation.scores.get(UNREADABLE)) and unreadable.value:
         entries.append(f"{unreadable.value:.0f}% of outputs unreadable")
     entries += _ladder_entries(evaluation)
+    for key in ("overall" + BPB, "overall"):
+        if gap := evaluation.baseline.get(key):
+            bounds = f"{number(key, gap.low)} to {number(key, gap.high)}"
+            entries.append(f"{key} minus the baseline's {number(key, gap.value)} ({bounds})")
     if {"pause_s", "lag_steps", "time_share"} <= health.keys():
         entries.append(
             f"pause {health['pause_s']:.2f} s, lag {health['lag_steps']:.0f} steps, "

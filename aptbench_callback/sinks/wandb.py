@@ -11,46 +11,20 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from aptbench_callback.base.background import in_background
-from aptbench_callback.records.results import Evaluation, Score
-from aptbench_callback.scoring.keys import UNREADABLE, is_headline
+from aptbench_callback.records.results import Evaluation
+from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.sinks.ledger import Ledgers
+from aptbench_callback.sinks.rows import AXIS, deserves_a_chart, to_row
+from aptbench_callback.sinks.wandb_samples import SampleTable
 
-AXIS = "aptbench/step"
 _ANSWER_WITHIN_S, _ANSWER_AT_END_WITHIN_S = 0.5, 10.0
 # Asking for W&B's counter is a round trip to its service, so not every fast step does.
 _ASK_EVERY_S = 2.0
 
 
-def to_row(evaluation: Evaluation, health: dict[str, float]) -> dict[str, float]:
-    row: dict[str, float] = {AXIS: evaluation.step}
-    if evaluation.tokens is not None:
-        row["aptbench/tokens"] = evaluation.tokens
-    for key, score in evaluation.scores.items():
-        name = key + evaluation.series
-        if key.endswith(UNREADABLE):
-            row[f"aptbench_{'health' if key == UNREADABLE else 'tasks'}/{name}"] = score.value
-        else:
-            row[f"aptbench{'' if is_headline(key) else '_tasks'}/{name}"] = score.value
-            row |= _beside(name, score)
-    health = health | {status: evaluation.status == status for status in ("failed", "skipped")}
-    return row | {f"aptbench_health/{name}": float(value) for name, value in health.items()}
-
-
-def _beside(name: str, score: Score) -> dict[str, float]:
-    scored, possible = score.task_counts
-    values = {
-        f"aptbench_coverage/{name}_rows": score.row_share,
-        f"aptbench_coverage/{name}_tasks": scored / possible if score.parts else None,
-        f"aptbench_intervals/{name}_low": score.low,
-        f"aptbench_intervals/{name}_high": score.high,
-        f"aptbench_intervals/{name}_chance": score.chance,
-        f"aptbench_intervals/{name}_above_chance": score.above_chance,
-    }
-    return {key: float(value) for key, value in values.items() if value is not None}
-
-
 class WandbSink:
-    def __init__(self, wandb_run: Any, ledgers: Ledgers) -> None:
+    def __init__(self, wandb_run: Any, run: RunFolder, ledgers: Ledgers) -> None:
+        self._samples = SampleTable(wandb_run, run)
         self.wandb_run, self._ledgers = wandb_run, ledgers
         self._ledger = ledgers.of(wandb_run)
         ledgers.save(self._ledger)
@@ -67,10 +41,15 @@ class WandbSink:
             return False
         self._known.add(_entry(evaluation))
         self._queue.append((evaluation, health))
+        self._samples.offer(evaluation)
         return True
+
+    def alert(self, reason: str) -> None:
+        self.wandb_run.alert(title="APTBench's stop rule has fired", text=reason, level="WARN")
 
     def advance(self, free_below: float) -> None:
         """`free_below`: while W&B's counter is under this, the script logs no `step=` that low."""
+        self._samples.advance()
         if self._queue or time.monotonic() - self._asked_at > _ASK_EVERY_S:
             self._drain(free_below, _ANSWER_WITHIN_S, at_end=False)
 
@@ -79,6 +58,7 @@ class WandbSink:
         self._drain(free_below, _ANSWER_AT_END_WITHIN_S, at_end=True)
         self._settle()
         self._ledgers.wait(_ANSWER_AT_END_WITHIN_S)
+        self._samples.flush(_ANSWER_AT_END_WITHIN_S)
 
     def _drain(self, free_below: float, patience_s: float, *, at_end: bool) -> None:
         while self._queue or self._riding:
@@ -114,11 +94,8 @@ class WandbSink:
         row = to_row(evaluation, health)
         # Key by key: Trainer binds `*` to its own step, and only an exact name is sure to win.
         for key in row.keys() - self._defined:
-            # No chart of its own for an axis, or for the bounds and coverage of each task.
-            is_detail = key.count("/") > 1 and not key.startswith("aptbench_tasks/")
-            hidden = is_detail or key in (AXIS, "aptbench/tokens")
             self.wandb_run.define_metric(
-                key, step_metric=None if key == AXIS else AXIS, hidden=hidden
+                key, step_metric=None if key == AXIS else AXIS, hidden=not deserves_a_chart(key)
             )
         self._defined |= row.keys()
         if evaluation.method:

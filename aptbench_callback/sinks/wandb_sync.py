@@ -37,7 +37,7 @@ def sync_run(
     with wandb_run:
         if wandb_run.disabled:
             raise UsageError("W&B is disabled here. Unset WANDB_MODE.")
-        sink = WandbSink(wandb_run, ledgers)
+        sink = WandbSink(wandb_run, run, ledgers)
         lacking = sum(sink.add(evaluation, evaluation.health) for evaluation in run.evaluations())
         sink.flush(free_below=math.inf)
     return wandb_run.id, lacking

@@ -3,6 +3,7 @@
 import shutil
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
@@ -13,10 +14,12 @@ from aptbench_callback.records.lineage import rolled_back
 from aptbench_callback.records.results import Checkpoint, Evaluation, Progress
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.spool import Snapshot, snapshots
+from aptbench_callback.records.training_log import LogRow, append_log
 from aptbench_callback.sidecar.supervisor import Supervisor
 
 _BUSY_POLL_S, _IDLE_POLL_S, _SLOW_CHORES_S = 0.05, 1.0, 5.0
 _LONGEST_TICK_S = 60
+_MOST_UNWRITTEN_LOG_ROWS = 100_000
 
 
 class Collector:
@@ -31,6 +34,7 @@ class Collector:
         self._run, self._attempt = run, attempt
         self._timeout_s, self._is_training = timeout_s, is_training
         self.results: SimpleQueue[Evaluation] = SimpleQueue()
+        self.log_rows: deque[LogRow] = deque(maxlen=_MOST_UNWRITTEN_LOG_ROWS)
         self.supervisor: Supervisor | None = None
         self.on_exit: Callable[[], None] = lambda: None
         self.step = self._noted_step = 0
@@ -121,6 +125,7 @@ class Collector:
         return True
 
     def _tick(self) -> None:
+        self._write_log()  # first, since the review of a snapshot reads it
         self._remove_abandoned()
         if self.supervisor:
             self.supervisor.tick()
@@ -134,6 +139,7 @@ class Collector:
         self._look_at_disk()
 
     def _wind_up(self) -> None:
+        self._write_log()
         self._remove_abandoned()
         self._pick_up()
         if self._why_unscored and self.supervisor:
@@ -172,6 +178,11 @@ class Collector:
             with suppress(OSError):
                 self._run.note_progress(self._attempt, Progress(step=step, ended=self.ended))
                 self._noted_step = step
+
+    def _write_log(self) -> None:
+        if rows := [self.log_rows.popleft() for _ in range(len(self.log_rows))]:
+            with suppress(OSError):
+                append_log(self._run, self._attempt, rows)
 
     def _write_unwritten(self) -> None:
         with suppress(OSError):  # a full disk may have room again at the next tick

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,9 @@ from aptbench_callback.scoring.control import read_control
 from aptbench_callback.sidecar.messages import Job
 from aptbench_callback.sidecar.supervisor import SpoolTakenError, Supervisor, lock_spool
 from aptbench_callback.training.collector import Collector
+from aptbench_callback.training.host import Host
 from aptbench_callback.training.publisher import Publisher
+from aptbench_callback.training.stop_setup import check_baseline, check_key, standing_stop
 from aptbench_callback.weights.shards import Shard
 
 # Training waits this long for the sidecar to check the settings. Later refusals are warnings.
@@ -43,7 +45,7 @@ class Lead:
         shards: Sequence[Shard],
         devices: list[str],
         step: int,
-        is_training: Callable[[], bool],
+        host: Host,
     ) -> None:
         assert settings.output_dir is not None
         self._settings = settings
@@ -54,17 +56,20 @@ class Lead:
             self._reserve = int(settings.min_free_gb * 1e9)
         previous = run.last_training() if step else None
         self._check_settings(resuming=previous is not None)
+        check_baseline(settings, run, host.schedule, resuming=previous is not None)
         self.window = choose_window(
             settings, model_window(model.config), previous.window if previous else None
         )
         before = run.evaluations()
-        self.attempt = run.begin_attempt(settings, self.window, start_step=step)
+        self.attempt = run.begin_attempt(settings, self.window, step, host.schedule)
         try:
             number = self.attempt.number
             _describe_model(run.model_folder(number), model, tokenizer, shards)
-            self.collector = Collector(run, number, settings.sidecar.timeout_s, is_training)
-            self.publisher, self.has_start = Publisher(run), self._has(step)
+            self.collector = Collector(run, number, settings.sidecar.timeout_s, host.is_training)
             kept = run.evaluations()
+            self.publisher = Publisher(run, kept, settings, host)
+            self.publisher.note_stop(standing_stop(settings, run))
+            self.has_start = self._has(step, kept)
             self._start_sidecar(devices)
         except BaseException:
             run.withdraw(self.attempt)
@@ -106,10 +111,11 @@ class Lead:
                 f"snapshots of {self._snapshot_bytes / 1e9:.3g} GB."
             )
         if settings.mode == "export" and settings.items == "official":
-            select(official_manifest().tasks, settings.tasks)  # the download is for `watch` to do
+            # The download is for `watch` to do.
+            check_key(settings, select(official_manifest().tasks, settings.tasks))
             return
         try:
-            open_items(settings.items, settings.tasks)
+            check_key(settings, open_items(settings.items, settings.tasks).tasks)
         except UnreachableError as error:
             if resuming:  # a requeued job has nobody watching, and must not die of the network
                 raise EvaluationError(str(error)) from error
@@ -144,10 +150,10 @@ class Lead:
         else:
             self.collector.supervisor = supervisor
 
-    def _has(self, step: int) -> bool:
+    def _has(self, step: int, kept: Sequence[Evaluation]) -> bool:
         """Whether an earlier attempt scored this step, or left it whole in the spool."""
         attempts = self.run.attempts()
-        return any(e.step == step and e.status == "ok" for e in self.run.evaluations()) or any(
+        return any(e.step == step and e.status == "ok" for e in kept) or any(
             s.step == step and s.has_ended() and not rolled_back(attempts, s.attempt, s.step)
             for s in snapshots(self.run.spool)
         )

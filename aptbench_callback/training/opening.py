@@ -2,7 +2,6 @@
 
 import socket
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import Settings
+from aptbench_callback.training.host import Host
 from aptbench_callback.training.lead import Lead
 from aptbench_callback.training.placement import place, training_gpus, visible_gpus
 from aptbench_callback.training.ranks import Ranks, wait_while
@@ -37,9 +37,7 @@ def open_run(
     tokenizer: Any,
     step: int,
     ranks: Ranks,
-    *,
-    uses_all_gpus: bool,
-    is_training: Callable[[], bool],
+    host: Host,
 ) -> Opening | None:
     """Raises a user's mistake on every rank. After any other fault, returns None."""
     if not hasattr(getattr(unwrap(model), "config", None), "to_json_string"):
@@ -47,15 +45,15 @@ def open_run(
     if not hasattr(tokenizer, "save_pretrained"):
         raise UsageError("tokenizer: pass tokenizer=, or give the Trainer a processing_class.")
     shards = find_shards(model, ranks.rank, ranks.world)
-    host, own = socket.gethostname(), training_gpus(model, uses_all=uses_all_gpus)
-    taken = {gpu for name, gpus in ranks.exchange([host, own]) if name == host for gpu in gpus}
+    node, own = socket.gethostname(), training_gpus(model, uses_all=host.uses_all_gpus)
+    taken = {gpu for name, gpus in ranks.exchange([node, own]) if name == node for gpu in gpus}
 
     def open_as_lead() -> Lead | None:
         if ranks.rank:
             return None
         exports = settings.mode == "export"
         devices = [] if exports else place(settings.sidecar, visible_gpus(), own, taken)
-        return Lead(settings, unwrap(model), tokenizer, shards, devices, step, is_training)
+        return Lead(settings, unwrap(model), tokenizer, shards, devices, step, host)
 
     opened = in_background(open_as_lead)  # a download can outlast the process group's timeout
     deadline = time.monotonic() + max(settings.sidecar.timeout_s, _SHORTEST_LIMIT_S)

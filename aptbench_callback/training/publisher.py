@@ -1,18 +1,21 @@
-"""Hands results to the training log and to W&B, on rank 0's training thread."""
+"""Hands results to the training log, W&B and TensorBoard, on rank 0's training thread."""
 
 import math
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from aptbench_callback.base.errors import describe
 from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.records.results import Evaluation
 from aptbench_callback.records.run_folder import RunFolder
+from aptbench_callback.records.settings import Settings
 from aptbench_callback.sinks.ledger import Ledgers
 from aptbench_callback.sinks.text import log_line
 from aptbench_callback.sinks.wandb import WandbSink
+from aptbench_callback.training.host import Host
+from aptbench_callback.training.tensorboard import Board
 
 _RETRY_WANDB_AFTER_S = 60
 _PARTICULARS = re.compile(r"\S*[\d/]\S*")  # steps, ranks and paths vary within one cause
@@ -21,30 +24,51 @@ _PARTICULARS = re.compile(r"\S*[\d/]\S*")  # steps, ranks and paths vary within 
 class Publisher:
     """It reads the run folder when it is made, and never waits on a file after that."""
 
-    def __init__(self, run: RunFolder) -> None:
-        self._run, self._ledgers = run, Ledgers(run)
-        self._results = [(evaluation, evaluation.health) for evaluation in run.evaluations()]
+    def __init__(
+        self, run: RunFolder, earlier: Sequence[Evaluation], settings: Settings, host: Host
+    ) -> None:
+        self._run, self._ledgers, self._host = run, Ledgers(run), host
+        self._warn_only = settings.early_stop.warn_only
+        self._results = [(evaluation, evaluation.health) for evaluation in earlier]
+        self._board = Board(host.tensorboard, self._results) if host.tensorboard else None
         self._sink: WandbSink | None = None
         self._given = 0  # results that the sink has been given
         self._retry_at = 0.0
-        self.trainer_logs_to_wandb = False
+        self._alert: str | None = None  # that W&B has yet to be given
+        self.stop_reason: str | None = None
 
     def add(self, evaluation: Evaluation, health: dict[str, float]) -> None:
         health = evaluation.health | health
         self._results.append((evaluation, health))
         line = log_line(evaluation, health)
-        cause = f"{self._run.path} {_PARTICULARS.sub('', evaluation.reason or '')}"
-        if evaluation.status == "ok" or not warn_once(f"{line} Training goes on.", cause):
+        if evaluation.status == "ok" or not self._warn_once(line, evaluation.reason or ""):
             logger.info(line)
+        for remark in evaluation.remarks:
+            self._warn_once(remark, remark)
+        self.note_stop(evaluation.stop)
+        if self._board:
+            self._board.add(evaluation, health)
+
+    def note_stop(self, reason: str | None) -> None:
+        if reason and not self.stop_reason:
+            self.stop_reason = self._alert = reason
+            if self._warn_only:
+                logger.warning(f"{reason} Training goes on (early_stop.warn_only).")
 
     def advance(self, step: int) -> None:
         # Trainer passes no `step=`, and callbacks beside it pass Trainer's step if any.
-        free_below = step if self.trainer_logs_to_wandb else 0
+        free_below = step if self._host.logs_to_wandb else 0
         if time.monotonic() >= self._retry_at:
             self._with_wandb(lambda sink: sink.advance(free_below))
 
     def flush(self) -> None:
-        self._with_wandb(lambda sink: sink.flush(math.inf if self.trainer_logs_to_wandb else 0))
+        self._with_wandb(lambda sink: sink.flush(math.inf if self._host.logs_to_wandb else 0))
+        if self._board:
+            self._board.close()
+
+    def _warn_once(self, message: str, cause: str) -> bool:
+        cause = f"{self._run.path} {_PARTICULARS.sub('', cause)}"
+        return warn_once(f"{message} Training goes on.", cause)
 
     def _with_wandb(self, action: Callable[[WandbSink], None]) -> None:
         wandb_run = getattr(sys.modules.get("wandb"), "run", None)  # never imported for the user
@@ -54,10 +78,13 @@ class Publisher:
             if self._sink is None or self._sink.wandb_run is not wandb_run:
                 if wandb_run.disabled:
                     return
-                self._sink, self._given = WandbSink(wandb_run, self._ledgers), 0
+                self._sink, self._given = WandbSink(wandb_run, self._run, self._ledgers), 0
             for evaluation, health in self._results[self._given :]:
                 self._sink.add(evaluation, health)
             self._given = len(self._results)
+            if self._alert:
+                self._sink.alert(self._alert)
+                self._alert = None
             action(self._sink)
         except Exception as error:
             self._retry_at = time.monotonic() + _RETRY_WANDB_AFTER_S

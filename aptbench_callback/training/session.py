@@ -3,23 +3,28 @@
 import atexit
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.log import logger
 from aptbench_callback.records.results import Checkpoint, Evaluation
 from aptbench_callback.records.settings import Settings
 from aptbench_callback.records.spool import Snapshot
+from aptbench_callback.records.training_log import LogRow
 from aptbench_callback.training.batch_length import BatchLengthCheck
 from aptbench_callback.training.exporter import Exporter
+from aptbench_callback.training.host import Host
 from aptbench_callback.training.opening import Opening, open_run
 from aptbench_callback.training.ranks import Ranks, wait_while
 from aptbench_callback.training.schedule import Position, is_due
 from aptbench_callback.weights.shards import unwrap
 
 _WRITER_WAIT_AT_EXIT_S = 10
+# Asking whether to stop makes every rank wait for its device, so not every step does.
+_STEPS_BETWEEN_POLLS = 10
 
 
 def start_session(
@@ -28,10 +33,7 @@ def start_session(
     tokenizer: Any,
     step: int,
     tokens: int | None,
-    *,
-    trainer_logs_to_wandb: bool = False,
-    uses_all_gpus: bool = False,
-    is_training: Callable[[], bool] = lambda: True,
+    host: Host,
 ) -> "Session | None":
     """None if a fault that is not the user's mistake keeps the run from being evaluated."""
     started = time.monotonic()
@@ -41,18 +43,10 @@ def start_session(
             "include_num_input_tokens_seen, or give the monitor start_tokens and each step's total."
         )
     ranks = Ranks()
-    opening = open_run(
-        settings,
-        model,
-        tokenizer,
-        step,
-        ranks,
-        uses_all_gpus=uses_all_gpus,
-        is_training=is_training,
-    )
+    opening = open_run(settings, model, tokenizer, step, ranks, host)
     if opening is None:
         return None
-    session = Session(settings, model, ranks, opening, started, trainer_logs_to_wandb)
+    session = Session(settings, model, ranks, opening, started)
     session.begin(step, tokens)
     return session
 
@@ -67,7 +61,6 @@ class Session:
         ranks: Ranks,
         opening: Opening,
         started: float,
-        trainer_logs_to_wandb: bool,
     ) -> None:
         self._settings, self._ranks, self._opening = settings, ranks, opening
         self._lead = opening.lead
@@ -78,8 +71,9 @@ class Session:
         self._taken: Checkpoint | None = None  # the newest step that was due
         self._exported = self._checkpoint()  # the newest that was not refused
         self._closed = False
+        self._polled_at: int | None = None
+        self.should_stop = False  # the same on all ranks
         if lead := self._lead:
-            lead.publisher.trainer_logs_to_wandb = trainer_logs_to_wandb
             self._batches = BatchLengthCheck(unwrap(model), lead.window)
         atexit.register(self.close)
 
@@ -102,6 +96,16 @@ class Session:
                 self._lead.collector.step = step
                 self._batches.after_step()
             self._publish()
+            if not last:
+                self._poll_stop_rule()
+
+    def note(self, loss: Any, learning_rate: Any) -> None:
+        """For the report, and for the futility rule. Needed on rank 0 only."""
+        if self._lead:
+            step, tokens = self._now.step, self._now.tokens
+            with suppress(ValueError):  # another callback may have made the entries into anything
+                row = LogRow(step=step, tokens=tokens, loss=loss, learning_rate=learning_rate)
+                self._lead.collector.log_rows.append(row)
 
     def take_last(self) -> None:
         """For a run that stops before the step that it announced as its last."""
@@ -159,6 +163,18 @@ class Session:
         self._exporter.export(Snapshot.of(self._opening.spool, checkpoint), checkpoint, paused_at)
         if self._settings.blocks:
             self._wait(self._is_scoring, limit_s=float("inf"))  # the supervisor ends a hang
+
+    def _poll_stop_rule(self) -> None:
+        rule, step = self._settings.early_stop, self._now.step
+        if not rule.rule or rule.warn_only or self.should_stop:
+            return
+        just_scored = self._taken is not None and self._taken.step == step
+        if just_scored or self._polled_at is None or step - self._polled_at >= _STEPS_BETWEEN_POLLS:
+            self._polled_at = step
+            reason = self._lead.publisher.stop_reason if self._lead else None
+            self.should_stop = bool(self._agree(reason is not None)[0])
+            if reason:
+                logger.warning(f"Training stops at step {step}. {reason}")
 
     def _is_scoring(self) -> bool:
         return self._lead is not None and self._lead.collector.busy

@@ -1,4 +1,4 @@
-"""On each rank: the same ZeRO-3 run without the callback, with it, and with no shared folder."""
+"""On each rank: a ZeRO-3 run without the callback, with it, stopped, and with no shared folder."""
 
 import errno
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from cpu_deepspeed import arguments_for_cpu
-from support import FEW_ITEMS, ROOT, at_step, descendants, tiny_trainer
+from support import FEW_ITEMS, ROOT, at_step, descendants, tiny_trainer, wait_for
 
 from aptbench_callback import APTBenchCallback
 from aptbench_callback.records.spool import Snapshot
@@ -20,13 +20,14 @@ folder, on_cpu = Path(sys.argv[1]), arguments_for_cpu()
 rank, write = dist.get_rank(), exporter.write_slices
 
 
-def train(name, callbacks):
+def train(name, callbacks, **arguments):
     AcceleratorState._reset_state()  # or it refuses a second DeepSpeed config
     saves = {"save_strategy": "steps", "save_steps": 4, "save_only_model": True}
     config = str(ROOT / "examples/zero3.json")
-    tiny_trainer(
-        folder / name, callbacks, deepspeed=config, gradient_accumulation_steps=2, **saves, **on_cpu
-    ).train()
+    arguments = saves | on_cpu | {"gradient_accumulation_steps": 2} | arguments
+    trainer = tiny_trainer(folder / name, callbacks, deepspeed=config, **arguments)
+    trainer.train()
+    return trainer.state.global_step
 
 
 def set_timeout(seconds):
@@ -55,6 +56,11 @@ def free_the_disk(model, control):
     exporter.write_slices = write
 
 
+def wait_for_results(model, control):
+    if lead := stopper._session._lead:
+        wait_for(lambda: not lead.collector.busy)
+
+
 train("plain", [])
 faults = [
     at_step(1, outlast_the_timeout),
@@ -62,6 +68,11 @@ faults = [
     at_step(3, free_the_disk),
 ]
 train("watched", [*faults, APTBenchCallback(FEW_ITEMS, every_steps=1, mode="blocking")])
+rule = {"rule": "target", "target": 1e6, "patience": 1}
+stopper = APTBenchCallback(FEW_ITEMS, every_steps=2, early_stop=rule)
+catch_up = [at_step(step, wait_for_results) for step in (3, 5, 7)]
+last = train("stopped", [*catch_up, stopper], steps=50, save_strategy="no", save_only_model=False)
+(folder / f"rank-{rank}-stopped-at").write_text(str(last))
 opening._sees = lambda *_: rank == 0
 train("apart", [APTBenchCallback(FEW_ITEMS, every_steps=2)])
 dist.destroy_process_group()

@@ -1,0 +1,131 @@
+"""What `compare`, `replay` and `analyze` print."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from aptbench_callback.base.log import logger
+from aptbench_callback.cli.output import print_json, print_table, print_text
+from aptbench_callback.decisions.changes import largest_changes
+from aptbench_callback.decisions.compare import Comparison
+from aptbench_callback.decisions.stopping import Look
+from aptbench_callback.records.settings import EarlyStopSettings
+from aptbench_callback.reports.verdicts import about, summary
+from aptbench_callback.sinks.text import number
+
+if TYPE_CHECKING:
+    from aptbench_callback.reports.analysis import Analysis
+    from aptbench_callback.reports.correlations import Correlation
+
+_MEASURES = {
+    "plateau": ["gain a window", "at most"],
+    "target": ["recent mean", "at worst"],
+    "futility": ["lead over the baseline", "at most"],
+}
+_ANSWER_CHARACTERS = 60
+
+
+def comparison_text(comparison: Comparison, changes: int) -> None:
+    lines, table = summary(comparison)
+    print_table(*table)
+    if found := _changes(comparison, changes):
+        rows = [
+            [
+                *(change["task"], str(change["row"])),
+                *(number(comparison.key, change[side]) for side in "ab"),
+                *(_brief(change[text]) for text in ("gold", "prediction_a", "prediction_b")),
+            ]
+            for change in found
+        ]
+        print()
+        print_table(["changed most", "row", "A", "B", "gold", "A said", "B said"], rows)
+    print_text("\n".join(["", *lines, *comparison.notes()]))
+
+
+def comparison_json(comparison: Comparison, changes: int) -> None:
+    for note in comparison.notes():
+        logger.info(note)
+    steps = comparison.recent_steps
+    if len(comparison.mixes) > 2:
+        for rank, standing in enumerate(comparison.ranking(), start=1):
+            line = {"rank": rank, "name": standing.mix.name, "seeds": len(standing.mix.seeds)}
+            line |= {"key": comparison.key, "steps": steps, "score": standing.score}
+            line |= {"ties": standing.names("unclear"), "better_than": standing.names("b")}
+            against = {other.name: asdict(verdict) for other, verdict in standing.against}
+            print_json(line | {"about": about([standing]), "against": against})
+        return
+    recent = {verdict.key: asdict(verdict) | {"steps": steps} for verdict in comparison.recent()}
+    for point, verdicts in zip(comparison.lined, comparison.by_point(), strict=True):
+        for verdict in verdicts:
+            line = {"step": point[0].step, "tokens": point[0].tokens, **asdict(verdict)}
+            if point is comparison.lined[-1]:
+                line["recent"] = recent[verdict.key]
+                if changes and verdict.key == comparison.key:
+                    line["changes"] = _changes(comparison, changes)
+            print_json(line)
+
+
+def print_looks(looks: Sequence[Look], rule: EarlyStopSettings, end: int, as_json: bool) -> None:
+    stop = next((look for look in looks if look.stops), None)
+    looks = [look for look in looks if not stop or look.step <= stop.step]
+    if as_json:
+        for look in looks:
+            print_json(asdict(look) | {"reason": look.reason if look.stops else None})
+        return
+    if not looks:
+        print_text(f"The {rule.rule} rule would not have looked yet: too few evaluations count.")
+        return
+    rows = [[str(look.step), f"{look.value:.4g}", f"{look.bound:.4g}"] for look in looks]
+    print_table(["step", *_MEASURES[rule.rule or ""]], rows)
+    if stop:
+        print_text(f"\nThis would have stopped a run that went on to step {end}. {stop.reason}")
+    else:
+        print_text(f"\nThe {rule.rule} rule on {rule.key} would not have stopped this run.")
+
+
+def analysis_text(analysis: "Analysis", page: Path | None) -> None:
+    for table in (analysis.correlation_table(), analysis.placement_table()):
+        if table.rows:
+            print_table(*table)
+            print()
+    plots = f"Wrote {page}." if page else "For plots, add --output analysis.html."
+    print_text("\n".join([*analysis.notes, plots]))
+
+
+def analysis_json(analysis: "Analysis") -> None:
+    for note in analysis.notes:
+        logger.info(note)
+    for finding in analysis.findings:
+        line = {"key": finding.key, "against": analysis.against or "log_size"}
+        line |= _fields(finding.downstream or finding.size) or {}
+        print_json(line | {"other": not finding.is_ours, "size": _fields(finding.size)})
+    for model in analysis.models.official:
+        print_json({"model": model, "places": analysis.places(model)})
+
+
+def _fields(correlation: "Correlation | None") -> dict[str, Any] | None:
+    if correlation is None:
+        return None
+    fields: dict[str, Any] = {"n": correlation.n}
+    for name, found in {"pearson": correlation.pearson, "spearman": correlation.spearman}.items():
+        fields |= {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
+    return fields
+
+
+def _changes(comparison: Comparison, count: int) -> list[dict[str, Any]]:
+    return [
+        {
+            **change.records[0].model_dump(include={"task", "row", "gold"}),
+            "a": change.a,
+            "b": change.b,
+            "prediction_a": change.records[0].prediction,
+            "prediction_b": change.records[1].prediction,
+        }
+        for change in (largest_changes(comparison, count) if count else [])
+    ]
+
+
+def _brief(text: str | None) -> str:
+    line = " ".join((text or "").split())
+    return line if len(line) <= _ANSWER_CHARACTERS else line[: _ANSWER_CHARACTERS - 1] + "…"

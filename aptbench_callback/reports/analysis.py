@@ -1,0 +1,104 @@
+"""The paper's analyses: APTBench against a downstream score, against size, and among its models."""
+
+import math
+from dataclasses import dataclass
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.reports.correlations import FEWEST_MODELS, Correlation, correlate, pairs
+from aptbench_callback.reports.models import SIZE, Models, Scores, paper_scores
+from aptbench_callback.reports.score_table import column_name
+from aptbench_callback.reports.tables import Table
+
+PLACED_KEYS = ("swe", "swe_short", "dr", "dr_short")
+YOURS = " (yours)"
+
+
+@dataclass(frozen=True)
+class Finding:
+    key: str
+    is_ours: bool
+    downstream: Correlation | None
+    size: Correlation | None  # with the logarithm of the parameter count
+
+
+class Analysis:
+    def __init__(self, models: Models, against: str | None) -> None:
+        self.models, self.against = models, against and _column(models, against)
+        everything = [
+            self._find(key) for key in (*models.ours, *models.others) if key != self.against
+        ]
+        self.findings = [f for f in everything if (f.downstream if against else f.size)]
+        self.notes = list(models.notes)
+        self.notes += [f"A column is left out. {fault}" for fault in models.faults.values()]
+        if against and not self.findings:
+            raise UsageError(
+                f"A correlation takes {FEWEST_MODELS} models that have {self.against} and differ "
+                f"in another score. {' '.join(self.notes)}".strip()
+            )
+        if not (self.findings or models.official):
+            raise UsageError(
+                "Give --against COLUMN and a table of downstream scores, or a table with "
+                f"{SIZE}, or a run that is comparable with the paper (--config paper)."
+            )
+        if against and (dropped := [f.key for f in everything if not f.downstream]):
+            self.notes.append(f"Too few models, or no spread among them: {', '.join(dropped)}.")
+        if len({f.downstream.n for f in self.findings if f.downstream}) > 1:
+            self.notes.append("Where n differs, correlations are over different models.")
+        if against:
+            self.notes.append(
+                "Intervals are 95%, each on its own, and treat the models as independent. Where "
+                "two overlap widely, these models do not show which score predicts better."
+            )
+        self.placed: Scores = {}
+        if models.official:
+            own = {name + YOURS: models.scores[name] for name in models.official}
+            self.placed = dict(sorted((paper_scores() | own).items(), key=lambda m: -m[1]["swe"]))
+
+    def correlation_table(self) -> Table:
+        headings = [
+            "key",
+            *(["n", f"Pearson with {self.against}", "Spearman"] if self.against else []),
+        ]
+        sized = any(finding.size for finding in self.findings)
+        headings += ["n", "Pearson with log size"] * sized
+        rows = []
+        for finding in self.findings:
+            row = [finding.key if finding.is_ours else f"{finding.key} (other)"]
+            if found := finding.downstream:
+                row += [str(found.n), str(found.pearson), str(found.spearman)]
+            if sized:
+                row += (
+                    [str(finding.size.n), str(finding.size.pearson)] if finding.size else ["", ""]
+                )
+            rows.append(row)
+        return Table(headings, rows)
+
+    def places(self, model: str) -> dict[str, int]:
+        return {key: self._place(model + YOURS, key) for key in PLACED_KEYS}
+
+    def _place(self, name: str, key: str) -> int:
+        return 1 + sum(scores[key] > self.placed[name][key] for scores in self.placed.values())
+
+    def placement_table(self) -> Table:
+        rows = [
+            [name, *(f"{scores[key]:.2f} (#{self._place(name, key)})" for key in PLACED_KEYS)]
+            for name, scores in self.placed.items()
+        ]
+        return Table(["among the paper's models", *PLACED_KEYS], rows)
+
+    def _find(self, key: str) -> Finding:
+        scores = self.models.scores
+        sizes = [(math.log(x), y) for x, y in pairs(scores, SIZE, key).values() if x > 0]
+        points = list(pairs(scores, key, self.against).values()) if self.against else []
+        return Finding(key, key in self.models.ours, correlate(points), correlate(sizes))
+
+
+def _column(models: Models, against: str) -> str:
+    name = column_name(against)
+    if name in models.faults:
+        raise UsageError(models.faults[name])
+    if not any(name in scores for scores in models.scores.values()):
+        known = f"The tables have {', '.join(models.others)}." if models.others else ""
+        advice = known or "Give a CSV file too, with that column and one named model."
+        raise UsageError(f"--against: no model has {against!r}. {advice} {' '.join(models.notes)}")
+    return name

@@ -1,0 +1,147 @@
+"""The models of an analysis, with their scores, from tables and run folders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.files import shipped
+from aptbench_callback.decisions.curves import Curve, parts_of
+from aptbench_callback.decisions.mixes import like_curves, run_names
+from aptbench_callback.decisions.readings import read
+from aptbench_callback.records.item_sets import official_manifest
+from aptbench_callback.records.run_folder import RunFolder
+from aptbench_callback.records.tasks import ABILITIES
+from aptbench_callback.reports.score_table import read_scores
+from aptbench_callback.scoring.aggregates import definitions, possible_keys
+from aptbench_callback.scoring.keys import BPB, UNREADABLE, is_headline
+
+SIZE = "params_b"
+Scores = dict[str, dict[str, float]]  # by model, then by key or column
+
+
+@dataclass
+class Models:
+    scores: Scores = field(default_factory=dict)
+    ours: list[str] = field(default_factory=list)  # the keys that are APTBench's, or the ladder's
+    others: list[str] = field(default_factory=list)  # the tables' other columns
+    official: list[str] = field(default_factory=list)  # runs that are comparable with the paper
+    faults: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def paper_scores() -> Scores:
+    table = read_scores(shipped("items") / "paper_scores.csv")
+    return {name: _with_aggregates(scores) for name, scores in table.models.items()}
+
+
+def gather(paths: Sequence[Path], long_items: int) -> Models:
+    models, aggregates = Models(), _aggregates()
+    for path in (path for path in paths if not path.is_dir()):
+        table = read_scores(path)
+        models.faults |= table.faults
+        for name, scores in table.models.items():
+            known = models.scores.setdefault(name, {})
+            if clash := [key for key in scores if known.get(key, scores[key]) != scores[key]]:
+                raise UsageError(f"{path}: {name} has another {clash[0]} in an earlier table.")
+            known |= scores
+    benchmark = {*possible_keys(official_manifest().tasks), *aggregates}
+    if broken := [fault for key, fault in models.faults.items() if key in benchmark | {SIZE}]:
+        raise UsageError(broken[0])
+    columns = dict.fromkeys(key for scores in models.scores.values() for key in scores)
+    models.others = [key for key in columns if key not in benchmark and key != SIZE]
+    models.scores = {name: _with_aggregates(scores) for name, scores in models.scores.items()}
+    models.ours = [key for key in aggregates if any(key in own for own in models.scores.values())]
+    if folders := [path for path in paths if path.is_dir()]:
+        _add_runs(models, like_curves([*map(RunFolder.open, folders)]), long_items)
+    return models
+
+
+def _aggregates() -> dict[str, list[str]]:
+    """The run's own aggregates, and each ability without its long tasks."""
+    tasks = official_manifest().tasks
+    whole, short = definitions(tasks), definitions([task for task in tasks if not task.long])
+    defined: dict[str, list[str]] = {}
+    for end in ("", BPB):
+        for name in ("swe", "dr", *ABILITIES, "overall"):
+            defined |= {name + end: whole[name + end], f"{name}_short{end}": short[name + end]}
+    return defined
+
+
+def _with_aggregates(scores: dict[str, float]) -> dict[str, float]:
+    whole = {
+        key: fmean(scores[part] for part in parts)
+        for key, parts in _aggregates().items()
+        if all(part in scores for part in parts)
+    }
+    return whole | scores
+
+
+def _add_runs(models: Models, curves: Sequence[Curve], long_items: int) -> None:
+    """Each run's last evaluation, on the items that all of them share."""
+    latest = [curve.evaluations[-1] for curve in curves]
+    names = _names_in_tables(models, curves)
+    models.official = [
+        name
+        for name, evaluation in zip(names, latest, strict=True)
+        if evaluation.method and evaluation.method.comparable_with_paper
+    ]
+    if len(models.official) < len(curves):
+        if models.ours:
+            models.notes.append(
+                "Not every run is a full official result, so the tables' own APTBench scores, "
+                "which would not be comparable, are left out."
+            )
+        models.ours, kept = [], {*models.others, SIZE}
+        models.scores = {
+            name: {key: value for key, value in models.scores.get(name, {}).items() if key in kept}
+            for name in names
+        }
+    sheets = [curve.sheet(evaluation) for curve, evaluation in zip(curves, latest, strict=True)]
+    long = {
+        (record.task, record.row)
+        for curve, evaluation in zip(curves, latest, strict=True)
+        for record in curve.run.items(evaluation)
+        if (record.prompt_tokens or 0) > long_items
+    }
+
+    def add(key: str, values: Sequence[float]) -> None:
+        models.ours += [key] * (key not in models.ours)
+        for name, value in zip(names, values, strict=True):
+            models.scores.setdefault(name, {})[key] = value
+
+    defined = {key: parts_of(key, latest) for key in latest[0].scores if is_headline(key)}
+    scored = {part for parts in defined.values() for part in parts}
+    defined = {k: [p for p in ps if p in scored] for k, ps in _aggregates().items()} | defined
+    for key, parts in defined.items():
+        if key == UNREADABLE or not (whole := read(sheets, parts)):
+            continue
+        add(key, whole.table[:, 0].tolist())
+        short = read(sheets, parts, lambda part, item: (_task(part), item.row) not in long)
+        if short and short.rows < whole.rows:
+            add(f"{key}<={long_items}", short.table[:, 0].tolist())
+    if not models.ours:
+        raise UsageError("Nothing is comparable: these runs scored no item under the same prompt.")
+    if len({evaluation.method and evaluation.method.fingerprint for evaluation in latest}) > 1:
+        models.notes.append("Scores are on the items that all runs scored under the same prompt.")
+    models.notes += dict.fromkeys(e.method.note for e in latest if e.method and e.method.note)
+
+
+def _names_in_tables(models: Models, curves: Sequence[Curve]) -> list[str]:
+    """A table may name a run by its folder or by its path, in any letter case."""
+    by_name = {name.lower(): name for name in models.scores}
+    by_path = {Path(name).absolute(): name for name in models.scores}
+    names = [
+        by_name.get(own.lower()) or by_path.get(c.run.path) or by_path.get(c.run.path.parent) or own
+        for own, c in zip(run_names([curve.run for curve in curves]), curves, strict=True)
+    ]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"{repeated[0]} is named twice.")
+    if models.scores and (absent := [name for name in names if name not in models.scores]):
+        models.notes.append(f"No table has a row for {', '.join(absent)}.")
+    return names
+
+
+def _task(part: str) -> str:
+    return part.partition(":")[0].removesuffix(BPB)

@@ -1,0 +1,76 @@
+"""What is worked out from each new result, so that the training process only has to read it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from aptbench_callback.base.errors import describe
+from aptbench_callback.decisions.baseline import latest_differences
+from aptbench_callback.decisions.curves import Curve
+from aptbench_callback.decisions.stopping import stop_reason
+from aptbench_callback.records.item_sets import ItemSet
+from aptbench_callback.records.questions import Questions, questions_file, shortened
+from aptbench_callback.records.results import Evaluation, ItemRecord
+from aptbench_callback.records.run_folder import RunFolder
+from aptbench_callback.records.settings import Settings
+from aptbench_callback.scoring.prompts import render
+
+_QUESTION_CHARACTERS = 1500
+
+
+class Reviewer:
+    def __init__(self, run: RunFolder, settings: Settings, items: ItemSet) -> None:
+        self._run, self._settings, self._items = run, settings, items
+        self._curve = Curve(run, [])
+        self._baseline: Curve | None = None
+
+    def review(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
+        """Adds to the evaluation. A fault here becomes a remark, and never loses the scores."""
+        if self._settings.baseline or self._settings.early_stop.rule:
+            self._curve.end_with(evaluation, records)
+        with _or_remark(evaluation, "The questions are not stored"):
+            self._store_questions(evaluation, records)
+        with _or_remark(evaluation, "The run is not measured against its baseline"):
+            self._subtract(evaluation)
+        with _or_remark(evaluation, "Early stopping is on hold"):
+            self._judge(evaluation)
+
+    def _subtract(self, evaluation: Evaluation) -> None:
+        if baseline := self._current_baseline(evaluation):
+            evaluation.baseline = latest_differences(self._curve, baseline, self._settings)
+            if not evaluation.baseline:
+                remark = f"The baseline has no evaluation to set beside step {evaluation.step}."
+                evaluation.remarks.append(remark)
+
+    def _judge(self, evaluation: Evaluation) -> None:
+        if rule := self._settings.early_stop.rule:
+            baseline = self._current_baseline(evaluation) if rule == "futility" else None
+            evaluation.stop = stop_reason(self._curve, self._settings, baseline)
+
+    def _current_baseline(self, evaluation: Evaluation) -> Curve | None:
+        if self._settings.baseline is None:
+            return None
+        self._baseline = self._baseline or Curve(RunFolder.open(Path(self._settings.baseline)), [])
+        self._baseline.refresh(like=evaluation)  # it may still be training
+        return self._baseline
+
+    def _store_questions(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
+        if not self._items.tasks or (path := questions_file(self._run, evaluation)).exists():
+            return
+        asked, questions = {(r.task, r.row) for r in records if r.metrics}, Questions()
+        for task in self._items.tasks:
+            template = self._items.template(task)
+            questions.by_task[task.name] = {
+                item.row: shortened(render(template, item, 0), _QUESTION_CHARACTERS)
+                for item in self._items.rows(task)
+                if (task.name, item.row) in asked
+            }
+        questions.write(path)
+
+
+@contextmanager
+def _or_remark(evaluation: Evaluation, consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        evaluation.remarks.append(f"{consequence}. {describe(error)}")
