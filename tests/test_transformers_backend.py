@@ -11,7 +11,8 @@ from scoring_checks import (
 )
 from support import FEW_ITEMS, aptbench, flags, save_checkpoint, tiny_model
 
-from aptbench_callback.backends import in_process, token_tree
+from aptbench_callback.backends import in_process
+from aptbench_callback.backends.budget import Limits
 from aptbench_callback.backends.choice import Runtime
 from aptbench_callback.backends.plain import run_plainly
 from aptbench_callback.records.requests import Request, Stop, as_tokens
@@ -56,8 +57,9 @@ def test_sharing_prefixes_changes_no_response(tmp_path, monkeypatch):
     """Four tokens, so that prompts, continuations and generations often run into one another."""
     model = tiny_model(vocab_size=4, num_hidden_layers=2, tie_word_embeddings=False).eval()
     backend = loaded(save_checkpoint(tmp_path, model))
-    monkeypatch.setattr(in_process, "_TOKENS_A_GROUP", 24)
-    monkeypatch.setattr(token_tree, "_TOKENS_A_PASS", 5)
+    # The tree lasts from one example to the next, and is so small that it often drops tokens.
+    limits = Limits(cache=40, wave=24, tokens=5, scored=3, width=24, masked=30)
+    monkeypatch.setattr(in_process, "choose_limits", lambda *_: limits)
     tokens = st.lists(st.integers(0, 3), min_size=1, max_size=6)
     stop = Stop(frozenset({3}), lambda generated: len(generated) > 1)
     requests = st.builds(

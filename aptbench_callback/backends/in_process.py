@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from transformers.utils import is_flash_attn_2_available
 
+from aptbench_callback.backends.budget import Limits, choose_limits
 from aptbench_callback.backends.choice import Runtime
 from aptbench_callback.backends.loading import load_model
 from aptbench_callback.backends.plain import run_plainly
 from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
-from aptbench_callback.backends.token_tree import Node, TokenTree
+from aptbench_callback.backends.tree_runner import TreeRunner
 from aptbench_callback.base.log import logger
-from aptbench_callback.records.requests import Request, Response, shared_prefix
-from aptbench_callback.records.settings import Settings
+from aptbench_callback.records.requests import Request, Response
+from aptbench_callback.records.settings import FIT_WINDOW, Settings
 
-# Requests are run together while they add fewer tokens than this to the cache. More would share
-# each decoding pass more widely, but every token pays attention over the whole cache.
-_TOKENS_A_GROUP = 1536
+_SPAN_STEP = 256
 _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
 
 
@@ -29,6 +28,8 @@ class TransformersBackend:
         self._model: Any = None
         self._flash = False
         self._shares_prefixes = False
+        self._runner: TreeRunner | None = None
+        self._bytes_a_token = self._span = 0
 
     def load(self, checkpoint: Path) -> None:
         self.close()
@@ -60,7 +61,7 @@ class TransformersBackend:
 
     def close(self) -> None:
         if self._model is not None:
-            self._model = None
+            self._model = self._runner = None
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -74,64 +75,30 @@ class TransformersBackend:
         if "dynamic" in rope or "longrope" in rope:  # these look at the longest position in a pass
             return False
         requests = probe_requests(config.vocab_size, self._window)
+        size = sum(request.size for request in requests)
+        limits = Limits(cache=size, wave=size, tokens=size, scored=size, width=size, masked=size**2)
         try:
-            by_tree = dict(self._run_as_tree(requests))
+            runner = TreeRunner(self._model, limits, flash=self._flash)
+            # In two calls, since a pass must find what an earlier one has cached.
+            dict(runner.run([Request(requests[0].prompt, max_new_tokens=1)]))
+            by_tree = dict(runner.run(requests))
         except Exception as error:  # models refuse a foreign mask or cache in many ways
             logger.debug("This model cannot share prefixes: %r", error)
             return False
+        self._bytes_a_token = runner.model.cache.bytes_a_token
         plain = [run_plainly(self._model, request) for request in requests]
         gap = distance(plain, [by_tree[index] for index in range(len(requests))])
         return gap <= TOLERANCE[self._runtime.dtype].same_engine
 
-    @torch.inference_mode()
     def _run_as_tree(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
-        tree = TokenTree(self._model, flash=self._flash)
-        for group in _groups(requests):
-            members = [requests[index] for index in group]
-            # A prompt's last token is computed afresh, since its logits are needed.
-            # In sorted order, no later prompt ends within the first.
-            tree.keep_only(members[0].prompt[:-1])
-            yield from zip(group, _run_group(tree, members), strict=True)
-
-
-def _groups(requests: Sequence[Request]) -> Iterator[list[int]]:
-    """In sorted order, where each prompt shares the most with the one before it."""
-    group: list[int] = []
-    tokens, previous = 0, None
-    for index in sorted(range(len(requests)), key=lambda index: requests[index].prompt):
-        request = requests[index]
-        added = len(request.prompt) - (shared_prefix(previous, request.prompt) if previous else 0)
-        added += request.max_new_tokens + sum(map(len, request.continuations))
-        if group and tokens + added > _TOKENS_A_GROUP:
-            yield group
-            group, tokens = [], 0
-        group.append(index)
-        tokens, previous = tokens + added, request.prompt
-    if group:
-        yield group
-
-
-def _run_group(tree: TokenTree, requests: list[Request]) -> list[Response]:
-    ends = [tree.extend(tree.root, request.prompt)[-1] for request in requests]
-    continued: list[list[list[Node]]] = []
-    for request, end in zip(requests, ends, strict=True):
-        tree.want(end)
-        continued.append([tree.extend(end, tokens) for tokens in request.continuations])
-        for path in continued[-1]:
-            for node in path[:-1]:
-                tree.want(node)
-    generated: list[list[int]] = [[] for _ in requests]
-    while tree.has_work:
-        tree.compute()
-        for index, (request, output) in enumerate(zip(requests, generated, strict=True)):
-            # Where the model follows a continuation or another request, the token is known already.
-            while request.wants_more(output):
-                if (best := ends[index].best) is None:
-                    ends[index] = tree.want(ends[index])
-                    break
-                output.append(best)
-                [ends[index]] = tree.extend(ends[index], [best])
-    return [
-        Response(output, [[node.logprob for node in path] for path in paths])
-        for output, paths in zip(generated, continued, strict=True)
-    ]
+        runner, self._runner = self._runner, None  # a run that is cut short leaves no tree behind
+        largest = max((request.size for request in requests), default=0)
+        if runner is None or largest > self._span:
+            del runner
+            # With room to spare, so that prompts which grow from call to call keep their tree.
+            self._span = max(min(self._window, FIT_WINDOW), largest + -largest % _SPAN_STEP)
+            sidecar = self._settings.sidecar
+            limits = choose_limits(self._model, self._bytes_a_token, self._span, sidecar)
+            runner = TreeRunner(self._model, limits, flash=self._flash)
+        yield from runner.run(requests)
+        self._runner = runner

@@ -3,7 +3,6 @@
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from aptbench_callback.backends.choice import Runtime
 from aptbench_callback.backends.loading import load_model
 from aptbench_callback.backends.plain import run_plainly
 from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
+from aptbench_callback.backends.vllm_queue import answer_all
 from aptbench_callback.backends.vllm_requests import answer
 from aptbench_callback.backends.vllm_server import VllmServer
 from aptbench_callback.base.errors import BackendError
@@ -22,7 +22,6 @@ from aptbench_callback.base.log import logger
 from aptbench_callback.records.requests import Request, Response
 from aptbench_callback.records.settings import Settings
 
-_IN_FLIGHT = 64
 # A swap may be this many times further from transformers than the server's cold start was.
 _SWAP_MARGIN = 4
 # Config entries that change during a run, as when Trainer saves, and mean nothing to the server.
@@ -70,15 +69,7 @@ class VllmBackend:
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         if self._server is None:
             raise BackendError("No weights are loaded.")
-        # In sorted order, a shared prefix is asked for again before the cache can drop it.
-        order = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
-        pool = ThreadPoolExecutor(_IN_FLIGHT)
-        try:
-            futures = {pool.submit(answer, self._server, requests[index]): index for index in order}
-            for future in as_completed(futures):
-                yield futures[future], future.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        return answer_all(self._server, requests)
 
     def close(self) -> None:
         if self._server:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from aptbench_callback.backends.vllm_server import RefusedError, VllmServer
@@ -10,6 +11,9 @@ from aptbench_callback.records.requests import Request, Response
 
 _NOT_COMPUTED = -9999.0  # vLLM's stand-in for a log-probability that it lacks
 _SHORT_PROMPT = 64
+_THROUGH_THE_CACHE = {"prompt_logprobs": 0, "skip_reading_prefix_cache": False}
+_TRIES = 3
+_TOKENS_A_CALL = 16  # what a call computes again, since only whole blocks are cached
 
 
 def answer(server: VllmServer, request: Request) -> Response:
@@ -44,14 +48,17 @@ def _score(
     tokens = [*prompt, *lead]
     if not lead:
         return [], _next_token(server, tokens, lasts)[0]
-    options = {"prompt_logprobs": 0, "skip_reading_prefix_cache": False}
-    try:
-        of_last, reply = _next_token(server, tokens, lasts, **options)
-        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-    except RefusedError:
+    for _ in range(_TRIES):
         # Entries for cached positions are uninitialised memory, and JSON refuses a NaN there.
-        of_last, reply = _next_token(server, tokens, lasts, prompt_logprobs=0)
-        cached = 0
+        with suppress(RefusedError):
+            of_last, reply = _next_token(server, tokens, lasts, **_THROUGH_THE_CACHE)
+            cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+            break
+    else:  # the cheaper of a call for each token, and the whole prompt again
+        one_by_one = len(lead) * _TOKENS_A_CALL < len(tokens)
+        options = {} if one_by_one else {"prompt_logprobs": 0}
+        of_last, reply = _next_token(server, tokens, lasts, **options)
+        cached = len(tokens) if one_by_one else 0
     of_lead = []
     for position in range(len(prompt), len(tokens)):
         token = tokens[position]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 import time
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 
 import httpx
 
+from aptbench_callback.backends.budget import GB
 from aptbench_callback.backends.choice import Runtime
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.processes import TetheredProcess, child_environment
@@ -42,6 +44,9 @@ class VllmServer:
         self._process = TetheredProcess(command, environment, log, piped=False)
         try:
             self._wait_until_ready(settings.sidecar.timeout_s)
+            # Absent under disable_log_stats. Half of this, one window, always fits.
+            size = re.search(r'kv_cache_size_tokens="(\d+)"', self._client.get("/metrics").text)
+            self.cache_tokens = int(size[1]) if size else 2 * window
         except BaseException:
             self.close()
             raise
@@ -103,6 +108,9 @@ def serve_flags(settings: Settings, runtime: Runtime, window: int) -> list[str]:
         options["gpu-memory-utilization"] = settings.sidecar.share or 0.85
     else:
         options |= {"enforce-eager": True, "block-size": 32, "kv-cache-memory-bytes": "1G"}
+    if settings.sidecar.memory_gb:  # vLLM's figure is for each GPU
+        cache = settings.sidecar.memory_gb * GB / max(1, runtime.gpus)
+        options["kv-cache-memory-bytes"] = int(cache)
     for name, value in (settings.sidecar.vllm_args or {}).items():
         options[name.lstrip("-").replace("_", "-")] = value
     return [_flag(name, value) for name, value in options.items() if value is not None]

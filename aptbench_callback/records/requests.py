@@ -37,6 +37,11 @@ class Request:
     max_new_tokens: int = 0
     stop: Stop | None = None
 
+    @property
+    def size(self) -> int:
+        """The most tokens that answering it holds at once."""
+        return len(self.prompt) + sum(map(len, self.continuations)) + self.max_new_tokens
+
     def wants_more(self, generated: Sequence[int]) -> bool:
         if len(generated) >= self.max_new_tokens:
             return False
@@ -64,3 +69,18 @@ def shared_prefix(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(np.asarray(first)[:length] != np.asarray(second)[:length])
     return int(differences[0]) if len(differences) else length
+
+
+def prefix_order(requests: Sequence[Request]) -> list[int]:
+    """Indexes, in the order in which each prompt shares the most with the one before it."""
+    return sorted(range(len(requests)), key=lambda index: requests[index].prompt)
+
+
+def added_tokens(requests: Sequence[Request]) -> dict[int, int]:
+    """By index, in prefix order: each request's size, less what it shares with the one before."""
+    added, previous = {}, as_tokens([])
+    for index in prefix_order(requests):
+        request = requests[index]
+        added[index] = request.size - shared_prefix(previous, request.prompt)
+        previous = request.prompt
+    return added
