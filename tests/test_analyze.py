@@ -45,8 +45,8 @@ def test_the_papers_correlations_and_their_intervals():
     "text",
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace(",", ";").replace(".", ","),
-        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace("20.5", "20.500").replace(".", ","),
+        CLEAN.replace(",", "\t") + "Average\t37\t46\t4\n",
         "Scores of each model, 2026\n\n" + CLEAN.replace("\n", "\n,,,\n") + "Source: ours\n",
         CLEAN.replace("model,swe,mmlu,agent", " Model , SWE, MMLU ,Agent").replace(",,", ",n/a,"),
         CLEAN.replace("20.5", "20.5%").replace("one", '"one"'),
@@ -57,9 +57,9 @@ def test_a_table_as_people_save_it_gives_the_same_result(tmp_path, text):
     (tmp_path / "saved.csv").write_bytes(text.encode())
     found = analyze(tmp_path / "saved.csv", "--against=Agent")
     assert found == analyze(tmp_path / "clean.csv", "--against=agent")
-    assert [(key, line["n"], line["other"]) for key, line in found.items()] == [
-        ("swe", 5, False),
-        ("mmlu", 4, True),
+    assert [(key, line["n"], line["source"]) for key, line in found.items()] == [
+        ("swe", 5, "aptbench"),
+        ("mmlu", 4, "table"),
     ]
 
 
@@ -69,6 +69,7 @@ def test_a_table_as_people_save_it_gives_the_same_result(tmp_path, text):
         (CLEAN.replace("2.5", "tbd"), "line 3: 'tbd' under agent is not a number"),
         (CLEAN.replace("20.5", '"1,200"'), "thousands or a decimal"),
         (CLEAN.replace("20.5", "20,5"), "line 2: 5 cells under 4 headings"),
+        (CLEAN.replace(",9", ",9%").replace("2.5", "0.025"), "a fraction or a percentage"),
         (CLEAN.replace("two", "one"), "line 3: one is there twice"),
         (CLEAN.replace("mmlu", "SWE"), "two columns are named swe"),
         (CLEAN.replace("model", "system"), "column named model"),
@@ -100,7 +101,7 @@ def test_run_folders_are_joined_to_a_table_by_name_with_and_without_long_items(t
     runs = [on_disk(tmp_path / f"m{n}", world.mix(1)[0][:1] - n / 10) for n in range(4)]
     rows = "".join(f"M{n},{score},99\n" for n, score in enumerate(downstream))
     (table := tmp_path / "scores.csv").write_text("model,agent,swe\n" + rows)
-    found = analyze(*runs, table, "--against=agent", "--long-items=2900")
+    found = analyze(*runs, table, "--against=agent", "--max-prompt-tokens=2900")
     results = [show(run)[0] for run in runs]
     for key in ("action_bpb", "swe"):  # and not the table's swe, which was scored another way
         scores = [result["scores"][key] for result in results]
@@ -132,5 +133,6 @@ def test_only_a_full_official_result_is_placed_among_the_papers_models(tmp_path,
         [line] = [line for line in outcome.out.splitlines() if "ours (yours)" in line]
         assert line.split()[2:8:4] == ["50.00", "50.00"]
         assert line.split()[3:8:4] == ["(#3)", "(#7)"]
+        assert analyze(run.path)["dr"]["places"] == {"ours": 7}
     else:
         assert outcome.code == 2

@@ -104,9 +104,30 @@ def test_another_models_result_is_never_replaced(run, checkpoint, tmp_path):
     assert "already holds step 10" in refused.err
 
 
-def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "attempts/1").mkdir(parents=True)
-    (tmp_path / "attempts/1/attempt.json").write_text(json.dumps({"format": 99}))
-    refused = aptbench("show", tmp_path)
-    assert refused.code == 2
-    assert "Upgrade" in refused.err
+def test_a_models_own_code_does_not_run_unless_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder, mark = save_checkpoint(tmp_path / "model"), tmp_path / "ran"
+    (folder / "own.py").write_text(f"open({str(mark)!r}, 'w').close()\nraise ValueError('it ran')")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    for command in (
+        ["eval", folder, "--output-dir", tmp_path],
+        ["items", "list", "--model", folder],
+    ):
+        assert "needs trust_remote_code" in aptbench(*command, "--items=builtin").err
+    assert not mark.exists()
+    aptbench(*command, "--items=builtin", "--trust-remote-code")
+    assert mark.exists()
+
+
+@pytest.mark.parametrize(
+    ("module", "command"),
+    [
+        ("wandb", ["sync"]),
+        ("wandb_workspaces.workspaces", ["workspace", "--entity=a", "--dry-run", "--project"]),
+    ],
+)
+def test_a_missing_extra_names_its_install_command(run, monkeypatch, module, command):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert "pip install 'aptbench-callback[wandb]'" in aptbench(*command, run).err

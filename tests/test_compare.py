@@ -63,6 +63,16 @@ def test_one_evaluation_speaks_of_checkpoints_and_a_run_ties_with_itself(tmp_pat
     assert lines[100, TASKS[0]]["high"] > 3  # no changed answer in 60 does not show equality
 
 
+def test_a_winner_that_is_behind_at_the_last_step_is_said_to_be(tmp_path, world):
+    for name, gaps in (("a", [0, 0, 0]), ("b", [0.6, 0.6, -0.2])):
+        for seed, run in enumerate(world.mix(3)):
+            on_disk(tmp_path / f"{name}{seed}", run[:3] + np.array(gaps)[:, None, None])
+    mixes = [f"{name}={tmp_path / name}?" for name in "ab"]
+    assert "the order is reversed" in aptbench("compare", *mixes).out
+    final = by_step_and_key(*mixes)[300, "overall_bpb"]
+    assert (final["verdict"], final["recent"]["verdict"]) == ("b", "a")
+
+
 def test_rows_of_one_cluster_count_as_one(tmp_path, pair):
     def in_one_cluster(record):
         record.cluster = "all"
@@ -86,7 +96,7 @@ def test_six_mixes_are_ranked_with_their_ties(tmp_path, world):
     assert (ties["agents"], ties["web"]) == (set(), {"books", "math"})
     assert "agents is the best mix" in aptbench("compare", *mixes).out
     with_one_seed = aptbench("compare", mixes[3], tmp_path / "web-0").out
-    assert "agents is the better checkpoint" in with_one_seed
+    assert "agents has the better runs" in with_one_seed
 
 
 def test_only_items_under_the_same_prompt_count_and_the_rest_are_named(tmp_path, pair, caplog):
@@ -138,11 +148,11 @@ def test_what_cannot_be_compared_is_refused_with_its_cause(tmp_path, pair):
     late = on_disk(tmp_path / "late", run, steps=[7], tokens_per_step=None)
     assert "Nothing is comparable" in refusal(a, on_disk(tmp_path / "b", run, edit=other_prompt))
     assert "no evaluation at the same step" in refusal(a, late)
-    assert "different steps: 100, 7" in aptbench("compare", a, late, "--by=last").out
+    assert "different steps: 100, 7" in aptbench("compare", a, late, "--by=final").out
     assert "counted no tokens" in refusal(a, late, "--by=tokens")
     assert "share no items of 'speed'" in refusal(a, copy, "--key=speed")
     assert "named twice" in refusal(f"one={a}", f"one={a}", copy)
-    assert "not two seeds" in refusal(f"one={a}", f"one={copy}", tmp_path / "late", "--by=last")
+    assert "not two seeds" in refusal(f"one={a}", f"one={copy}", tmp_path / "late", "--by=final")
     assert "No folder matches" in refusal(f"one={tmp_path}/z*", a)
     assert "at least two" in refusal(a)
 

@@ -23,6 +23,7 @@ def server(monkeypatch):
         def do_GET(self):
             name = self.path.lstrip("/")
             served.requests[name] += 1
+            served.login = self.headers["Authorization"]
             if not (root / name).is_file():
                 return self.send_error(404)
             body = (root / name).read_bytes()
@@ -79,6 +80,15 @@ def test_a_download_that_stays_bad_is_refused_and_leaves_nothing(server, cached,
 def test_files_that_are_pinned_with_crlf_pass_their_check(server):
     assert b"\r\n" in outside("aptbench/data/deepresearch/plan_zh/input_data.jsonl").read_bytes()
     assert aptbench("items", "fetch", "--tasks", "deepresearch/plan_zh").code == 0
+
+
+def test_a_mirrors_password_is_sent_and_never_logged(server, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setenv("APTBENCH_ITEMS_URL", f"http://me:hush@127.0.0.1:{server.server_port}")
+    outcome = aptbench(*FETCH)
+    assert server.login == "Basic bWU6aHVzaA=="
+    assert ROWS in caplog.text
+    assert "hush" not in caplog.text + outcome.err
 
 
 def test_a_damaged_cache_is_mended(server, cached):

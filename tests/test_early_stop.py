@@ -10,9 +10,11 @@ from support import FEW_ITEMS, aptbench, show, tiny_model, tiny_tokenizer, tiny_
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from aptbench_callback import APTBenchCallback, APTBenchMonitor, UsageError
+from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.results import Evaluation
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.training_log import LogRow, append_log
+from aptbench_callback.training.stop_setup import standing_stop
 
 PLATEAU = ["--early-stop-rule=plateau", "--early-stop-min-delta=0.05", "--early-stop-patience=3"]
 EVERY_STEP = FEW_ITEMS | {"every_steps": 1, "mode": "blocking"}
@@ -48,6 +50,15 @@ def test_replay_finds_the_plateau_and_decides_the_same_without_what_came_later(t
     assert stop_step(whole, *PLATEAU) == step
 
 
+def test_a_rule_that_is_added_later_does_not_stop_a_run_for_its_past(tmp_path, world):
+    [run] = world.mix(1, -0.05 * np.maximum(np.arange(LOOKS) - 11, 0))
+    settings = load_settings({"early_stop": {"rule": "plateau", "min_delta": 0.05, "patience": 3}})
+    recovered, flat = on_disk(tmp_path / "whole", run), on_disk(tmp_path / "flat", run[:12])
+    assert stop_step(recovered, *PLATEAU) <= 1200
+    assert standing_stop(settings, RunFolder(flat)).step == 1200
+    assert standing_stop(settings, RunFolder(recovered)) is None
+
+
 def test_a_target_is_from_below_for_accuracy_and_from_above_for_bits(tmp_path, world):
     run = on_disk(tmp_path, *world.mix(1, 0.5 - 0.05 * np.arange(LOOKS)))
     for key, target, sign in (("overall_bpb", 1.2, -1), ("group/action", 50, 1)):
@@ -71,6 +82,9 @@ def test_futility_needs_the_baselines_schedule(tmp_path, world):
 
     linear = on_disk(tmp_path / "linear", theirs[:1], schedule={"lr_scheduler_type": "linear"})
     assert "lr_scheduler_type is linear, not cosine" in refusal(linear)
+    assert "had seen 500 tokens" in refusal(
+        on_disk(tmp_path / "half", theirs[:1], tokens_per_step=5)
+    )
     assert "recorded none" in refusal(on_disk(tmp_path / "unknown", theirs[:1], schedule=None))
     for folder, rate in ((run, 1e-3), (same, 2e-4)):  # as a scheduler of the user's own would log
         append_log(RunFolder(folder), 1, [LogRow(step=300, learning_rate=rate)])

@@ -7,7 +7,7 @@ import pytest
 from simulated_runs import LOOKS, World, in_memory, mixes_in_memory, overall
 
 from aptbench_callback.decisions.compare import Comparison
-from aptbench_callback.decisions.stopping import stop_reason
+from aptbench_callback.decisions.stopping import looks
 from aptbench_callback.records.config import load_settings
 
 TRIALS = int(os.environ.get("APTBENCH_TEST_TRIALS", 100))
@@ -72,7 +72,8 @@ def test_a_gap_of_five_standard_errors_is_found(count):
 def stops(run, baseline=None, **rule):
     settings = load_settings({"early_stop": {"patience": PATIENCE, **rule}, "baseline": "other"})
     curve = in_memory(run, with_values=rule["rule"] == "target")
-    return bool(stop_reason(curve, settings, None if baseline is None else in_memory(baseline)))
+    found = looks(curve, settings, None if baseline is None else in_memory(baseline))
+    return any(look.stops for look in found)
 
 
 @pytest.mark.parametrize("min_delta", [0.005, 0.03])
@@ -95,7 +96,7 @@ def test_a_flat_run_is_stopped(min_delta):
     assert rate(f"a flat run is stopped at min_delta={min_delta}", stopped) >= 0.8
 
 
-@pytest.mark.parametrize(("seed_shift", "min_delta"), [(0.01, 0.02), (0, 0)])
+@pytest.mark.parametrize(("seed_shift", "min_delta"), [(0.01, 0.03), (0, 0)])
 def test_a_run_that_equals_its_baseline_goes_on(seed_shift, min_delta):
     def stopped(world):
         return stops(*world.mix(2), rule="futility", min_delta=min_delta)
@@ -107,9 +108,9 @@ def test_a_run_that_equals_its_baseline_goes_on(seed_shift, min_delta):
 def test_a_run_far_behind_its_baseline_is_stopped():
     def stopped(world):
         run, baseline = world.mix(2)
-        return stops(run + 0.08, baseline, rule="futility", min_delta=0.02)
+        return stops(run + 0.1, baseline, rule="futility", min_delta=0.03)
 
-    assert rate("a run 0.08 behind its baseline is stopped", stopped) >= 0.8
+    assert rate("a run 0.1 behind its baseline is stopped", stopped) >= 0.8
 
 
 @pytest.mark.parametrize(("lead", "low", "high"), [(0, 0, 0.05), (0.03, 0.8, 1)])

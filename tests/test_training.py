@@ -36,7 +36,9 @@ def outcome(trainer):
     return losses, draws, {k: v.tolist() for k, v in trainer.model.state_dict().items()}
 
 
-def test_an_async_run_is_bit_identical_and_its_results_are_logged(tmp_path, caplog):
+def test_an_async_run_is_bit_identical_and_its_results_are_logged(tmp_path, caplog, monkeypatch):
+    for name in ("HF_TOKEN", "WANDB_API_KEY", "VLLM_API_KEY", "APTBENCH_LLM_KEY"):
+        monkeypatch.setenv(name, "hush-hush")
     arguments = {"steps": 5, "gradient_accumulation_steps": 2}
     plain = outcome(tiny_trainer(tmp_path / "plain", [], **arguments))
     callback = APTBenchCallback(FEW_ITEMS, every_tokens=300, tokens_per_step=128)
@@ -50,6 +52,8 @@ def test_an_async_run_is_bit_identical_and_its_results_are_logged(tmp_path, capl
     assert caplog.text.count("Training batches hold up to 32 tokens") == 1
     assert list((tmp_path / "aptbench/spool").iterdir()) == []
     assert descendants(SIDECAR) == []
+    written = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert b"hush-hush" not in written + caplog.text.encode()
 
 
 def test_an_early_stop_scores_the_last_weights_and_not_the_best(tmp_path):

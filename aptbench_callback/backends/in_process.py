@@ -69,7 +69,7 @@ class TransformersBackend:
         """Not for models whose attention or state depends on where a token lies in the cache."""
         config = self._model.config.get_text_config()
         spans = [getattr(config, name, None) for name in _LOCAL_ATTENTION]
-        rope = str(getattr(config, "rope_parameters", ""))
+        rope = str([getattr(config, name, None) for name in ("rope_parameters", "rope_scaling")])
         if any(span and span < self._window for span in spans):
             return False
         if "dynamic" in rope or "longrope" in rope:  # these look at the longest position in a pass

@@ -9,6 +9,7 @@ import yaml
 from aptbench_callback.base.errors import UsageError
 
 MIB = 1 << 20
+_YAML_LEVELS = 32
 
 
 def shipped(folder: str) -> Path:
@@ -35,12 +36,26 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
     text = read_text(path, limit_mib=1)
     try:
-        if not isinstance(yaml.safe_load(text), dict | None):
-            raise UsageError(f"{path} must hold `name: value` lines.")
+        _require_shallow_mapping(text)
         content: Any = OmegaConf.to_container(OmegaConf.create(text))
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
-        raise UsageError(f"{path} is not valid YAML: {error}") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path}{line} is not valid YAML: {error.problem}") from error
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: {str(error).splitlines()[0]}") from error
     return content
+
+
+def _require_shallow_mapping(text: str) -> None:
+    depth = 0
+    for event in yaml.parse(text):
+        is_text = isinstance(event, yaml.ScalarEvent) and event.value
+        if not depth and (is_text or isinstance(event, yaml.SequenceStartEvent)):
+            raise ValueError("it must hold `name: value` lines.")
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _YAML_LEVELS:
+            raise ValueError(f"it is nested past the limit of {_YAML_LEVELS} levels.")
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -1,5 +1,7 @@
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class _UnlessConfigured(logging.Handler):
@@ -30,3 +32,13 @@ def warn_once(message: str, cause: str | None = None) -> bool:
     _warned.add(cause)
     logger.warning(message)
     return True
+
+
+@contextmanager
+def only_warnings() -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

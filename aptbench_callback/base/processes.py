@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from aptbench_callback.base.errors import UsageError
+
 _OF_THE_LAUNCHER = re.compile(
     r"((LOCAL|GROUP|NODE|CROSS|ROLE)_)?(RANK|WORLD_SIZE|SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
     r"|(TORCHELASTIC|PET|ACCELERATE|FSDP|DEEPSPEED|DS|OMPI|PMIX?|WANDB)_.*"
@@ -36,6 +38,11 @@ class TetheredProcess:
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], log: Path, *, piped: bool
     ) -> None:
+        if not hasattr(os, "killpg"):
+            raise UsageError(
+                "The sidecar and vLLM need process groups, which this system lacks. Train on Linux "
+                "or in WSL. `aptbench eval` with transformers needs none."
+            )
         self._log = log
         self._stopped = False
         tether = [sys.executable, "-I", "-S", str(Path(__file__).with_name("tether.py"))]

@@ -132,6 +132,38 @@ def sync(
         print(f"Published {count} new results to the W&B run {run_id}.")
 
 
+@app.command()
+@with_settings("items", "prompts", "model")
+def doctor(
+    layers: Layers,
+    model: Annotated[
+        str | None, typer.Option(help="Your model's folder or hub name. No weights are needed.")
+    ] = None,
+    output_dir: Annotated[Path | None, typer.Option(help="Where the run folder will be.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check this machine: versions, GPUs, items, disk, and a real start, swap and score."""
+    from dataclasses import asdict
+
+    from aptbench_callback.base.log import only_warnings
+    from aptbench_callback.cli import output
+    from aptbench_callback.doctor import CHECKS, examine
+    from aptbench_callback.records.config import load_settings
+
+    settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
+    failed = []
+    for name in CHECKS:
+        with output.only_ours_on_stdout(), only_warnings():
+            check = examine(name, settings, model)
+        failed += [check.check] * (check.status == "failed")
+        if as_json:
+            output.print_json(asdict(check))
+        else:
+            output.print_text(f"{check.status:8}{check.check:10}{check.detail}")
+    if failed:
+        raise EvaluationError(f"These checks failed: {', '.join(failed)}.")
+
+
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):

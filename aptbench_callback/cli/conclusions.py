@@ -44,7 +44,7 @@ def comparison_text(comparison: Comparison, changes: int) -> None:
 
 
 def comparison_json(comparison: Comparison, changes: int) -> None:
-    for note in comparison.notes():
+    for note in (notes := comparison.notes()):
         logger.info(note)
     steps = comparison.recent_steps
     if len(comparison.mixes) > 2:
@@ -53,16 +53,17 @@ def comparison_json(comparison: Comparison, changes: int) -> None:
             line |= {"key": comparison.key, "steps": steps, "score": standing.score}
             line |= {"ties": standing.names("unclear"), "better_than": standing.names("b")}
             against = {other.name: asdict(verdict) for other, verdict in standing.against}
-            print_json(line | {"about": about([standing]), "against": against})
+            print_json(line | {"about": about([standing]), "against": against, "notes": notes})
         return
     recent = {verdict.key: asdict(verdict) | {"steps": steps} for verdict in comparison.recent()}
     for point, verdicts in zip(comparison.lined, comparison.by_point(), strict=True):
         for verdict in verdicts:
             line = {"step": point[0].step, "tokens": point[0].tokens, **asdict(verdict)}
+            line["names"] = [mix.name for mix in comparison.mixes]
             if point is comparison.lined[-1]:
                 line["recent"] = recent[verdict.key]
-                if changes and verdict.key == comparison.key:
-                    line["changes"] = _changes(comparison, changes)
+                if verdict.key == comparison.key:
+                    line |= {"notes": notes, "changes": _changes(comparison, changes)}
             print_json(line)
 
 
@@ -71,7 +72,8 @@ def print_looks(looks: Sequence[Look], rule: EarlyStopSettings, end: int, as_jso
     looks = [look for look in looks if not stop or look.step <= stop.step]
     if as_json:
         for look in looks:
-            print_json(asdict(look) | {"reason": look.reason if look.stops else None})
+            line = {"rule": rule.rule, "key": rule.key, **asdict(look)}
+            print_json(line | {"reason": look.reason if look.stops else None})
         return
     if not looks:
         print_text(f"The {rule.rule} rule would not have looked yet: too few evaluations count.")
@@ -97,11 +99,10 @@ def analysis_json(analysis: "Analysis") -> None:
     for note in analysis.notes:
         logger.info(note)
     for finding in analysis.findings:
-        line = {"key": finding.key, "against": analysis.against or "log_size"}
-        line |= _fields(finding.downstream or finding.size) or {}
-        print_json(line | {"other": not finding.is_ours, "size": _fields(finding.size)})
-    for model in analysis.models.official:
-        print_json({"model": model, "places": analysis.places(model)})
+        line = {"key": finding.key, "source": "aptbench" if finding.is_ours else "table"}
+        downstream = _fields(finding.downstream) or {"n": 0, "pearson": None, "spearman": None}
+        places = analysis.places(finding.key)
+        print_json(line | downstream | {"size": _fields(finding.size), "places": places})
 
 
 def _fields(correlation: "Correlation | None") -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ app = typer.Typer()
 class Alignment(StrEnum):
     step = "step"
     tokens = "tokens"
-    last = "last"
+    final = "final"
 
 
 class PlotAxis(StrEnum):
@@ -106,7 +106,7 @@ def analyze(
     against: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The downstream score to predict.")
     ] = None,
-    long_items: Annotated[
+    max_prompt_tokens: Annotated[
         int, typer.Option(min=1, help="Also correlate runs without prompts of more tokens.")
     ] = 16384,
     output: Annotated[
@@ -119,7 +119,7 @@ def analyze(
     from aptbench_callback.reports.analysis import Analysis
     from aptbench_callback.reports.models import gather
 
-    analysis = Analysis(gather(inputs, long_items), against)
+    analysis = Analysis(gather(inputs, max_prompt_tokens), against)
     if output:
         from aptbench_callback.reports.analysis_page import write_analysis
 

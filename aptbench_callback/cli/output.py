@@ -155,8 +155,8 @@ def print_run(run: RunFolder) -> None:
     for evaluation in evaluations:
         if evaluation.status != "ok":
             print_log_line(run, evaluation)
-    if scored and scored[-1].stop:
-        print_text(f"The stop rule fired. {scored[-1].stop}")
+    if stop := next((evaluation.stop for evaluation in scored if evaluation.stop), None):
+        print_text(f"The stop rule fired. {stop.reason}")
     if not evaluations:
         print_text(f"{run.path} holds no evaluations yet.")
 

@@ -14,11 +14,21 @@ from aptbench_callback.records.training_log import read_log
 from aptbench_callback.scoring.keys import is_headline
 
 _SAME_RATE_WITHIN = 1e-3
+_SAME_BATCH_WITHIN = 0.1  # mixes differ in their padding
 
 
 def shared_points(curve: Curve, baseline: Curve, settings: Settings) -> list[list[Evaluation]]:
     counted = all(c.evaluations and c.evaluations[-1].tokens is not None for c in (curve, baseline))
-    return line_up([curve, baseline], "tokens" if counted and settings.every_tokens else "step")
+    if counted and settings.every_tokens:
+        return line_up([curve, baseline], "tokens")
+    lined = line_up([curve, baseline], "step")
+    ours, theirs = (e.tokens for e in lined[-1]) if lined else (None, None)
+    if ours and theirs and not math.isclose(ours, theirs, rel_tol=_SAME_BATCH_WITHIN):
+        raise UsageError(
+            f"By step {lined[-1][0].step:,}, {baseline.run.path} had seen {theirs:,} tokens, and "
+            f"this run {ours:,}. Set every_tokens to line them up by tokens."
+        )
+    return lined
 
 
 def beside(

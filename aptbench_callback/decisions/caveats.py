@@ -17,7 +17,7 @@ def why_no_points(curves: Sequence[Curve], by: Axis) -> str:
     )
     return (
         f"These runs have no evaluation at the same {'step' if by == 'step' else 'token count'}: "
-        f"{ends}. Try --by {'tokens' if by == 'step' else 'step'}, or --by last."
+        f"{ends}. Try --by {'tokens' if by == 'step' else 'step'}, or --by final."
     )
 
 
@@ -39,6 +39,12 @@ def caveats(
         *_items_left_out(curves, lined[-1], panels),
         *_unlike(curves, lined, by),
     ]
+
+
+def unlike_engines(evaluations: Sequence[Evaluation]) -> Iterator[str]:
+    engines = sorted({f"{e.method.backend} in {e.method.dtype}" for e in evaluations if e.method})
+    if len(engines) > 1:
+        yield f"The runs were scored by {' and '.join(engines)}, which differ a little themselves."
 
 
 def _evaluations_left_out(curves: Sequence[Curve], points: int) -> Iterator[str]:
@@ -73,9 +79,8 @@ def _items_left_out(
 def _unlike(curves: Sequence[Curve], lined: _Lined, by: Axis) -> Iterator[str]:
     last = lined[-1]
     methods = [evaluation.method for evaluation in last if evaluation.method]
-    if len(engines := sorted({f"{m.backend} in {m.dtype}" for m in methods})) > 1:
-        yield f"The runs were scored by {' and '.join(engines)}, which differ a little themselves."
-    if by == "last" and len({evaluation.step for evaluation in last}) > 1:
+    yield from unlike_engines(last)
+    if by == "final" and len({evaluation.step for evaluation in last}) > 1:
         yield f"These are different steps: {', '.join(f'{e.step:,}' for e in last)}."
     counted = [evaluation for evaluation in last if evaluation.tokens is not None]
     if by == "step" and not all(saw_as_many_tokens(counted[0], other) for other in counted):

@@ -1,7 +1,9 @@
 """Verdicts between runs or mixes. All those of one comparison share one error rate."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from typing import Literal
 
@@ -14,8 +16,15 @@ from aptbench_callback.decisions.panel import read_panel
 from aptbench_callback.scoring.keys import BPB, UNREADABLE, better_sign
 
 _PRIMARY_KEYS = ("overall" + BPB, "overall", "ladder" + BPB)
-# Of the error rate: for the primary key, for the other keys together, and for all single steps.
-_PRIMARY_SHARE, _OTHER_KEYS_SHARE, _STEPS_SHARE = 0.7, 0.2, 0.1
+# Of the error rate, by whether the key is the primary one. Tests of one kind divide their share.
+_SHARES = {
+    ("recent", True): 0.5,
+    ("recent", False): 0.15,
+    ("final", True): 0.15,
+    ("final", False): 0.1,
+    ("earlier", True): 0.05,
+    ("earlier", False): 0.05,
+}
 
 
 class IncomparableError(UsageError):
@@ -81,24 +90,11 @@ class Comparison:
 
     def recent(self) -> list[Verdict]:
         """Of two mixes: each key, over the last few points."""
-        primary, other, _ = self._rates()
-        own = self.panels[self.key].readings.parts
-        return [
-            self._judge(
-                key, 0, 1, self.recent_points, primary if p.readings.parts == own else other
-            )
-            for key, p in self.panels.items()
-        ]
+        return self._judge_keys(self.recent_points)
 
     def by_point(self) -> list[list[Verdict]]:
         """Of two mixes: each key, at each point."""
-        if len(self.lined) == 1:
-            return [self.recent()]
-        rate = self._rates()[2]
-        return [
-            [self._judge(key, 0, 1, [point], rate) for key in self.panels]
-            for point in range(len(self.lined))
-        ]
+        return [self._judge_keys([point]) for point in range(len(self.lined))]
 
     def ranking(self) -> list[Standing]:
         """The best first, on the primary key."""
@@ -119,23 +115,32 @@ class Comparison:
             for b in order
         ]
 
-    def _rates(self) -> tuple[float, float, float]:
-        """For one test of each kind. Keys that are means of the same tasks are one test."""
-        tests = len({panel.readings.parts for panel in self.panels.values()})
-        others, steps = tests - 1, tests * len(self.lined) * (len(self.lined) > 1)
-        spent = _PRIMARY_SHARE + _OTHER_KEYS_SHARE * bool(others) + _STEPS_SHARE * bool(steps)
-        rate = ERROR_RATE / spent
-        return (
-            rate * _PRIMARY_SHARE,
-            rate * _OTHER_KEYS_SHARE / max(1, others),
-            rate * _STEPS_SHARE / max(1, steps),
-        )
+    def _judge_keys(self, points: list[int]) -> list[Verdict]:
+        return [self._judge(key, 0, 1, points, self._rate(key, points)) for key in self.panels]
+
+    def _rate(self, key: str, points: list[int]) -> float:
+        counts = self._test_counts
+        kind = self._kind(self.panels[key].readings.parts, points)
+        return ERROR_RATE * _SHARES[kind] / sum(_SHARES[made] for made in counts) / counts[kind]
+
+    @cached_property
+    def _test_counts(self) -> Counter[tuple[str, bool]]:
+        """Keys that are means of the same tasks are one test."""
+        tests = {panel.readings.parts for panel in self.panels.values()}
+        spans = {tuple(self.recent_points), *((point,) for point in range(len(self.lined)))}
+        return Counter(self._kind(parts, list(span)) for parts in tests for span in spans)
+
+    def _kind(self, parts: tuple[str, ...], points: list[int]) -> tuple[str, bool]:
+        span = "final" if points == [len(self.lined) - 1] else "earlier"
+        is_primary = parts == self.panels[self.key].readings.parts
+        return "recent" if points == self.recent_points else span, is_primary
 
     def _judge(self, key: str, a: int, b: int, points: Sequence[int], rate: float) -> Verdict:
         panel = self.panels[key]
         estimate = panel.difference(a, b, points)
-        about: Literal["mixes", "runs", "checkpoints"] = "mixes"
-        if not panel.has_seeds(a, b):
+        about: Literal["mixes", "runs", "checkpoints"]
+        about = "mixes" if panel.has_seeds(a, b) else "runs"
+        if not (panel.has_seeds(a) or panel.has_seeds(b)):
             about = "runs" if estimate.knows_scatter else "checkpoints"
             estimate = estimate.as_far_as_known()
         reach, gain = estimate.reach(rate / 2), better_sign(key) * estimate.value

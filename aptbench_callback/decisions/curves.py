@@ -8,7 +8,7 @@ from aptbench_callback.decisions.readings import Sheet, to_sheet
 from aptbench_callback.records.results import Evaluation, ItemRecord
 from aptbench_callback.records.run_folder import RunFolder
 
-Axis = str  # "step", "tokens", or "last" for each run's last evaluation wherever that is
+Axis = str  # "step", "tokens", or "final" for each run's last evaluation wherever that is
 _SAME_TOKENS_WITHIN = 0.01
 
 
@@ -62,7 +62,7 @@ def line_up(curves: Sequence[Curve], by: Axis) -> list[list[Evaluation]]:
     """For each point that all the curves have, their evaluations there."""
     if not all(curve.evaluations for curve in curves):
         return []
-    if by == "last":
+    if by == "final":
         return [[curve.evaluations[-1] for curve in curves]]
     first, *others = curves
     matchers = [(_by_step if by == "step" else _by_tokens)(first, other) for other in others]

@@ -14,6 +14,7 @@ ERROR_RATE = 0.05
 NOISE_SPAN = 16
 # With fewer degrees of freedom, noise is too poorly known to say anything of a run as a whole.
 _LEAST_DF = 3
+_MOST_CORRELATION = 0.8
 _POWER = 0.8
 
 
@@ -75,13 +76,25 @@ def between_checkpoints(rows: Array, steps: Sequence[int], around: int) -> Scatt
     A curve that fits badly makes it larger, which errs towards no verdict.
     """
     trained = [index for index, step in enumerate(steps) if step > 0]
-    near = sorted(trained, key=lambda index: abs(index - around))[:NOISE_SPAN]
+    near = sorted(sorted(trained, key=lambda index: abs(index - around))[:NOISE_SPAN])
     if len(near) < 3:
         return None
     times = np.array([steps[index] for index in near]) / steps[near[0]]
     terms = [np.ones_like(times), np.log(times), *([times] if len(near) > 5 else [])]
     basis, _ = np.linalg.qr(np.stack(terms, axis=1))
-    return _scatter(rows[near] - basis @ (basis.T @ rows[near]), len(near) - len(terms))
+    residuals = rows[near] - basis @ (basis.T @ rows[near])
+    scatter = _scatter(residuals, len(near) - len(terms))
+    return replace(scatter, variance=scatter.variance * _lingering(residuals[:, 0], len(terms)))
+
+
+def _lingering(residuals: Array, fitted: int) -> float:
+    """How much less an average helps where one checkpoint's noise carries over to the next."""
+    if not (total := float(residuals @ residuals)):
+        return 1.0
+    # Each fitted term takes about 1/n off the correlation that residuals show.
+    correlation = float(residuals[1:] @ residuals[:-1]) / total + fitted / len(residuals)
+    correlation = min(max(correlation, 0.0), _MOST_CORRELATION)
+    return (1 + correlation) / (1 - correlation)
 
 
 def between_seeds(mixes: Sequence[Array]) -> Scatter:

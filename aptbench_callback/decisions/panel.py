@@ -32,7 +32,7 @@ class KeyPanel:
         """B minus A, in the mean over these points."""
         means = [mix[:, points].mean(axis=1) for mix in self.mixes]
         row = means[b].mean(axis=0) - means[a].mean(axis=0)
-        if self.has_seeds(a, b):
+        if self.has_seeds(a) or self.has_seeds(b):
             # Seeds differ by the noise of their checkpoints too, so this scatter holds both.
             scatter = between_seeds([seeds for seeds in means if len(seeds) > 1])
             return Estimate.of(

@@ -1,8 +1,9 @@
 """The stop rules. Each look sees only the evaluations up to it, so a replay decides the same."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from aptbench_callback.decisions.baseline import beside, require_same_schedule, 
 from aptbench_callback.decisions.curves import Curve, parts_of
 from aptbench_callback.decisions.estimates import ERROR_RATE, Estimate, between_checkpoints
 from aptbench_callback.decisions.readings import Array, Readings, read
-from aptbench_callback.records.results import Evaluation
+from aptbench_callback.records.results import Evaluation, StopDecision
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import EarlyStopSettings, Settings
 from aptbench_callback.scoring.keys import better_sign
@@ -51,11 +52,22 @@ def baseline_for(curve: Curve, settings: Settings) -> Curve | None:
     return Curve.of(RunFolder.open(Path(settings.baseline)), like=curve.evaluations[-1])
 
 
-def stop_reason(curve: Curve, settings: Settings, baseline: Curve | None) -> str | None:
-    return next((look.reason for look in looks(curve, settings, baseline) if look.stops), None)
+def decide(curve: Curve, settings: Settings, baseline: Curve | None) -> StopDecision | None:
+    """By the newest look alone: a run that has recovered is not stopped for its past."""
+    for look in looks(curve, settings, baseline, newest_only=True):
+        if look.stops:
+            return StopDecision(step=look.step, reason=look.reason, settings=rule_of(settings))
+    return None
 
 
-def looks(curve: Curve, settings: Settings, baseline: Curve | None) -> Iterator[Look]:
+def rule_of(settings: Settings) -> dict[str, Any]:
+    futile = settings.early_stop.rule == "futility"
+    return asdict(settings.early_stop) | {"baseline": settings.baseline if futile else None}
+
+
+def looks(
+    curve: Curve, settings: Settings, baseline: Curve | None, *, newest_only: bool = False
+) -> Iterator[Look]:
     rule = settings.early_stop
     require_key(rule.key, curve.evaluations[-1:])
     warm = replace(curve, evaluations=[e for e in curve.evaluations if e.step > rule.warmup_steps])
@@ -68,8 +80,10 @@ def looks(curve: Curve, settings: Settings, baseline: Curve | None) -> Iterator[
         return
     judge = _RULES[rule.rule or ""]
     first = max(3, rule.patience * (2 if rule.rule == "plateau" else 1))  # noise takes three
-    for number, count in enumerate(range(first, len(series.steps) + 1)):
-        share = _HALF_SPENT_AFTER / (_HALF_SPENT_AFTER + number) / (_HALF_SPENT_AFTER + number + 1)
+    counts = range(first, len(series.steps) + 1)
+    for count in counts[-1:] if newest_only else counts:
+        later = _HALF_SPENT_AFTER + count - first
+        share = _HALF_SPENT_AFTER / later / (later + 1)
         yield judge(series.up_to(count), rule, ERROR_RATE * share)
 
 

@@ -72,7 +72,10 @@ class _DownloadError(Exception):
 
 def _download_all(source: str, folder: Path, blob_ids: Mapping[str, str]) -> None:
     bar = Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True))
-    with httpx.Client(timeout=_TIMEOUT, follow_redirects=True) as client, bar:
+    mirror = httpx.URL(source)
+    login = (mirror.username, mirror.password) if mirror.userinfo else None
+    source = str(mirror.copy_with(userinfo=b""))  # httpx logs each address that it asks for
+    with httpx.Client(auth=login, timeout=_TIMEOUT, follow_redirects=True) as client, bar:
         for name, blob_id in blob_ids.items():
             if not has_blob_id(folder / name, blob_id):  # the lock's last holder may have it now
                 _download(client, f"{source}/{name}", folder / name, blob_id, bar)

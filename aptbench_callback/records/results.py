@@ -79,6 +79,14 @@ class Difference(BaseModel):
     rows: int
 
 
+class StopDecision(BaseModel):
+    """A stop rule has fired."""
+
+    step: int
+    reason: str
+    settings: dict[str, Any]  # `early_stop` and `baseline`, as they were
+
+
 class Method(BaseModel):
     """How the scores of an evaluation were made."""
 
@@ -129,7 +137,7 @@ class Evaluation(Stored, Checkpoint):
     scores: dict[str, Score] = {}
     health: dict[str, float] = {}
     baseline: dict[str, Difference] = {}
-    stop: str | None = None  # why the stop rule has fired, here or earlier
+    stop: StopDecision | None = None
     remarks: list[str] = []
 
     @classmethod

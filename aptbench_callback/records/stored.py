@@ -40,7 +40,7 @@ class Stored(BaseModel):
     def read(cls, path: Path) -> Self:
         try:
             content = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise UsageError(f"{path} is damaged: {error}") from error
         return cls.parse(content, path)
 

@@ -8,6 +8,7 @@ from aptbench_callback.reports.correlations import FEWEST_MODELS, Correlation, c
 from aptbench_callback.reports.models import SIZE, Models, Scores, paper_scores
 from aptbench_callback.reports.score_table import column_name
 from aptbench_callback.reports.tables import Table
+from aptbench_callback.scoring.keys import BPB
 
 PLACED_KEYS = ("swe", "swe_short", "dr", "dr_short")
 YOURS = " (yours)"
@@ -27,7 +28,10 @@ class Analysis:
         everything = [
             self._find(key) for key in (*models.ours, *models.others) if key != self.against
         ]
-        self.findings = [f for f in everything if (f.downstream if against else f.size)]
+        placed = PLACED_KEYS if models.official and not against else ()
+        self.findings = [
+            f for f in everything if (f.downstream if against else f.size or f.key in placed)
+        ]
         self.notes = list(models.notes)
         self.notes += [f"A column is left out. {fault}" for fault in models.faults.values()]
         if against and not self.findings:
@@ -44,6 +48,8 @@ class Analysis:
             self.notes.append(f"Too few models, or no spread among them: {', '.join(dropped)}.")
         if len({f.downstream.n for f in self.findings if f.downstream}) > 1:
             self.notes.append("Where n differs, correlations are over different models.")
+        if any(BPB in finding.key for finding in self.findings):
+            self.notes.append("Less is better in bits per byte, so a negative r is the good sign.")
         if against:
             self.notes.append(
                 "Intervals are 95%, each on its own, and treat the models as independent. Where "
@@ -62,7 +68,7 @@ class Analysis:
         sized = any(finding.size for finding in self.findings)
         headings += ["n", "Pearson with log size"] * sized
         rows = []
-        for finding in self.findings:
+        for finding in (f for f in self.findings if f.downstream or f.size):
             row = [finding.key if finding.is_ours else f"{finding.key} (other)"]
             if found := finding.downstream:
                 row += [str(found.n), str(found.pearson), str(found.spearman)]
@@ -73,8 +79,9 @@ class Analysis:
             rows.append(row)
         return Table(headings, rows)
 
-    def places(self, model: str) -> dict[str, int]:
-        return {key: self._place(model + YOURS, key) for key in PLACED_KEYS}
+    def places(self, key: str) -> dict[str, int]:
+        official = self.models.official if key in PLACED_KEYS else []
+        return {model: self._place(model + YOURS, key) for model in official}
 
     def _place(self, name: str, key: str) -> int:
         return 1 + sum(scores[key] > self.placed[name][key] for scores in self.placed.values())

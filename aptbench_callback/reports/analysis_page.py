@@ -23,7 +23,7 @@ def write_analysis(path: Path, analysis: Analysis) -> None:
         if f.size
     ]
     sections = [
-        ("Correlations", [analysis.correlation_table()] if findings else [], []),
+        ("Correlations", [analysis.correlation_table()] if downstream or sizes else [], []),
         (f"Against {against}", [], [_forest(analysis), *downstream] if downstream else []),
         ("Against size, in billions of parameters", [], sizes),
     ]

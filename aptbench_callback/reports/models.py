@@ -36,11 +36,12 @@ def paper_scores() -> Scores:
     return {name: _with_aggregates(scores) for name, scores in table.models.items()}
 
 
-def gather(paths: Sequence[Path], long_items: int) -> Models:
+def gather(paths: Sequence[Path], longest: int) -> Models:
     models, aggregates = Models(), _aggregates()
     for path in (path for path in paths if not path.is_dir()):
         table = read_scores(path)
         models.faults |= table.faults
+        models.notes += [f"The row {name!r} is no model, and is left out." for name in table.sums]
         for name, scores in table.models.items():
             known = models.scores.setdefault(name, {})
             if clash := [key for key in scores if known.get(key, scores[key]) != scores[key]]:
@@ -54,7 +55,7 @@ def gather(paths: Sequence[Path], long_items: int) -> Models:
     models.scores = {name: _with_aggregates(scores) for name, scores in models.scores.items()}
     models.ours = [key for key in aggregates if any(key in own for own in models.scores.values())]
     if folders := [path for path in paths if path.is_dir()]:
-        _add_runs(models, like_curves([*map(RunFolder.open, folders)]), long_items)
+        _add_runs(models, like_curves([*map(RunFolder.open, folders)]), longest)
     return models
 
 
@@ -78,7 +79,7 @@ def _with_aggregates(scores: dict[str, float]) -> dict[str, float]:
     return whole | scores
 
 
-def _add_runs(models: Models, curves: Sequence[Curve], long_items: int) -> None:
+def _add_runs(models: Models, curves: Sequence[Curve], longest: int) -> None:
     """Each run's last evaluation, on the items that all of them share."""
     latest = [curve.evaluations[-1] for curve in curves]
     names = _names_in_tables(models, curves)
@@ -103,7 +104,7 @@ def _add_runs(models: Models, curves: Sequence[Curve], long_items: int) -> None:
         (record.task, record.row)
         for curve, evaluation in zip(curves, latest, strict=True)
         for record in curve.run.items(evaluation)
-        if (record.prompt_tokens or 0) > long_items
+        if (record.prompt_tokens or 0) > longest
     }
 
     def add(key: str, values: Sequence[float]) -> None:
@@ -113,16 +114,24 @@ def _add_runs(models: Models, curves: Sequence[Curve], long_items: int) -> None:
 
     defined = {key: parts_of(key, latest) for key in latest[0].scores if is_headline(key)}
     scored = {part for parts in defined.values() for part in parts}
-    defined = {k: [p for p in ps if p in scored] for k, ps in _aggregates().items()} | defined
+    official = {key: parts for key, parts in _aggregates().items() if scored & set(parts)}
+    defined, partial = official | defined, list[str]()
     for key, parts in defined.items():
         if key == UNREADABLE or not (whole := read(sheets, parts)):
             continue
         add(key, whole.table[:, 0].tolist())
+        score = latest[0].scores.get(key)
+        if (of := len({*parts, *(score.missing if score else [])})) > len(whole.parts):
+            partial.append(f"{key} {len(whole.parts)}/{of}")
         short = read(sheets, parts, lambda part, item: (_task(part), item.row) not in long)
         if short and short.rows < whole.rows:
-            add(f"{key}<={long_items}", short.table[:, 0].tolist())
+            add(f"{key}<={longest}", short.table[:, 0].tolist())
     if not models.ours:
         raise UsageError("Nothing is comparable: these runs scored no item under the same prompt.")
+    steps = ", ".join(f"{name} at step {e.step:,}" for name, e in zip(names, latest, strict=True))
+    models.notes.append(f"The runs are {steps}.")
+    if partial:
+        models.notes.append(f"These are means of only some of their scores: {', '.join(partial)}.")
     if len({evaluation.method and evaluation.method.fingerprint for evaluation in latest}) > 1:
         models.notes.append("Scores are on the items that all runs scored under the same prompt.")
     models.notes += dict.fromkeys(e.method.note for e in latest if e.method and e.method.note)

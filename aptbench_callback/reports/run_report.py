@@ -112,8 +112,8 @@ def _run_section(name: str, curve: Curve) -> tuple[str, list[str], Table]:
 
 def _stops(names: Sequence[str], curves: Sequence[Curve]) -> Iterator[str]:
     for name, curve in zip(names, curves, strict=True):
-        if reason := curve.evaluations[-1].stop:
-            yield f"The stop rule of {name} fired. {reason}"
+        if stop := next((e.stop for e in curve.evaluations if e.stop), None):
+            yield f"The stop rule of {name} fired. {stop.reason}"
 
 
 def _notes(curves: Sequence[Curve]) -> Iterator[str]:

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 
 from aptbench_callback.decisions.compare import Comparison, Standing, Verdict
+from aptbench_callback.decisions.mixes import Mix
 from aptbench_callback.reports.tables import Table
 from aptbench_callback.scoring.keys import BPB, better_sign
 from aptbench_callback.sinks.text import number
 
 _SCOPES = {
-    "mixes": "This allows for the choice of items, and for noise between checkpoints and seeds.",
+    "mixes": (
+        "This allows for the choice of items, and for noise between checkpoints and seeds. "
+        "Equal mixes get any verdict here at most 5% of the time."
+    ),
     "runs": (
         "With one seed, this is about runs and not mixes: another seed could reverse it. "
         "It allows for the choice of items, and for noise between checkpoints."
@@ -30,7 +34,7 @@ def summary(comparison: Comparison) -> tuple[list[str], Table]:
     lines, table = (_two if len(comparison.mixes) == 2 else _many)(comparison, basis)
     if (spread := comparison.panels[key].seed_spread(comparison.recent_points)) is not None:
         lines.append(f"Seeds of one mix have a standard deviation of {_fine(key, spread)}.")
-    return [*lines, "Between equals, the chance of any verdict here is at most 5%."], table
+    return lines, table
 
 
 def step_table(comparison: Comparison) -> Table:
@@ -53,9 +57,12 @@ def _two(comparison: Comparison, basis: str) -> tuple[list[str], Table]:
             f"{_fine(key, first.detectable)} could well have been missed."
         )
     else:
-        winner = a if first.verdict == "a" else b
+        winner = comparison.mixes[first.verdict == "b"]
         gap = _fine(key, abs(first.difference))
-        conclusion = f"{winner} is the better {_NOUNS[first.about]} {basis}, by {gap}."
+        conclusion = f"{_named(winner, 'better', first.about)} {basis}, by {gap}."
+        final = comparison.panels[key].difference(0, 1, [len(comparison.lined) - 1])
+        if final.value * first.difference < 0:
+            conclusion += " At the last step alone the order is reversed: see --last 1."
     rows = [[verdict.key, *_cells(comparison, verdict)] for verdict in verdicts]
     if {"a", "b"} <= {verdict.verdict for verdict in verdicts}:
         conclusion += " The keys disagree on the winner."
@@ -65,8 +72,7 @@ def _two(comparison: Comparison, basis: str) -> tuple[list[str], Table]:
 def _many(comparison: Comparison, basis: str) -> tuple[list[str], Table]:
     ranking, key = comparison.ranking(), comparison.key
     best = ranking[0]
-    noun = _NOUNS[about(ranking[:1])]
-    conclusion = f"{best.mix.name} is the best {noun} {basis}."
+    conclusion = f"{_named(best.mix, 'best', about(ranking[:1]))} {basis}."
     if ties := best.names("unclear"):
         conclusion = f"{best.mix.name} leads {basis}, but cannot be told from {', '.join(ties)}."
     rows = [
@@ -87,6 +93,12 @@ def about(standings: Sequence[Standing]) -> str:
     """What all of their verdicts can speak of."""
     found = {verdict.about for standing in standings for _, verdict in standing.against}
     return next(scope for scope in ("checkpoints", "runs", "mixes") if scope in found)
+
+
+def _named(mix: Mix, degree: str, scope: str) -> str:
+    if len(mix.seeds) > 1 and scope != "mixes":
+        return f"{mix.name} has the {degree} {scope}"
+    return f"{mix.name} is the {degree} {_NOUNS[scope]}"
 
 
 def _headings(comparison: Comparison) -> list[str]:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from aptbench_callback.base.errors import describe
 from aptbench_callback.decisions.baseline import latest_differences
+from aptbench_callback.decisions.caveats import unlike_engines
 from aptbench_callback.decisions.curves import Curve
-from aptbench_callback.decisions.stopping import stop_reason
+from aptbench_callback.decisions.stopping import decide
+from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.item_sets import ItemSet
 from aptbench_callback.records.questions import Questions, questions_file, shortened
 from aptbench_callback.records.results import Evaluation, ItemRecord
@@ -22,37 +24,44 @@ class Reviewer:
     def __init__(self, run: RunFolder, settings: Settings, items: ItemSet) -> None:
         self._run, self._settings, self._items = run, settings, items
         self._curve = Curve(run, [])
-        self._baseline: Curve | None = None
+        self._baselines: dict[str, Curve] = {}
 
     def review(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
         """Adds to the evaluation. A fault here becomes a remark, and never loses the scores."""
-        if self._settings.baseline or self._settings.early_stop.rule:
-            self._curve.end_with(evaluation, records)
         with _or_remark(evaluation, "The questions are not stored"):
             self._store_questions(evaluation, records)
-        with _or_remark(evaluation, "The run is not measured against its baseline"):
-            self._subtract(evaluation)
         with _or_remark(evaluation, "Early stopping is on hold"):
-            self._judge(evaluation)
+            settings = self._settings_for(evaluation)
+            if settings.baseline or settings.early_stop.rule:
+                self._curve.end_with(evaluation, records)
+            if settings.baseline:
+                with _or_remark(evaluation, "The run is not measured against its baseline"):
+                    self._subtract(evaluation, settings)
+            if rule := settings.early_stop.rule:
+                baseline = self._baseline(evaluation, settings) if rule == "futility" else None
+                evaluation.stop = decide(self._curve, settings, baseline)
 
-    def _subtract(self, evaluation: Evaluation) -> None:
-        if baseline := self._current_baseline(evaluation):
-            evaluation.baseline = latest_differences(self._curve, baseline, self._settings)
-            if not evaluation.baseline:
-                remark = f"The baseline has no evaluation to set beside step {evaluation.step}."
-                evaluation.remarks.append(remark)
+    def _settings_for(self, evaluation: Evaluation) -> Settings:
+        """Those of the launch that took the snapshot, which `aptbench watch` may outlive."""
+        for attempt in self._run.attempts():
+            if attempt.number == evaluation.attempt and attempt.start_step is not None:
+                return load_settings(attempt.settings)
+        return self._settings
 
-    def _judge(self, evaluation: Evaluation) -> None:
-        if rule := self._settings.early_stop.rule:
-            baseline = self._current_baseline(evaluation) if rule == "futility" else None
-            evaluation.stop = stop_reason(self._curve, self._settings, baseline)
+    def _subtract(self, evaluation: Evaluation, settings: Settings) -> None:
+        baseline = self._baseline(evaluation, settings)
+        evaluation.baseline = latest_differences(self._curve, baseline, settings)
+        if not evaluation.baseline:
+            remark = f"The baseline has no evaluation to set beside step {evaluation.step}."
+            evaluation.remarks.append(remark)
+        evaluation.remarks += unlike_engines([evaluation, *baseline.evaluations[-1:]])
 
-    def _current_baseline(self, evaluation: Evaluation) -> Curve | None:
-        if self._settings.baseline is None:
-            return None
-        self._baseline = self._baseline or Curve(RunFolder.open(Path(self._settings.baseline)), [])
-        self._baseline.refresh(like=evaluation)  # it may still be training
-        return self._baseline
+    def _baseline(self, evaluation: Evaluation, settings: Settings) -> Curve:
+        assert settings.baseline is not None
+        if (path := settings.baseline) not in self._baselines:
+            self._baselines[path] = Curve(RunFolder.open(Path(path)), [])
+        self._baselines[path].refresh(like=evaluation)  # it may still be training
+        return self._baselines[path]
 
     def _store_questions(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
         if not self._items.tasks or (path := questions_file(self._run, evaluation)).exists():

@@ -27,7 +27,12 @@ from aptbench_callback.sidecar.supervisor import SpoolTakenError, Supervisor, lo
 from aptbench_callback.training.collector import Collector
 from aptbench_callback.training.host import Host
 from aptbench_callback.training.publisher import Publisher
-from aptbench_callback.training.stop_setup import check_baseline, check_key, standing_stop
+from aptbench_callback.training.stop_setup import (
+    check_baseline,
+    check_key,
+    standing_stop,
+    warn_of_new_cadence,
+)
 from aptbench_callback.weights.shards import Shard
 
 # Training waits this long for the sidecar to check the settings. Later refusals are warnings.
@@ -51,12 +56,11 @@ class Lead:
         self._settings = settings
         self.run = run = RunFolder(Path(settings.output_dir))
         self._snapshot_bytes = sum(shard.numel * shard.dtype.itemsize for shard in shards)
-        self._reserve = _CHECKPOINT_BYTES_A_PARAMETER * sum(shard.numel for shard in shards)
-        if settings.min_free_gb is not None:
-            self._reserve = int(settings.min_free_gb * 1e9)
+        self._reserve = disk_reserve(settings, sum(shard.numel for shard in shards))
         previous = run.last_training() if step else None
         self._check_settings(resuming=previous is not None)
         check_baseline(settings, run, host.schedule, resuming=previous is not None)
+        warn_of_new_cadence(settings, previous)
         self.window = choose_window(
             settings, model_window(model.config), previous.window if previous else None
         )
@@ -157,6 +161,12 @@ class Lead:
             s.step == step and s.has_ended() and not rolled_back(attempts, s.attempt, s.step)
             for s in snapshots(self.run.spool)
         )
+
+
+def disk_reserve(settings: Settings, parameters: int) -> int:
+    if settings.min_free_gb is None:
+        return _CHECKPOINT_BYTES_A_PARAMETER * parameters
+    return int(settings.min_free_gb * 1e9)
 
 
 def _describe_model(folder: Path, model: Any, tokenizer: Any, shards: Sequence[Shard]) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from aptbench_callback.base.errors import describe
 from aptbench_callback.base.log import logger, warn_once
-from aptbench_callback.records.results import Evaluation
+from aptbench_callback.decisions.stopping import rule_of
+from aptbench_callback.records.results import Evaluation, StopDecision
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import Settings
 from aptbench_callback.sinks.ledger import Ledgers
@@ -28,7 +29,7 @@ class Publisher:
         self, run: RunFolder, earlier: Sequence[Evaluation], settings: Settings, host: Host
     ) -> None:
         self._run, self._ledgers, self._host = run, Ledgers(run), host
-        self._warn_only = settings.early_stop.warn_only
+        self._rule = rule_of(settings)
         self._results = [(evaluation, evaluation.health) for evaluation in earlier]
         self._board = Board(host.tensorboard, self._results) if host.tensorboard else None
         self._sink: WandbSink | None = None
@@ -49,11 +50,12 @@ class Publisher:
         if self._board:
             self._board.add(evaluation, health)
 
-    def note_stop(self, reason: str | None) -> None:
-        if reason and not self.stop_reason:
-            self.stop_reason = self._alert = reason
-            if self._warn_only:
-                logger.warning(f"{reason} Training goes on (early_stop.warn_only).")
+    def note_stop(self, stop: StopDecision | None) -> None:
+        # A snapshot left by an earlier launch is judged by that launch's rule, which may be gone.
+        if stop and stop.settings == self._rule and not self.stop_reason:
+            self.stop_reason = self._alert = stop.reason
+            if self._rule["warn_only"]:
+                logger.warning(f"{stop.reason} Training goes on (early_stop.warn_only).")
 
     def advance(self, step: int) -> None:
         # Trainer passes no `step=`, and callbacks beside it pass Trainer's step if any.

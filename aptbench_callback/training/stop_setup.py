@@ -8,8 +8,9 @@ from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
 from aptbench_callback.decisions.baseline import require_same_plan
 from aptbench_callback.decisions.curves import Curve
-from aptbench_callback.decisions.stopping import baseline_for, stop_reason
-from aptbench_callback.records.results import Schedule
+from aptbench_callback.decisions.stopping import baseline_for, decide, rule_of
+from aptbench_callback.records.config import load_settings
+from aptbench_callback.records.results import Attempt, Schedule, StopDecision
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import Settings
 from aptbench_callback.records.tasks import Task
@@ -43,15 +44,27 @@ def check_baseline(
         logger.warning(f"baseline: {error} Training goes on.")
 
 
-def standing_stop(settings: Settings, run: RunFolder) -> str | None:
-    """Worked out anew, and not read from old results, since the rule may have been changed."""
+def warn_of_new_cadence(settings: Settings, previous: Attempt | None) -> None:
+    if previous and settings.early_stop.rule == "plateau":
+        before = load_settings(previous.settings)
+        cadences = {(one.every_steps, one.every_tokens) for one in (before, settings)}
+        if len(cadences) > 1 and before.early_stop == settings.early_stop:
+            logger.warning(
+                "The interval between evaluations has changed, and so has the plateau rule's "
+                "window. Scale early_stop.min_delta or patience with it."
+            )
+
+
+def standing_stop(settings: Settings, run: RunFolder) -> StopDecision | None:
+    """What this very rule has decided already, or else what it makes of the newest result."""
     if not settings.early_stop.rule:
         return None
     try:
         curve = Curve.of(run)
-        if not curve.evaluations:
-            return None
-        return stop_reason(curve, settings, baseline_for(curve, settings))
+        for evaluation in curve.evaluations:
+            if evaluation.stop and evaluation.stop.settings == rule_of(settings):
+                return evaluation.stop
+        return decide(curve, settings, baseline_for(curve, settings)) if curve.evaluations else None
     except Exception as error:
         logger.warning(f"Early stopping is on hold. {describe(error)}")
         return None

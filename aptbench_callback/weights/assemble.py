@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
-from transformers.core_model_loading import revert_weight_conversion
+from transformers import __version__ as transformers_version
 
 from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.weights.slices import SliceReader
@@ -67,7 +67,7 @@ def _batches(reader: SliceReader, model: Any) -> Iterator[dict[str, torch.Tensor
     # A layer at a time, since a checkpoint's tensor may be made from several live ones.
     for _, names in groupby(sorted(reader.shapes), key=lambda name: _LAYER.findall(name)[0]):
         live = {name: _finite(name, reader.join(name)) for name in names}
-        for name, tensor in revert_weight_conversion(model, live).items():
+        for name, tensor in _as_saved(model, live).items():
             # Unpacked experts are views of one buffer, which safetensors takes for tied tensors.
             owns_memory = (
                 tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
@@ -80,6 +80,14 @@ def _batches(reader: SliceReader, model: Any) -> Iterator[dict[str, torch.Tensor
             batch = {}
     if batch:
         yield batch
+
+
+def _as_saved(model: Any, live: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if transformers_version.startswith("4."):  # which saves language models as they are
+        return live
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, live)
 
 
 def _finite(name: str, tensor: torch.Tensor) -> torch.Tensor:

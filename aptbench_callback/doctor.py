@@ -1,0 +1,182 @@
+"""Checks a machine before a job is queued on it."""
+
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import torch
+from packaging.requirements import Requirement
+from tokenizers import ByteLevelBPETokenizer
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from aptbench_callback.backends.loading import load_config, load_tokenizer, locate, model_window
+from aptbench_callback.base.errors import EvaluationError, UsageError, describe
+from aptbench_callback.monitor import APTBenchMonitor
+from aptbench_callback.records.config import choose_window
+from aptbench_callback.records.item_sets import open_items
+from aptbench_callback.records.run_folder import RunFolder, versions
+from aptbench_callback.records.settings import Settings
+from aptbench_callback.sidecar.syllabus import Syllabus
+from aptbench_callback.training.lead import disk_reserve
+from aptbench_callback.training.placement import visible_gpus
+from aptbench_callback.weights.assemble import skeleton
+
+Status = Literal["ok", "warning", "failed"]
+_Outcome = tuple[Status, str]
+_VLLM_VERSION = "from importlib.metadata import version; print(version('vllm'))"
+
+
+@dataclass(frozen=True)
+class Check:
+    check: str
+    status: Status
+    detail: str
+
+
+def examine(name: str, settings: Settings, model: str | None) -> Check:
+    try:
+        return Check(name, *CHECKS[name](settings, model))
+    except Exception as error:  # so that the other checks still run
+        return Check(name, "failed", describe(error))
+
+
+def _versions(settings: Settings, model: str | None) -> _Outcome:
+    found = {"Python": platform.python_version(), **versions()}
+    python = settings.sidecar.python or sys.executable
+    asked = subprocess.run([python, "-c", _VLLM_VERSION], capture_output=True, text=True)
+    if not asked.returncode:
+        found["vllm"] = asked.stdout.strip()
+    untested = [] if sys.platform == "linux" else [f"Training on {platform.system()} is untested."]
+    for wanted in map(Requirement, metadata.requires("aptbench-callback") or []):
+        try:
+            version = found.get(wanted.name) or metadata.version(wanted.name)
+        except metadata.PackageNotFoundError:
+            if wanted.marker is None:
+                return "failed", f"{wanted.name} is not installed."
+            continue
+        if not wanted.specifier.contains(version, prereleases=True):
+            untested.append(f"{wanted.name} {version} is outside the tested {wanted.specifier}.")
+    listed = ", ".join(f"{name} {version}" for name, version in found.items())
+    return "warning" if untested else "ok", " ".join([f"{listed}.", *untested])
+
+
+def _gpus(settings: Settings, model: str | None) -> _Outcome:
+    visible, named = visible_gpus(), settings.sidecar.devices
+    if not visible and not named:
+        return "warning", "None is visible, so scoring runs on the CPU."
+    cards = [torch.cuda.get_device_properties(index) for index in range(len(visible))]
+    described = [
+        f"{name}: {card.name}, {card.total_memory / 1e9:.0f} GB"
+        for name, card in zip(visible, cards, strict=True)
+    ]
+    listed = f"{'; '.join(described) or 'None is visible'}."
+    if named:
+        return "ok", f"{listed} The sidecar is to use {', '.join(map(str, named))}."
+    if len(visible) == 1 and settings.sidecar.share is None and settings.mode != "export":
+        return "warning", f"{listed} With none to reserve, set sidecar.share or mode=export."
+    return "ok", listed
+
+
+def _items(settings: Settings, model: str | None) -> _Outcome:
+    if model is None:
+        items = open_items(settings.items, settings.tasks)
+        rows = 0
+        for task in items.tasks:
+            items.template(task)
+            rows += len(items.rows(task))
+        return "ok", f"{rows:,} rows in {len(items.tasks)} tasks. Give --model to see what fits."
+    folder, trusted = locate(model, weights=False), settings.trust_remote_code
+    config = load_config(folder, trusted)
+    window = choose_window(settings, model_window(config))
+    vocabulary = config.get_text_config().vocab_size
+    syllabus = Syllabus(settings, window, load_tokenizer(folder, trusted), vocabulary)
+    detail = " ".join([f"In {window:,} tokens, {syllabus.summary}.", *syllabus.warnings])
+    return "warning" if syllabus.warnings else "ok", detail
+
+
+def _spool(settings: Settings, model: str | None) -> _Outcome:
+    with _scratch(settings) as folder:
+        free = shutil.disk_usage(folder).free
+    detail = f"{Path(folder).parent} has {free / 1e9:,.1f} GB free."
+    if model is None:
+        return "ok", f"{detail} Give --model to see what it takes."
+    config = load_config(locate(model, weights=False), settings.trust_remote_code)
+    count = sum(p.numel() for p in skeleton(config, settings.trust_remote_code).parameters())
+    # The one being scored, its assembled copy, and the two that may wait.
+    snapshots, reserve = 4 * count * torch.float32.itemsize, disk_reserve(settings, count)
+    detail += (
+        f" Snapshots take up to {snapshots / 1e9:,.1f} GB in float32, or half in bfloat16, and "
+        f"must leave {reserve / 1e9:,.1f} GB (min_free_gb)."
+    )
+    if free < snapshots / 4 + reserve:
+        return "failed", detail
+    return "warning" if free < snapshots + reserve else "ok", detail
+
+
+def _scoring(settings: Settings, model: str | None) -> _Outcome:
+    """A tiny model goes the whole way: export, start, score, then a swap to other weights."""
+    pieces = ByteLevelBPETokenizer()
+    pieces.train_from_iterator([], 256, show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer)
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 8}
+    config = LlamaConfig(vocab_size=256, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    tiny, sidecar = LlamaForCausalLM(config), asdict(settings.sidecar) | {"restarts": 0}
+    if sidecar["share"] and torch.cuda.is_available():
+        tiny.cuda()
+    engine = {"backend": settings.backend, "dtype": settings.dtype, "sidecar": sidecar}
+    few = {
+        "items": "builtin",
+        "tasks": "terminal",
+        "limit": 1,
+        "every_steps": 1,
+        "mode": "blocking",
+    }
+    with _scratch(settings) as folder:
+        with APTBenchMonitor(
+            few | engine, model=tiny, tokenizer=tokenizer, output_dir=folder
+        ) as monitor:
+            tiny.load_state_dict(LlamaForCausalLM(config).state_dict())
+            monitor.step(1)
+        run = RunFolder(Path(folder))
+        results, log = run.evaluations(), run.logs / "sidecar.log"
+        if failure := next((result for result in results if result.status != "ok"), None):
+            kept = shutil.copytree(run.logs, Path(tempfile.mkdtemp(prefix="aptbench-"), "logs"))
+            raise EvaluationError((failure.reason or "").replace(str(run.logs), str(kept)))
+        if len({result.scores["overall_bpb"].value for result in results}) < 2:
+            raise EvaluationError("Two sets of weights did not give two different scores.")
+        restarted = "Restarting vLLM" in log.read_text(encoding="utf-8", errors="replace")
+    method, (cold, warm) = results[0].method, (r.health["evaluation_s"] for r in results)
+    assert method is not None
+    detail = (
+        f"{method.backend} in {method.dtype} started and scored a tiny model in {cold:.1f} s, and "
+        f"took other weights and scored them in {warm:.1f} s."
+    )
+    if restarted:
+        return "warning", f"{detail} vLLM could not swap them, so each evaluation restarts it."
+    return "ok", detail
+
+
+def _scratch(settings: Settings) -> tempfile.TemporaryDirectory[str]:
+    """On the file system of the run folder, which need not exist yet."""
+    wanted = Path(settings.output_dir or ".").absolute()
+    existing = next(path for path in (wanted, *wanted.parents) if path.exists())
+    try:
+        return tempfile.TemporaryDirectory(prefix=".aptbench-doctor-", dir=existing)
+    except OSError as error:
+        raise UsageError(f"output_dir: cannot write in {existing}: {error.strerror}.") from error
+
+
+CHECKS: dict[str, Callable[[Settings, str | None], _Outcome]] = {
+    "versions": _versions,
+    "gpus": _gpus,
+    "items": _items,
+    "spool": _spool,
+    "scoring": _scoring,
+}
