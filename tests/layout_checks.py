@@ -1,3 +1,5 @@
+import os
+
 import torch
 from safetensors.torch import load_file
 from support import ROOT, launch
@@ -6,12 +8,17 @@ from aptbench_callback.backends.loading import load_config, load_model
 from aptbench_callback.records.spool import Snapshot
 from aptbench_callback.weights.assemble import assemble, skeleton
 
-LAYOUTS = [
-    *("ddp", "ddp-compiled", "ddp-renamed-head"),
+DEEPSPEED_LAYOUTS = [
     *("zero1", "zero2", "zero2-offload", "zero3", "zero3-bf16", "zero3-offload", "zero3-experts"),
+]
+TORCH_LAYOUTS = [
+    *("ddp", "ddp-compiled", "ddp-renamed-head"),
     *("fsdp1", "fsdp1-original-parameters"),
     *("fsdp2", "fsdp2-replicated", "fsdp2-unfamiliar"),
 ]
+# What torchrun would set, since `launch` starts a single rank without it.
+ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+ONE_RANK |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
 def tensors_in(folder):
@@ -32,10 +39,13 @@ def assert_export_equals(snapshot, expected):
     )
 
 
-def assert_every_layout_exports_exactly(folder, environment):
-    environment = environment | {"PYTHONPATH": str(ROOT / "tests")}
-    launch("tests/jobs/export_layouts.py", folder, *LAYOUTS, ranks=2, environment=environment)
-    for layout in LAYOUTS:
+def assert_every_layout_exports_exactly(folder, environment, layouts=None, ranks=2):
+    layouts = layouts or [*DEEPSPEED_LAYOUTS, *TORCH_LAYOUTS]
+    paths = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    environment = environment | {"PYTHONPATH": os.pathsep.join(paths)}
+    environment |= ONE_RANK if ranks == 1 else {}
+    launch("tests/jobs/export_layouts.py", folder, *layouts, ranks=ranks, environment=environment)
+    for layout in layouts:
         print(layout)
         expected = load_file(folder / layout / "expected.safetensors")
         copied, gathered = (Snapshot(2, 1, folder / layout / way) for way in ("copied", "gathered"))
@@ -44,5 +54,6 @@ def assert_every_layout_exports_exactly(folder, environment):
         assert copied.path.exists() == ("unfamiliar" not in layout)
         if copied.path.exists():
             assert_export_equals(copied, expected)
-            shares = [copied.slices_file(rank, 0).stat().st_size for rank in (0, 1)]
-            assert max(shares) < 0.55 * sum(file.stat().st_size for file in gathered.slices_files())
+            shares = [copied.slices_file(rank, 0).stat().st_size for rank in range(ranks)]
+            whole = sum(file.stat().st_size for file in gathered.slices_files())
+            assert max(shares) < 1.1 * whole / ranks

@@ -1,28 +1,84 @@
-"""What a CPU cannot show. `make test-gpu` runs these, on as many GPUs as there are."""
+"""What a CPU cannot show. `make test-gpu` runs these, with no network and no outside data."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
-from layout_checks import assert_every_layout_exports_exactly
+from gpu_checks import WINDOW, assert_backend_runs, gpu_model
+from gpu_machine import GPUS, LEFT_OUT, VLLM_PYTHON
+from layout_checks import (
+    DEEPSPEED_LAYOUTS,
+    ONE_RANK,
+    TORCH_LAYOUTS,
+    assert_every_layout_exports_exactly,
+    assert_export_equals,
+)
 from support import (
     FEW_ITEMS,
     aptbench,
+    assert_same_records,
     at_step,
+    descendants,
     flags,
     launch,
     save_checkpoint,
     show,
-    statuses,
     tiny_trainer,
 )
 
 from aptbench_callback import APTBenchCallback, UsageError
+from aptbench_callback.backends import in_process
+from aptbench_callback.backends.choice import Runtime
+from aptbench_callback.backends.vllm import VllmBackend
+from aptbench_callback.records.config import load_settings
+from aptbench_callback.records.results import Checkpoint
+from aptbench_callback.records.spool import Snapshot
+from aptbench_callback.training.exporter import Exporter
+from aptbench_callback.training.placement import visible_gpus
+from aptbench_callback.training.ranks import Ranks
 
-GPUS = torch.cuda.device_count()
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a GPU")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not GPUS, reason="needs a GPU"),
+    pytest.mark.timeout(1800),  # vLLM compiles at each start
+]
+SIDECAR = "aptbench_callback.sidecar"
+NOISE = 64 << 20  # bytes: less than any process's CUDA context
+# The default part of a GPU would be millions of cache blocks for so small a model.
+SMALL_CACHE = {"vllm_args": {"gpu_memory_utilization": 0.2}}
 
 
-def needs(count):
-    return pytest.mark.skipif(count > GPUS, reason=f"needs {count} GPUs")
+def needs(part):
+    return pytest.mark.skipif(part in LEFT_OUT, reason=LEFT_OUT.get(part, ""))
+
+
+def given(*values, only_with):
+    return pytest.param(*values, marks=needs(only_with))
+
+
+each_backend = pytest.mark.parametrize("backend", ["transformers", given("vllm", only_with="vllm")])
+
+
+def callback_on(backend, **sidecar):
+    sidecar |= {"python": VLLM_PYTHON} if backend == "vllm" else {}
+    return APTBenchCallback(
+        FEW_ITEMS, every_steps=2, mode="blocking", backend=backend, sidecar=sidecar
+    )
+
+
+def train_on_the_first_gpu(folder, callbacks, backend):
+    trainer = tiny_trainer(folder, callbacks, steps=2, model=gpu_model(), bf16=True)
+    trainer.args._n_gpu = 1  # or Trainer spreads over all of them
+    trainer.train()
+    results = show(folder)
+    assert [(r["step"], r["status"]) for r in results] == [(0, "ok"), (2, "ok")], results
+    assert {(r["backend"], r["dtype"]) for r in results} == {(backend, "bfloat16")}
+
+
+def free_memory(device=0):
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def test_a_run_on_every_gpu_is_refused_and_told_both_ways(tmp_path):
@@ -30,42 +86,148 @@ def test_a_run_on_every_gpu_is_refused_and_told_both_ways(tmp_path):
         tiny_trainer(tmp_path, [APTBenchCallback(FEW_ITEMS)]).train()
 
 
-def test_a_shared_gpu_gets_its_memory_back(tmp_path):
-    free = []
+@each_backend
+def test_a_shared_gpu_is_used_within_its_share_and_given_back(backend, tmp_path):
+    share, before, during, after = 0.2, [], [], []
+
+    def look(readings):
+        torch.cuda.empty_cache()
+        readings.append(free_memory())
+
+    def watch():
+        while not after:
+            if before:
+                during.append(free_memory())
+            time.sleep(0.02)
+
+    callbacks = [
+        at_step(2, lambda *_: look(before)),
+        callback_on(backend, share=share),
+        at_step(2, lambda *_: look(after)),
+    ]
+    with ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(watch)
+        try:
+            train_on_the_first_gpu(tmp_path, callbacks, backend)
+        finally:
+            after.append(None)
+    watching.result()
+    contexts = 2 << 30  # which neither backend counts in full
+    assert NOISE < before[0] - min(during) < share * torch.cuda.mem_get_info(0)[1] + contexts
+    assert after[0] > before[0] - NOISE
+
+
+@needs("two GPUs")
+@each_backend
+def test_the_sidecar_takes_the_gpus_that_training_leaves(backend, tmp_path):
+    def free_elsewhere():
+        return sum(free_memory(device) for device in range(1, GPUS))
 
     def look(model, control):
-        torch.cuda.empty_cache()
-        free.append(torch.cuda.mem_get_info(0)[0])
+        [worker] = descendants(SIDECAR)
+        seen.append((worker.environ()["CUDA_VISIBLE_DEVICES"].split(","), free_elsewhere()))
 
-    callback = APTBenchCallback(FEW_ITEMS, every_steps=2, sidecar={"share": 0.2})
-    callbacks = [at_step(2, look), callback, at_step(2, look)]
-    tiny_trainer(tmp_path, callbacks, steps=3, bf16=True).train()
-    assert statuses(tmp_path) == {0: "ok", 2: "ok", 3: "ok"}
-    assert free[1] >= free[0] - (32 << 20)
-
-
-@pytest.mark.parametrize("backend", ["transformers", "auto"])
-def test_bfloat16_is_close_to_float32(backend, tmp_path):
-    """With FlashAttention and vLLM, where they are installed."""
-    folder = save_checkpoint(tmp_path / "model")
-
-    def bits(dtype):
-        settings = flags(FEW_ITEMS | {"dtype": dtype, "backend": backend})
-        [result] = aptbench(
-            "eval", folder, "--output-dir", tmp_path / dtype, *settings, "--json"
-        ).lines
-        return result["scores"]["overall_bpb"]
-
-    assert bits("bfloat16") == pytest.approx(bits("float32"), rel=0.02)
+    before, seen = free_elsewhere(), []
+    callbacks = [callback_on(backend, **SMALL_CACHE), at_step(2, look)]
+    train_on_the_first_gpu(tmp_path, callbacks, backend)
+    [(devices, during)] = seen
+    assert devices == visible_gpus()[1:]
+    assert during < before - NOISE < free_elsewhere()
 
 
-@needs(2)
-def test_every_layout_exports_exactly(tmp_path):
-    assert_every_layout_exports_exactly(tmp_path, {})
+@pytest.mark.parametrize(
+    ("dtype", "attention"),
+    [
+        ("float32", "sdpa"),
+        ("bfloat16", "sdpa"),
+        given("bfloat16", "flash_attention_2", only_with="flash-attn"),
+    ],
+)
+def test_transformers_shares_prefixes_rightly(dtype, attention, tmp_path, monkeypatch):
+    def note(model, arguments, options):
+        positions = options["position_ids"][0].tolist()
+        if positions[0] and len(positions) > 1:
+            over_a_cached_prefix.add(model.config._attn_implementation)
+
+    monkeypatch.setattr(in_process, "is_flash_attn_2_available", lambda: attention != "sdpa")
+    runtime, over_a_cached_prefix = Runtime("transformers", dtype, 1, ""), set()
+    with closing(in_process.TransformersBackend(load_settings({}), runtime, WINDOW)) as backend:
+        backend.load(save_checkpoint(tmp_path, model := gpu_model()))
+        assert (backend._model.device.type, backend._model.dtype) == ("cuda", getattr(torch, dtype))
+        assert backend._shares_prefixes, "it fell back to plain passes"
+        backend._model.register_forward_pre_hook(note, with_kwargs=True)
+        assert_backend_runs(backend, model, dtype)
+    assert over_a_cached_prefix == {attention, "sdpa"}
 
 
-@needs(3)
-def test_the_sidecar_takes_the_gpus_that_training_leaves(tmp_path):
-    launch("examples/trainer_zero3.py", "--output-dir", tmp_path, "items=builtin", ranks=2)
-    last = show(tmp_path)[-1]
-    assert (last["status"], last["dtype"]) == ("ok", "bfloat16")
+@needs("vllm")
+@pytest.mark.parametrize(
+    ("dtype", "tied", "gpus"),
+    [
+        ("bfloat16", True, 1),
+        ("float32", False, 1),
+        given("bfloat16", True, 2, only_with="two GPUs"),
+    ],
+)
+def test_vllm_swaps_weights_under_its_cuda_graphs(dtype, tied, gpus, tmp_path):
+    settings = load_settings({"sidecar": SMALL_CACHE})
+    runtime, log = Runtime("vllm", dtype, gpus, VLLM_PYTHON), tmp_path / "vllm.log"
+    with closing(VllmBackend(settings, runtime, WINDOW, log)) as backend:
+        for seed in range(3):
+            model = gpu_model(seed, tie_word_embeddings=tied)
+            backend.load(save_checkpoint(tmp_path / str(seed), model))
+            assert_backend_runs(backend, model, dtype)
+        assert backend._server.cache_tokens > 2 * WINDOW, "its metrics gave no cache size"
+    said = log.read_text(errors="replace")
+    assert "Graph capturing finished" in said
+    assert said.count("Application startup complete") == 1, "a swap failed, and it was restarted"
+
+
+def test_a_snapshot_waits_for_queued_kernels_and_takes_no_gpu_memory(tmp_path):
+    model = gpu_model().to("cuda", torch.bfloat16)
+    expected = {name: 2 * tensor.cpu() for name, tensor in model.state_dict().items()}
+    exporter, snapshot = Exporter(model, Ranks(), gathers=False), Snapshot(0, 1, tmp_path)
+    torch.ones(8, device="cuda", dtype=torch.bfloat16).mul_(2)  # loading a kernel would wait
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    torch.cuda._sleep(4 * 10**9)  # clock cycles: the update below is still queued at the pause
+    for parameter in model.parameters():
+        parameter.data.mul_(2)
+    assert not torch.cuda.current_stream().query()
+    exporter.export(snapshot, Checkpoint(step=0, attempt=1), time.monotonic())
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    exporter.close(timeout_s=60)
+    assert torch.cuda.max_memory_allocated() == held
+    assert_export_equals(snapshot, expected)
+
+
+@pytest.mark.parametrize(
+    "layouts",
+    [[*TORCH_LAYOUTS, "fsdp2-offload"], given(DEEPSPEED_LAYOUTS, only_with="deepspeed")],
+    ids=["torch", "deepspeed"],
+)
+def test_every_layout_exports_exactly(layouts, tmp_path):
+    assert_every_layout_exports_exactly(tmp_path, {}, layouts, ranks=min(2, GPUS))
+
+
+@needs("deepspeed")
+def test_the_zero3_example_scores_what_it_saves(tmp_path, checkpoint):
+    """Trains in bfloat16, on the GPUs that a sidecar leaves or on one that they share."""
+    ranks = 2 if GPUS > 2 else 1
+    scoring = FEW_ITEMS | {"tasks": "terminal", "backend": "transformers", "dtype": "float32"}
+    settings = scoring | {"mode": "blocking"} | ({"sidecar.share": 0.2} if GPUS == 1 else {})
+    launch(
+        "examples/trainer_zero3.py",
+        *("--output-dir", tmp_path, "--tokenizer", checkpoint, "--steps=4", "--every=4"),
+        *(f"{name}={value}" for name, value in settings.items()),
+        ranks=ranks,
+        environment=ONE_RANK if ranks == 1 else None,
+    )
+    first, last = show(tmp_path)
+    assert (first["status"], last["status"]) == ("ok", "ok"), (first, last)
+    saved = [tmp_path / "checkpoint-4", "--output-dir", tmp_path / "saved", "--json"]
+    [expected] = aptbench("eval", *saved, *flags(scoring)).lines
+    assert_same_records(last, expected)
+    with pytest.raises(AssertionError):  # so stale weights would fail
+        assert_same_records(first, expected)

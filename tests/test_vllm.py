@@ -26,6 +26,7 @@ from aptbench_callback import APTBenchCallback
 from aptbench_callback.backends import vllm
 from aptbench_callback.backends.choice import choose_runtime
 from aptbench_callback.backends.plain import run_plainly
+from aptbench_callback.backends.vllm_server import RefusedError
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.item_sets import open_items
@@ -39,6 +40,17 @@ SERVER = "vllm.entrypoints"
 
 def starts(log):
     return log.read_text().count("Application startup complete")
+
+
+def refusing_cached(post):
+    """As when the entries for cached positions hold a NaN."""
+
+    def refusing(route, body):
+        if "skip_reading_prefix_cache" in body["sampling_params"]:
+            raise RefusedError("Out of range float values are not JSON compliant")
+        return post(route, body)
+
+    return refusing
 
 
 def test_the_zero3_example_swaps_each_snapshot_into_one_server(tmp_path, vllm_python):
@@ -58,7 +70,7 @@ def test_smollm2_gives_the_reference_predictions(tmp_path, vllm_python):
 
 def test_likelihoods_swaps_and_restarts(tmp_path, vllm_python, monkeypatch):
     given = {"items": "builtin", "limit": 3, "rank_options": True, "sidecar.python": vllm_python}
-    settings, log = load_settings(given), tmp_path / "vllm.log"
+    settings, log = load_settings(given, {"sidecar.memory_gb": 0.01}), tmp_path / "vllm.log"
 
     def ask(requests):
         return [response for _, response in sorted(backend.run(requests), key=lambda pair: pair[0])]
@@ -83,6 +95,15 @@ def test_likelihoods_swaps_and_restarts(tmp_path, vllm_python, monkeypatch):
         assert response.logprobs[0] == pytest.approx(
             run_plainly(model, request).logprobs[0], abs=1e-3
         )
+
+        assert backend._server.cache_tokens == pytest.approx(0.01e9 / 1024, abs=64)
+        for length in (3, 40):  # asked for token by token, and without the cache
+            with monkeypatch.context() as patch:
+                patch.setattr(backend._server, "post", refusing_cached(backend._server.post))
+                [response] = ask([shorter := Request(prompt, (gold[:length],))])
+            assert response.logprobs[0] == pytest.approx(
+                run_plainly(model, shorter).logprobs[0], abs=1e-3
+            )
 
         family = descendants("")
         sockets = [c for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]

@@ -1,5 +1,159 @@
 """`aptbench build`"""
 
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.cli.flags import JsonFlag
+
+if TYPE_CHECKING:
+    from aptbench_callback.builder.build import Build
+    from aptbench_callback.builder.text import CountTokens
+
 app = typer.Typer()
+_FILES_SHOWN = 40
+
+
+def _llm(help: str, **bounds: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel="Wrong options from an LLM", **bounds)
+
+
+@app.command()
+def build(
+    files: Annotated[list[Path], typer.Argument(help="Trajectory files, or folders of them.")],
+    output_dir: Annotated[Path, typer.Option(help="The folder to write the items to.")],
+    outcomes: Annotated[
+        list[Path] | None,
+        typer.Option(help="A SWE-bench report, or the ids of the successful runs. Repeatable."),
+    ] = None,
+    assume_successful: Annotated[
+        bool, typer.Option("--assume-successful", help="Use runs whose outcome is unknown.")
+    ] = False,
+    max_tokens: Annotated[
+        int, typer.Option(min=256, help="The most tokens of an item, without its shots.")
+    ] = 2048,
+    model: Annotated[
+        str | None, typer.Option(help="A folder or hub model to count tokens. Default: estimate.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, help="At most this many items a task.")] = 2000,
+    seed: Annotated[int, typer.Option(help="The same input and seed give the same items.")] = 0,
+    llm_url: Annotated[
+        str | None, _llm("An OpenAI-compatible base URL. Its key: APTBENCH_LLM_KEY.")
+    ] = None,
+    llm_model: Annotated[str | None, _llm("The model's name at that URL.")] = None,
+    llm_options: Annotated[str | None, _llm("More request fields, as a JSON object.")] = None,
+    llm_timeout_s: Annotated[float, _llm("Seconds to wait for a reply.", min=0.01)] = 120,
+    llm_concurrency: Annotated[int, _llm("Requests under way at once.", min=1, max=64)] = 4,
+    as_json: JsonFlag = False,
+) -> None:
+    """Turn successful agent trajectories into items."""
+    from aptbench_callback.builder.account import log_requests
+    from aptbench_callback.builder.build import Build
+    from aptbench_callback.builder.endpoint import Endpoint
+    from aptbench_callback.builder.folder import ItemFolder
+    from aptbench_callback.builder.llm import LlmGenerator
+    from aptbench_callback.builder.outcomes import Outcomes
+    from aptbench_callback.builder.rules import RuleGenerator
+    from aptbench_callback.builder.tasks import Recipe
+    from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
+
+    folder, endpoint = ItemFolder(output_dir), None
+    if llm_url and llm_model:
+        url, options = _checked_url(llm_url), _request_fields(llm_options)
+        endpoint = Endpoint(url, llm_model, options, llm_timeout_s, folder.replies)
+    elif (llm_url, llm_model, llm_options) != (None, None, None):
+        raise UsageError("To use an LLM, give both --llm-url and --llm-model.")
+    generator = LlmGenerator(endpoint, seed, llm_concurrency) if endpoint else RuleGenerator(seed)
+    with only_ours_on_stdout():
+        recipe = Recipe(generator, _token_counter(model), max_tokens, limit, seed)
+    job = Build(files, folder, Outcomes(outcomes or [], assume_successful), recipe)
+    with progress_bar() as progress:
+        job.read(progress)
+    try:
+        job.require_runs()
+    except UsageError:
+        _print_files(job, as_json)
+        raise
+    with progress_bar() as progress:
+        job.ask(progress)
+    if endpoint:
+        if endpoint.failed and not endpoint.answered + endpoint.reused:
+            raise endpoint.failure()
+        log_requests(endpoint)
+    job.write()
+    _print_files(job, as_json)
+    if not as_json:
+        _print_tasks(job, output_dir)
+
+
+def _checked_url(url: str) -> str:
+    import httpx
+
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise UsageError("--llm-url must be a URL such as http://127.0.0.1:8000/v1.")
+    return url
+
+
+def _request_fields(text: str | None) -> dict[str, Any]:
+    try:
+        fields = json.loads(text or "{}")
+    except ValueError:
+        fields = None
+    if not isinstance(fields, dict) or {"messages", "model", "stream"} & set(fields):
+        raise UsageError(
+            "--llm-options must be a JSON object such as '{\"max_tokens\": 4000}', "
+            "without messages, model or stream."
+        )
+    return fields
+
+
+def _token_counter(model: str | None) -> "CountTokens":
+    from aptbench_callback.builder.text import estimate_tokens
+
+    if model is None:
+        return estimate_tokens
+    from aptbench_callback.backends.loading import load_tokenizer, locate
+    from aptbench_callback.scoring.codec import Codec
+
+    codec = Codec(load_tokenizer(locate(model, weights=False), trust_remote_code=False))
+    return lambda text: len(codec.prompts([text])[0])
+
+
+def _print_files(job: "Build", as_json: bool) -> None:
+    from aptbench_callback.cli.output import print_json, print_table
+
+    counts = ("runs", "actions", "items", "shots")
+    if as_json:
+        for report in job.reports:
+            line = {name: getattr(report, name) for name in counts}
+            about = {"file": str(report.file), "format": report.format}
+            print_json(about | line | {"left_out": report.left_out})
+        return
+    rows = [
+        [report.name, report.format or "unread", *(f"{getattr(report, n):,}" for n in counts)]
+        for report in job.reports
+    ]
+    if len(rows) > _FILES_SHOWN:
+        totals = (sum(getattr(report, name) for report in job.reports) for name in counts)
+        rows = [[f"{len(rows):,} files, which --json lists", "", *(f"{n:,}" for n in totals)]]
+    print_table(["file", "format", *counts], rows)
+
+
+def _print_tasks(job: "Build", output_dir: Path) -> None:
+    from aptbench_callback.cli.output import print_table, print_text
+
+    if rows := [
+        [task.form.task.name, task.form.ability, f"{len(task.rows):,}", str(len(task.shots))]
+        for task in job.tasks
+        if task.rows
+    ]:
+        print()
+        print_table(["task", "ability", "items", "shots"], rows)
+        print_text(f"To score them, set items to {output_dir}.")

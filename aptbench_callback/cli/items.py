@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.cli.audit import audit
 from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
 from aptbench_callback.records.settings import Settings
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from aptbench_callback.scoring.plan import TaskPlan
 
 app = typer.Typer(help="Download and inspect items.", no_args_is_help=True)
+app.command()(audit)
 Model = Annotated[
     str | None, typer.Option(help="A folder or hub model, for its tokenizer and window.")
 ]
@@ -39,6 +41,7 @@ def list_tasks(layers: Layers, model: Model = None, as_json: JsonFlag = False) -
     """List the tasks. With --model: the rows that fit, the shots kept, and the cost in tokens."""
     from aptbench_callback.base.log import logger
     from aptbench_callback.cli import output
+    from aptbench_callback.records.exclusions import excluded_rows
     from aptbench_callback.scoring.plan import cost, thin_coverage
 
     settings, items = _open(layers)
@@ -62,6 +65,10 @@ def list_tasks(layers: Layers, model: Model = None, as_json: JsonFlag = False) -
             }
         for warning in thin_coverage(plans):
             logger.warning(warning)
+    if settings.exclude:
+        excluded = excluded_rows(settings.exclude, items)
+        for line in lines:
+            line["excluded"] = len(excluded[line["task"]])
     if as_json:
         for line in lines:
             output.print_json(line)
@@ -79,7 +86,9 @@ def list_tasks(layers: Layers, model: Model = None, as_json: JsonFlag = False) -
 @with_settings("items", "prompts")
 def prompts(layers: Layers, model: Model = None, as_json: JsonFlag = False) -> None:
     """Print what the model sees."""
+    from aptbench_callback.base.log import logger
     from aptbench_callback.cli import output
+    from aptbench_callback.records.exclusions import excluded_rows
 
     settings, items = _open(layers)
     if model is None and (settings.protocol == "fit" or settings.max_context):
@@ -87,9 +96,14 @@ def prompts(layers: Layers, model: Model = None, as_json: JsonFlag = False) -> N
             "What fits depends on the tokenizer: give --model. "
             "Or give --protocol official, and no --max-context, for the paper's prompts."
         )
+    excluded = excluded_rows(settings.exclude, items)
+    if count := sum(map(len, excluded.values())):
+        logger.info(f"{count:,} rows are excluded.")
     for line in (
         _fitted_prompts(items, settings, model) if model else _whole_prompts(items, settings)
     ):
+        if line["row"] in excluded[line["task"]]:
+            continue
         if as_json:
             output.print_json(line)
         else:

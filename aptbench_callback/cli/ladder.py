@@ -86,14 +86,14 @@ def _tier_lines(
     evaluation: "Evaluation", items: Sequence["ItemRecord"]
 ) -> Iterator[dict[str, Any]]:
     from aptbench_callback.ladder.episode import Failure
-    from aptbench_callback.ladder.scores import tier_scores
     from aptbench_callback.ladder.tiers import TIERS
-    from aptbench_callback.scoring.keys import RELIABLE_TIER, TIER_PREFIX
+    from aptbench_callback.scoring.keys import BPB, RELIABLE_TIER, tier_key
 
     reliable = evaluation.scores.get(RELIABLE_TIER)
     for tier in TIERS:
-        success, bpb = tier_scores(evaluation.scores, tier)
-        own = [item for item in items if item.task == f"{TIER_PREFIX}{tier}"]
+        key = tier_key(tier)
+        success, bpb = evaluation.scores.get(key), evaluation.scores.get(key + BPB)
+        own = [item for item in items if item.task == key]
         yield {
             "tier": tier,
             "episodes": success.scored if success else 0,

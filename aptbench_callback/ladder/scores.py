@@ -8,7 +8,7 @@ from aptbench_callback.ladder.tiers import TIERS
 from aptbench_callback.records.results import ItemRecord, Score
 from aptbench_callback.records.tasks import Task
 from aptbench_callback.scoring.aggregates import score_aggregates, score_tasks
-from aptbench_callback.scoring.keys import BPB, FAILURE_PREFIX, LADDER, RELIABLE_TIER, TIER_PREFIX
+from aptbench_callback.scoring.keys import BPB, FAILURE_PREFIX, LADDER, RELIABLE_TIER, tier_key
 
 RELIABLE_SUCCESS = 80
 # Taking the same side of every branch gets 50, so the interval must rule that out.
@@ -19,7 +19,7 @@ FEWEST_EPISODES = 20
 # The tiers as one domain, whose mean is the only aggregate that is kept.
 _AS_TASKS = [
     Task(
-        name=f"{TIER_PREFIX}{tier}",
+        name=tier_key(tier),
         ability="action",
         domain=LADDER,
         answer="command",
@@ -54,15 +54,10 @@ def score_ladder(records: Sequence[ItemRecord]) -> dict[str, Score]:
     return scores
 
 
-def tier_scores(scores: Mapping[str, Score], tier: int) -> tuple[Score | None, Score | None]:
-    """Success, and bits per byte."""
-    return scores.get(f"{TIER_PREFIX}{tier}"), scores.get(f"{TIER_PREFIX}{tier}{BPB}")
-
-
 def reliable_tier(scores: Mapping[str, Score]) -> int | None:
     """The last of an unbroken run of passed tiers. None if it ends for want of episodes."""
     for tier in TIERS:
-        score, _ = tier_scores(scores, tier)
+        score = scores.get(tier_key(tier))
         if score is None or score.low is None or score.scored < FEWEST_EPISODES:
             return None
         if round(score.value, 6) < RELIABLE_SUCCESS or score.low <= _RELIABLE_LOW:

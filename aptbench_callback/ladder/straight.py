@@ -72,8 +72,11 @@ def send_word(scene: Scene) -> Goal:
 
 
 def read_file(scene: Scene) -> Goal:
-    file = scene.file(word := scene.word())
-    return Goal(f"What is the word in {file}?", lambda use: use("read", file), answer=word)
+    word = scene.word()
+    file = scene.file(f"the password is {word}")  # not the bare word, which a copier would get
+    return Goal(
+        f"What password does {file} give?", lambda use: use("read", file).split()[-1], answer=word
+    )
 
 
 def field_of_boss(scene: Scene) -> Goal:

@@ -22,7 +22,7 @@ from aptbench_callback.records.results import ItemRecord, Score
 from aptbench_callback.records.settings import Settings
 from aptbench_callback.records.tasks import short_hash
 from aptbench_callback.scoring.codec import Codec
-from aptbench_callback.scoring.keys import LADDER, RELIABLE_TIER, TIER_PREFIX
+from aptbench_callback.scoring.keys import LADDER, RELIABLE_TIER, tier_key
 from aptbench_callback.scoring.suite import Ask, bits
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class LadderSuite:
             skips = dict.fromkeys(("accuracy", "bpb"), reason)
         return ItemRecord(
             suite=LADDER,
-            task=f"{TIER_PREFIX}{row.tier}",
+            task=tier_key(row.tier),
             row=row.number,
             cluster=row.problem.name,
             prompt_hash=row.prompt_hash,

@@ -1,14 +1,13 @@
 """What the model reads: the tools, some solved tasks, and its own episode so far."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Protocol
 
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.ladder import branches, plans, recoveries, straight
 from aptbench_callback.ladder.calls import Call
-from aptbench_callback.ladder.tiers import ANSWER, DONE, Problem, Turn, make_problem
+from aptbench_callback.ladder.tiers import ANSWER, DONE, Problem, Turn, make_problem, problem_at
 from aptbench_callback.ladder.world import TOOLS
 from aptbench_callback.records.requests import Stop, Tokens, as_tokens
 from aptbench_callback.scoring.codec import Codec
@@ -33,6 +32,8 @@ _SHOWN = (
     straight.pay_boss,
     straight.look_up,
 )
+# Some chat templates print today's date, which would make each day's prompts differ.
+_FIXED_DATE = "{% macro strftime_now(format) %}2025-01-01{% endmacro %}"
 Position = tuple[Problem, Sequence[Turn]]  # a problem, and the turns so far
 
 
@@ -53,6 +54,12 @@ def preamble() -> str:
     """What every plain prompt begins with."""
     solved = [as_text(shot, shot.solution) for shot in shots()]
     return "\n".join([_INSTRUCTIONS + "\n", *solved, ""])
+
+
+def training_transcripts(tier: int, count: int) -> list[str]:
+    """Solved episodes to train on, from seeds that are never scored."""
+    problems = (problem_at(tier, row, split="train") for row in range(count))
+    return [as_text(problem, problem.solution) + "\n" for problem in problems]
 
 
 class Transcript(Protocol):
@@ -99,11 +106,10 @@ class ChatTranscript:
         try:
             text = self._tokenizer.apply_chat_template(
                 self._shots + _messages(problem, turns),
+                chat_template=_FIXED_DATE + self._tokenizer.get_chat_template(),
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=False,
-                # Some templates print today's date, which would make each day's prompts differ.
-                strftime_now=datetime(2025, 1, 1).strftime,
             )
         except Exception as error:  # a template can raise anything
             raise UsageError(f"chat: the chat template fails: {describe(error)}") from error

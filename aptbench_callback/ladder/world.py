@@ -68,6 +68,7 @@ class World:
         if amount <= 0:
             raise _RefusedError("pay at least 1")
         if amount > int(source["coins"]):
+            self.seen.add((payer, "coins"))
             raise _RefusedError("too few coins")
         source["coins"] = str(int(source["coins"]) - amount)
         target["coins"] = str(int(target["coins"]) + amount)

@@ -17,7 +17,7 @@ AnswerKind = Literal["letter", "command", "phrase", "letter set"]
 ABILITIES: tuple[str, ...] = get_args(Ability)
 
 PLACEHOLDER = re.compile(r"\$([A-Z][A-Z0-9_]*)\$")
-_CLUSTER_FIELDS = ("execution_plan", "query", "question")
+_QUESTION_FIELDS = ("execution_plan", "query", "question")
 
 
 class Task(BaseModel):
@@ -57,6 +57,7 @@ class Item:
     values: dict[str, str]  # by placeholder
     gold: str  # a letter set is joined with commas
     cluster: str
+    question: str | None = None  # what several rows may be about
 
 
 def short_hash(text: str) -> str:
@@ -93,7 +94,9 @@ def read_rows(task: Task, path: Path) -> list[Item]:
             raise UsageError(
                 f"{path}, line {number}: not JSON ({error.msg}). Each line must hold one object."
             ) from error
-        except (ValueError, RecursionError) as error:
+        except RecursionError as error:
+            raise UsageError(f"{path}, line {number}: nested past 900 levels.") from error
+        except ValueError as error:
             raise UsageError(f"{path}, line {number}: {error}.") from error
     if not items:
         raise UsageError(f"{path} holds no rows.")
@@ -118,11 +121,14 @@ def _item(task: Task, row: int, content: Any) -> Item:
     gold = text(task.gold, letters=task.answer == "letter set")
     if task.answer.startswith("letter"):
         gold = re.sub(r"[\s()]", "", gold).upper()
-    shared = next((content[name] for name in _CLUSTER_FIELDS if content.get(name)), None)
+    question = next((str(content[n]).strip() for n in _QUESTION_FIELDS if content.get(n)), None)
+    named = content.get("cluster")
+    shared = question if named in (None, "") else str(named).strip()
     return Item(
         task=task,
         row=row,
         values={placeholder: text(name).strip() for placeholder, name in task.fields.items()},
         gold=gold,
-        cluster=short_hash(str(shared).strip() if shared else f"{task.name}:{row}"),
+        cluster=short_hash(shared or f"{task.name}:{row}"),
+        question=question,
     )

@@ -42,9 +42,11 @@ class APTBenchSuite:
     def summary(self) -> str:
         shots = [item.fit.shots for item in self._planned if item.fit.has_accuracy]
         kept = f" ({sum(shots) / len(shots):.1f} shots on average)" if shots else ""
+        excluded = sum(plan.excluded for plan in self.plans)
+        left_out = f"{excluded:,} are excluded, " if excluded else ""
         return (
             f"of {sum(plan.total for plan in self.plans):,} rows in {len(self.plans)} tasks, "
-            f"{len(shots):,} are scored for accuracy{kept} and "
+            f"{left_out}{len(shots):,} are scored for accuracy{kept} and "
             f"{sum(item.fit.has_bpb for item in self._planned):,} for bits per byte"
         )
 
@@ -80,6 +82,7 @@ class APTBenchSuite:
             row=item.row,
             cluster=item.cluster,
             prompt_hash=planned.prompt_hash,
+            prompt_tokens=max((len(r.prompt) for r in planned.requests.values()), default=None),
             shots=fit.shots if planned.prompt_hash else None,
             gold=item.gold,
             metrics=_chance(fit) | _likelihoods(fit, responses),

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.records.exclusions import excluded_rows
 from aptbench_callback.records.item_sets import ItemSet
 from aptbench_callback.records.requests import Request, Tokens, shared_prefix
 from aptbench_callback.records.settings import Settings
@@ -27,7 +28,8 @@ class PlannedItem:
 class TaskPlan:
     task: Task
     total: int  # rows in the task
-    candidates: int  # rows within the `rows` setting
+    excluded: int  # of those, the rows that the `exclude` setting leaves out
+    candidates: int  # the other rows within the `rows` setting
     fit_accuracy: int
     fit_bpb: int
     shots: Counter[int]  # rows that fit, by the shots that they keep
@@ -38,7 +40,11 @@ class TaskPlan:
 
 
 def plan_tasks(items: ItemSet, codec: Codec, settings: Settings, window: int) -> list[TaskPlan]:
-    return [_plan_task(items, task, codec, settings, window) for task in items.tasks]
+    excluded = excluded_rows(settings.exclude, items)
+    return [
+        _plan_task(items, task, excluded[task.name], codec, settings, window)
+        for task in items.tasks
+    ]
 
 
 def limited(items: Sequence[Item], limit: int | None) -> list[Item]:
@@ -58,6 +64,8 @@ def spread(items: Sequence[Item]) -> list[Item]:
 
 
 def require_some_fit(plans: Sequence[TaskPlan]) -> None:
+    if any(plan.excluded for plan in plans) and not any(plan.items for plan in plans):
+        raise UsageError("exclude leaves none of the selected items. Widen tasks, rows or limit.")
     if not any(plan.candidates for plan in plans):
         raise UsageError(
             f"rows selects nothing: the largest task has {max(p.total for p in plans):,}."
@@ -104,7 +112,12 @@ def thin_coverage(plans: Sequence[TaskPlan]) -> list[str]:
 
 
 def _plan_task(
-    items: ItemSet, task: Task, codec: Codec, settings: Settings, window: int
+    items: ItemSet,
+    task: Task,
+    excluded: frozenset[int],
+    codec: Codec,
+    settings: Settings,
+    window: int,
 ) -> TaskPlan:
     rows = items.rows(task)
     if task.answer == "letter" and not any(
@@ -116,14 +129,18 @@ def _plan_task(
         )
     fitter = Fitter(task, items.template(task), codec, settings, window)
     fits = fitter.fit(rows[settings.row_slice])
+    # Picked first, so that an exclusion never brings another row in or puts one out.
+    picked = [fit for fit in _pick(fits, settings.limit) if fit.item.row not in excluded]
+    fits = [fit for fit in fits if fit.item.row not in excluded]
     return TaskPlan(
         task=task,
         total=len(rows),
+        excluded=len(excluded),
         candidates=len(fits),
         fit_accuracy=sum(fit.has_accuracy for fit in fits),
         fit_bpb=sum(fit.has_bpb for fit in fits),
         shots=Counter(fit.shots for fit in fits if fit.has_accuracy),
-        items=[_plan_item(fitter, fit, settings) for fit in _pick(fits, settings.limit)],
+        items=[_plan_item(fitter, fit, settings) for fit in picked],
     )
 
 

@@ -1,8 +1,7 @@
 """The one path that scores a training snapshot, a saved checkpoint and a hub model."""
 
-import math
 import time
-from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,15 @@ from aptbench_callback.backends.in_process import TransformersBackend
 from aptbench_callback.backends.loading import load_config, model_window
 from aptbench_callback.backends.vllm import VllmBackend
 from aptbench_callback.base.errors import EvaluationError
-from aptbench_callback.records.requests import Backend, Request, Response
+from aptbench_callback.base.log import logger
+from aptbench_callback.records.requests import Backend
 from aptbench_callback.records.results import Checkpoint, Evaluation, ItemRecord, Score
-from aptbench_callback.records.run_folder import RunFolder
+from aptbench_callback.records.run_folder import RunFolder, versions
 from aptbench_callback.records.settings import Settings
+from aptbench_callback.sidecar.asking import Asker, Progress
+from aptbench_callback.sidecar.journal import Journal
+from aptbench_callback.sidecar.review import Reviewer
 from aptbench_callback.sidecar.syllabus import Syllabus
-
-Progress = Callable[[int, int], None]  # requests done, and in all
 
 
 class Evaluator:
@@ -36,7 +37,7 @@ class Evaluator:
         heads = getattr(config.get_text_config(), "num_attention_heads", None)
         runtime = choose_runtime(settings, gpus, heads)
         syllabus = Syllabus(settings, window, tokenizer, config.get_text_config().vocab_size)
-        self._suites = syllabus.suites
+        self._suites, self._reviewer = syllabus.suites, Reviewer(run, settings, syllabus.items)
         self._backend: Backend = (
             VllmBackend(settings, runtime, window, run.logs / "vllm.log")
             if runtime.backend == "vllm"
@@ -51,8 +52,26 @@ class Evaluator:
                 f"so these curves have names of their own, ending in {series}."
             )
 
+    def evaluate_resumably(
+        self, folder: Path, checkpoint: Checkpoint, progress: Progress
+    ) -> Evaluation:
+        """Keeps each answer on disk until the result is stored, and asks for none of them twice."""
+        sidecar = self._settings.sidecar
+        engine = (sidecar.python, sidecar.vllm_args, self._settings.trust_remote_code, versions())
+        with closing(Journal(self._run.unfinished, folder, (self.method, *engine))) as journal:
+            if len(journal):
+                logger.info(f"Continuing an interrupted evaluation, from {len(journal):,} answers.")
+            evaluation = self.evaluate(folder, checkpoint, progress, {}, journal)
+        journal.discard()
+        return evaluation
+
     def evaluate(
-        self, folder: Path, checkpoint: Checkpoint, progress: Progress, health: dict[str, float]
+        self,
+        folder: Path,
+        checkpoint: Checkpoint,
+        progress: Progress,
+        health: dict[str, float],
+        journal: Journal | None = None,
     ) -> Evaluation:
         """Scores the checkpoint folder, and stores the result."""
         started = time.monotonic()
@@ -64,8 +83,8 @@ class Evaluator:
         self._backend.load(folder)
         records: list[ItemRecord] = []
         scores: dict[str, Score] = {}
-        for suite in self._suites:
-            own = suite.run(lambda requests: self._ask(requests, progress))
+        by_suite = Asker(self._backend, progress, journal).run(self._suites)
+        for suite, own in zip(self._suites, by_suite, strict=True):
             records += own
             scores |= suite.scores(own)
         evaluation = Evaluation.of(
@@ -76,18 +95,9 @@ class Evaluator:
             scores=scores,
             health=health | {"evaluation_s": time.monotonic() - started},
         )
+        self._reviewer.review(evaluation, records)
         self._run.write(evaluation, records)
         return evaluation
 
     def close(self) -> None:
         self._backend.close()
-
-    def _ask(self, requests: Sequence[Request], progress: Progress) -> list[Response]:
-        responses: dict[int, Response] = {}
-        progress(0, len(requests))
-        for index, response in self._backend.run(requests):
-            if not all(math.isfinite(value) for row in response.logprobs for value in row):
-                raise EvaluationError("The model's output holds NaN or infinity.")
-            responses[index] = response
-            progress(len(responses), len(requests))
-        return [responses[index] for index in range(len(requests))]

@@ -21,7 +21,8 @@ from aptbench_callback.records.config import choose_window
 from aptbench_callback.records.results import Checkpoint, Evaluation
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import Settings
-from aptbench_callback.sidecar.evaluator import Evaluator, Progress
+from aptbench_callback.sidecar.asking import Progress
+from aptbench_callback.sidecar.evaluator import Evaluator
 
 _STEP_IN_NAME = re.compile(r"(?:checkpoint|ckpt|step|iter(?:ation)?)s?[-_=]?(\d+)|^(\d+)$", re.I)
 
@@ -74,7 +75,9 @@ def evaluate_saved(
             logger.warning(warning)
         checkpoint.attempt = run.begin_attempt(settings, window, start_step=None).number
         try:
-            return evaluator.evaluate(folder, checkpoint, progress, health={})
+            return evaluator.evaluate_resumably(folder, checkpoint, progress)
+        except UsageError:
+            raise
         except Exception as error:  # a bad checkpoint can make transformers raise anything
             failure = Evaluation.of(checkpoint, status="failed", reason=describe(error))
             run.write(failure)

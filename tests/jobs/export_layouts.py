@@ -6,14 +6,13 @@ import time
 from functools import partial
 from pathlib import Path
 
-import deepspeed
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from support import tiny_model
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -28,7 +27,12 @@ GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if GPU else torch.device("cpu")
 if GPU:
     torch.cuda.set_device(DEVICE)
-deepspeed.init_distributed("nccl" if GPU else "gloo")
+if any(name.startswith("zero") for name in sys.argv[2:]):
+    import deepspeed
+
+    deepspeed.init_distributed("nccl" if GPU else "gloo")
+else:
+    dist.init_process_group("nccl" if GPU else "gloo")
 RANKS = Ranks()
 exporter.BUCKET_BYTES = 50_000
 
@@ -114,9 +118,12 @@ LAYOUTS = {
     "zero3-experts": lambda: with_deepspeed(model("mixtral", **EXPERTS), 3),
     "fsdp1": lambda: with_fsdp1(use_orig_params=False),
     "fsdp1-original-parameters": lambda: with_fsdp1(use_orig_params=True),
-    "fsdp2": lambda: with_fsdp2((2,)),
-    "fsdp2-replicated": lambda: with_fsdp2((2, 1)),
-    "fsdp2-unfamiliar": lambda: with_fsdp2((2,), shard_placement_fn=lambda p: Shard(p.dim() - 1)),
+    "fsdp2": lambda: with_fsdp2((RANKS.world,)),
+    "fsdp2-offload": lambda: with_fsdp2((RANKS.world,), offload_policy=CPUOffloadPolicy()),
+    "fsdp2-replicated": lambda: with_fsdp2((RANKS.world, 1)),
+    "fsdp2-unfamiliar": lambda: with_fsdp2(
+        (RANKS.world,), shard_placement_fn=lambda p: Shard(p.dim() - 1)
+    ),
 }
 
 for name in sys.argv[2:]:

@@ -1,0 +1,91 @@
+"""Which runs succeeded."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.files import read_text
+from aptbench_callback.builder.trajectory import Trajectory
+
+UNKNOWN = "the outcome is unknown"
+_SUFFIXES = re.compile(r"(\.(json|jsonl|ndjson|traj|trajectory|cont-\d+))+$", re.IGNORECASE)
+_FAILED_LISTS = ("unresolved_ids", "error_ids", "empty_patch_ids", "completed_ids", "submitted_ids")
+_VERDICT = re.compile(r"true|false|(un)?resolved|failed|yes|no|[01]", re.IGNORECASE)
+_FORMS = "Give a SWE-bench report, or the ids of the successful runs, one to a line."
+
+
+class Outcomes:
+    def __init__(self, paths: Sequence[Path], assume_successful: bool) -> None:
+        self._assume = assume_successful
+        self._verdicts: dict[str, bool] = {}
+        self._lists_successes = False
+        self.files, self.matched = paths, 0
+        for path in paths:
+            for id_, success in self._read(path):
+                name = id_.strip().casefold()
+                self._verdicts[name] = success and self._verdicts.get(name, True)
+
+    def objection(self, run: Trajectory, file: Path) -> str | None:
+        """Why the run cannot give items, if it cannot."""
+        for name in _names(run, file.absolute()):
+            if (success := self._verdicts.get(name.casefold())) is not None:
+                self.matched += 1
+                return None if success else "--outcomes says that the run failed"
+        if run.success is not None:
+            return None if run.success else "the file says that the run failed"
+        if self._lists_successes:
+            return "--outcomes does not list the run"
+        return None if self._assume else UNKNOWN
+
+    def _read(self, path: Path) -> Iterator[tuple[str, bool]]:
+        text = read_text(path, limit_mib=256).strip()
+        if not text:
+            raise UsageError(f"--outcomes: {path} is empty. {_FORMS}")
+        try:
+            content = json.loads(text) if text[0] in "[{" else _listed_ids(text, path)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise UsageError(f"--outcomes: {path} is not JSON ({error}). {_FORMS}") from error
+        if _are_ids(content):
+            self._lists_successes = True
+            yield from ((str(id_), True) for id_ in content)
+        elif isinstance(content, dict) and (verdicts := _report(content)) is not None:
+            yield from verdicts.items()
+        else:
+            raise UsageError(f"--outcomes: {path} names no resolved runs. {_FORMS}")
+
+
+def _listed_ids(text: str, path: Path) -> list[str]:
+    lines = {
+        number: [cell.strip("\"' ") for cell in re.split(r"[,;\t]", line) if cell.strip("\"' ")]
+        for number, line in enumerate(text.split("\n"), start=1)
+        if not line.lstrip().startswith("#")
+    }
+    rows = {number: cells for number, cells in lines.items() if cells}
+    # A second column may say that the run failed, which must not pass for a success.
+    for number, cells in rows.items():
+        if len(cells) > 1 and (len(rows) > 1 or _VERDICT.fullmatch(cells[1])):
+            raise UsageError(f"--outcomes: {path}, line {number} has several columns. {_FORMS}")
+    return [cell for cells in rows.values() for cell in cells]
+
+
+def _are_ids(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(id_, str | int) for id_ in content)
+
+
+def _report(content: dict[str, Any]) -> dict[str, bool] | None:
+    """SWE-bench's summary of a run, a leaderboard's results, or the report of one instance."""
+    if _are_ids(resolved := content.get("resolved_ids", content.get("resolved"))):
+        lists = [content[name] for name in _FAILED_LISTS if _are_ids(content.get(name))]
+        tried = {str(id_): False for ids in lists for id_ in ids}
+        return tried | dict.fromkeys(map(str, resolved), True)
+    verdicts = {k: v.get("resolved") if isinstance(v, dict) else v for k, v in content.items()}
+    return verdicts if verdicts and all(isinstance(v, bool) for v in verdicts.values()) else None
+
+
+def _names(run: Trajectory, file: Path) -> list[str]:
+    """Most specific first. Harbor keeps a run in TRIAL/agent/."""
+    folder = file.parent.parent if file.parent.name == "agent" else file.parent
+    return [n for n in (run.id, file.name, _SUFFIXES.sub("", file.name), folder.name) if n]

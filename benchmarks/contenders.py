@@ -1,0 +1,157 @@
+"""The ways of answering requests that `speed.py` times, each to predictions and gold bits."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from threading import Lock
+
+import torch
+
+from aptbench_callback.records.requests import Request, Response
+from aptbench_callback.scoring.answers import TERMINATORS, extract
+from aptbench_callback.scoring.codec import Codec
+from aptbench_callback.scoring.plan import TaskPlan
+from aptbench_callback.scoring.suite import bits
+
+
+@dataclass
+class Answers:
+    predictions: list[str | None]
+    gold_bits: list[float]
+    predicting_s: float | None = None  # where predictions are made apart from the bits
+
+
+@dataclass
+class Job:
+    """One task's rows. A choice's gold is scored after a prompt that lists no options."""
+
+    plan: TaskPlan
+    codec: Codec
+    prompts: list[Request] = field(init=False)
+    golds: list[Request] = field(init=False)
+
+    def __post_init__(self) -> None:
+        items = self.plan.items
+        if not all(item.fit.has_accuracy and item.fit.has_bpb for item in items):
+            raise SystemExit(f"Some rows of {self.plan.task.name} do not fit the window.")
+        self.prompts = [item.requests["prompt"] for item in items]
+        self.golds = [item.requests.get("bare", item.requests["prompt"]) for item in items]
+
+    def predict(self, tokens: Sequence[int]) -> str | None:
+        return extract(self.plan.task.answer, self.codec.decode(tokens))
+
+
+class TokenCount:
+    """The tokens that go through a model, padding included."""
+
+    def __init__(self) -> None:
+        self.total, self._lock = 0, Lock()
+
+    def watch_model(self, model) -> None:
+        embedding = model.get_input_embeddings()
+        embedding.register_forward_pre_hook(lambda _, inputs: self._add(inputs[0].numel()))
+
+    def watch_server(self, server) -> None:
+        post = server.post
+
+        def counted(route, body=None):
+            reply = post(route, body)
+            if usage := (reply or {}).get("usage"):
+                cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+                self._add(usage["total_tokens"] - cached - 1)
+            return reply
+
+        server.post = counted
+
+    def _add(self, tokens: int) -> None:
+        with self._lock:
+            self.total += tokens
+
+
+def ours(backend, job: Job) -> Answers:
+    requests = list(job.plan.requests())
+    found: dict[int, Response] = {id(requests[i]): reply for i, reply in backend.run(requests)}
+    return Answers(
+        [job.predict(found[id(request)].generated) for request in job.prompts],
+        [bits(found[id(request)].logprobs[0]) for request in job.golds],
+    )
+
+
+def likelihoods_alone(backend, job: Job) -> Answers:
+    """The requests that `likelihood_only` makes for a command or a phrase."""
+    found = dict(backend.run([Request(gold.prompt, gold.continuations) for gold in job.golds]))
+    return Answers([], [bits(found[index].logprobs[0]) for index in range(len(found))])
+
+
+@torch.inference_mode()
+def transformers_baseline(model, job: Job) -> Answers:
+    """One prompt at a time with the full token budget, then a pass over each prompt and gold."""
+    started, predictions, gold_bits = time.perf_counter(), [], []
+    for request in job.prompts:
+        prompt = torch.tensor([request.prompt.tolist()], device=model.device)
+        output = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=request.max_new_tokens,
+            do_sample=False,
+        )
+        predictions.append(job.predict(output[0, len(request.prompt) :].tolist()))
+    predicting_s = time.perf_counter() - started
+    for request in job.golds:
+        gold = list(request.continuations[0])
+        tokens = torch.tensor([[*request.prompt, *gold[:-1]]], device=model.device)
+        logits = model(tokens, use_cache=False, logits_to_keep=len(gold)).logits[0]
+        gold_bits.append(bits(logits.float().log_softmax(-1)[range(len(gold)), gold].tolist()))
+    return Answers(predictions, gold_bits, predicting_s)
+
+
+def vllm_baseline(server, job: Job) -> Answers:
+    """The same on vLLM, with its prefix cache on, and `prompt_logprobs` as it comes."""
+
+    def ask(tokens: list[int], **sampling):
+        sampling |= {"temperature": 0, "detokenize": False}
+        body = {"token_ids": tokens, "sampling_params": sampling}
+        return server.post("/inference/v1/generate", body)
+
+    started, predictions, gold_bits = time.perf_counter(), [], []
+    for request in job.prompts:
+        reply = ask(request.prompt.tolist(), max_tokens=request.max_new_tokens)
+        predictions.append(job.predict(reply["choices"][0]["token_ids"]))
+    predicting_s = time.perf_counter() - started
+    for request in job.golds:
+        gold = request.continuations[0]
+        reply = ask([*request.prompt, *gold], max_tokens=1, prompt_logprobs=0)
+        entries = zip(reply["prompt_logprobs"][-len(gold) :], gold, strict=True)
+        gold_bits.append(bits([entry[str(token)]["logprob"] for entry, token in entries]))
+    return Answers(predictions, gold_bits, predicting_s)
+
+
+def harness(runner, job: Job, batch_size: int, rows: int | None = None) -> Answers:
+    """lm-evaluation-harness, in batches, stopping at the end of the answer."""
+    from lm_eval.api.instance import Instance
+
+    runner.batch_size_per_gpu = batch_size
+    kind, budget = job.plan.task.answer, job.plan.task.budget
+    options = {"until": [TERMINATORS[kind]], "max_gen_toks": budget, "do_sample": False}
+    texts = [job.codec.decode(request.prompt) for request in job.prompts[:rows]]
+    asked = [Instance("generate_until", {}, (text, options), 0) for text in texts]
+    started = time.perf_counter()
+    predictions = []
+    for output in runner.generate_until(asked, disable_tqdm=True):
+        # It cuts the terminator off, unless the budget ran out first.
+        ended = len(runner.tok_encode(output, add_special_tokens=False)) < budget
+        predictions.append(extract(kind, output + (TERMINATORS[kind] + ".") * ended))
+    predicting_s = time.perf_counter() - started
+    # As tokens, since `loglikelihood` would move the prompt's last white space into the gold.
+    pairs = [(None, r.prompt.tolist(), list(r.continuations[0])) for r in job.golds[:rows]]
+    scored = runner._loglikelihood_tokens(pairs, disable_tqdm=True)
+    return Answers(predictions, [bits([logprob]) for logprob, _ in scored], predicting_s)
+
+
+@torch.inference_mode()
+def prefill(model, job: Job, tokens: int) -> None:
+    """Whole prompts from across the task, as plain causal passes, until `tokens` are computed."""
+    mean = sum(len(request.prompt) for request in job.prompts) / len(job.prompts)
+    for request in job.prompts[:: max(1, round(len(job.prompts) * mean / tokens))]:
+        prompt = torch.tensor([request.prompt.tolist()], device=model.device)
+        model(prompt, use_cache=False, logits_to_keep=1).logits.cpu()

@@ -1,0 +1,196 @@
+"""Times an evaluation on each backend, against baselines, lm-evaluation-harness and the floor.
+
+    python benchmarks/speed.py --items APTBENCH_CHECKOUT --vllm-python .venv-vllm/bin/python
+
+Loading and tokenising are not timed. Exits 1 if the contenders' answers differ in float32.
+"""
+
+import argparse
+import logging
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import contenders
+import psutil
+import torch
+from contenders import Answers, Job, TokenCount
+
+from aptbench_callback.backends.choice import Runtime
+from aptbench_callback.backends.in_process import TransformersBackend
+from aptbench_callback.backends.loading import load_tokenizer, locate
+from aptbench_callback.backends.vllm import VllmBackend
+from aptbench_callback.records.config import load_settings
+from aptbench_callback.records.item_sets import open_items
+from aptbench_callback.scoring.codec import Codec
+from aptbench_callback.scoring.plan import cost, plan_tasks
+
+WINDOW = 4096
+FEW_ROWS_WINDOW = 2048
+FEW_ROWS_TASKS = ("env_setup/error", "deepresearch/summ_ans_en")  # a choice, and a phrase
+BITS_TOLERANCE = 0.01
+OURS, OURS_ON_VLLM, FLOOR = "transformers backend", "vLLM backend", "floor"
+
+
+@dataclass
+class Timing:
+    wall_s: float
+    cpu_s: float  # of this process and vLLM's
+    others_s: float  # of all else on the machine
+    tokens: int
+    answers: Answers | None
+
+
+def cpu_seconds() -> tuple[float, float]:
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    own, machine = sum(sum(p.cpu_times()[:2]) for p in family), psutil.cpu_times()
+    return own, machine.user + machine.nice + machine.system - own
+
+
+def timed(count: TokenCount, name: str, action: Callable[[], Answers | None]) -> Timing:
+    tokens, before, started = count.total, cpu_seconds(), time.perf_counter()
+    answers = action()
+    wall_s, after = time.perf_counter() - started, cpu_seconds()
+    own, others = after[0] - before[0], max(0, after[1] - before[1])
+    timing = Timing(wall_s, own, others, count.total - tokens, answers)
+    note = f"{wall_s:.1f} s, CPU {own:.0f} s, others {others:.0f} s, {timing.tokens:,} tokens"
+    print(f"{name}: {note}", file=sys.stderr, flush=True)
+    return timing
+
+
+def time_harness(measure, run, rows: int) -> tuple[int, Timing]:
+    """Tries batch sizes on the first rows, four times larger each, while they get faster."""
+    best, timing, size = 1, measure("harness trial, batch 1", partial(run, 1, 4)), 4
+    rate = timing.wall_s / min(4, rows)
+    while size < 4 * rows:
+        trial = measure(f"harness trial, batch {size}", partial(run, size, size))
+        if trial.wall_s / min(size, rows) >= rate:
+            break
+        best, timing, rate, size = size, trial, trial.wall_s / min(size, rows), 4 * size
+    return best, timing if rows <= max(4, best) else measure("harness", partial(run, best))
+
+
+def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool):
+    count = TokenCount()
+    measure = partial(timed, count)
+
+    def fresh():  # with no prefixes from the contender before
+        backend.load(folder)
+        count.watch_model(backend._model)
+        contenders.prefill(backend._model, job, 1)
+        return backend
+
+    timings = {OURS: measure(OURS, partial(contenders.ours, fresh(), job))}
+    model = fresh()._model
+    tree = cost(replace(request, max_new_tokens=0) for request in job.plan.requests())
+    prefill = partial(measure, "prefill", partial(contenders.prefill, model, job, tree // 3))
+    rates = [prefill()]
+    if job.plan.task.answer != "letter":
+        alone = partial(contenders.likelihoods_alone, backend, job)
+        timings["likelihoods alone"] = measure("likelihoods alone", alone)
+        rates.append(prefill())
+    scale = tree / sum(rate.tokens for rate in rates)
+    sums = (sum(getattr(r, name) for r in rates) for name in ("wall_s", "cpu_s", "others_s"))
+    timings[FLOOR] = Timing(*(scale * seconds for seconds in sums), tree, None)
+    if not only_ours:
+        from lm_eval.models.huggingface import HFLM
+
+        baseline = partial(contenders.transformers_baseline, model, job)
+        timings["transformers baseline"] = measure("transformers baseline", baseline)
+        harness = partial(contenders.harness, HFLM(model, tokenizer=tokenizer), job)
+        size, timing = time_harness(measure, harness, len(job.prompts))
+        timings[f"lm-evaluation-harness, batch {size}"] = timing
+    return timings
+
+
+def on_vllm(backend, count: TokenCount, job: Job, only_ours: bool):
+    actions = {OURS_ON_VLLM: partial(contenders.ours, backend, job)}
+    if not only_ours:
+        actions["vLLM baseline"] = partial(contenders.vllm_baseline, backend._server, job)
+    timings = {}
+    for name, action in actions.items():
+        if (backend._server.post("/reset_prefix_cache") or {}).get("success") is False:
+            raise SystemExit("vLLM kept its prefix cache.")
+        timings[name] = timed(count, name, action)
+    return timings
+
+
+def report(job: Job, timings: dict[str, Timing]) -> bool:
+    """Prints a table, and returns whether all answers equal the transformers backend's."""
+    print(f"\n{job.plan.task.name}, {len(job.prompts)} rows\n")
+    headings = ["Contender", "Seconds", "Of those, predicting", "CPU seconds", "Others' CPU"]
+    headings += ["Tokens", "Time / ours", "Predictions that differ", "Largest gap in bits"]
+    print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
+    expected, agree = timings[OURS].answers, True
+    for name, timing in timings.items():
+        ours = timings[OURS_ON_VLLM if "vLLM" in name else OURS]
+        predicting = differ = gap = ""
+        if answers := timing.answers:
+            predicting = f"{answers.predicting_s:.1f}" if answers.predicting_s else ""
+            if answers.predictions:
+                pairs = zip(answers.predictions, expected.predictions, strict=True)
+                differ = sum(a != b for a, b in pairs)
+            pairs = zip(answers.gold_bits, expected.gold_bits, strict=True)
+            gaps = [abs(a - b) for a, b in pairs]
+            agree &= not differ and all(gap <= BITS_TOLERANCE for gap in gaps)
+            gap = f"{max(gaps):.4f}"
+        print(
+            f"| {name} | {timing.wall_s:.1f} | {predicting} | {timing.cpu_s:.0f} | "
+            f"{timing.others_s:.0f} | {timing.tokens:,} | {timing.wall_s / ours.wall_s:.2f} | "
+            f"{differ} | {gap} |"
+        )
+    if alone := timings.get("likelihoods alone"):
+        print(f"\nLikelihoods alone take {alone.wall_s / timings[FLOOR].wall_s:.2f}× the floor.")
+    return agree
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--items", default="official")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--rows", type=int, default=128, help="of env_setup/action")
+    parser.add_argument("--few-rows", type=int, default=4, help="of a choice and a phrase task")
+    parser.add_argument("--vllm-python", help="without it, vLLM is left out")
+    parser.add_argument("--only-ours", action="store_true", help="no baselines, for tuning")
+    given = parser.parse_args()
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    folder = locate(given.model, weights=True)
+    tokenizer = load_tokenizer(folder, False)
+    codec = Codec(tokenizer)
+
+    def job_of(task: str, window: int, **selection) -> Job:
+        items = open_items(given.items, [task])
+        return Job(plan_tasks(items, codec, load_settings(selection), window)[0], codec)
+
+    jobs = [job_of("env_setup/action", WINDOW, rows=f"0:{given.rows}")]
+    if given.few_rows:
+        jobs += [job_of(task, FEW_ROWS_WINDOW, limit=given.few_rows) for task in FEW_ROWS_TASKS]
+    settings, gpus = load_settings({}), min(1, torch.cuda.device_count())
+    runtime = Runtime("transformers", given.dtype, gpus, sys.executable)
+    with closing(TransformersBackend(settings, runtime, WINDOW)) as backend:
+        results = [on_transformers(backend, folder, tokenizer, j, given.only_ours) for j in jobs]
+    if given.vllm_python:
+        runtime = Runtime("vllm", given.dtype, gpus, str(Path(given.vllm_python).absolute()))
+        with (
+            tempfile.TemporaryDirectory() as logs,
+            closing(VllmBackend(settings, runtime, WINDOW, Path(logs, "vllm.log"))) as backend,
+        ):
+            backend.load(folder)
+            (count := TokenCount()).watch_server(backend._server)
+            for job, timings in zip(jobs, results, strict=True):
+                timings |= on_vllm(backend, count, job, given.only_ours)
+    device = torch.cuda.get_device_name() if gpus else f"{torch.get_num_threads()} CPU threads"
+    print(f"{given.model} in {given.dtype}, on {device}")
+    agreed = [report(job, timings) for job, timings in zip(jobs, results, strict=True)]
+    if given.dtype == "float32" and not all(agreed):
+        raise SystemExit("The contenders' answers differ.")
+
+
+if __name__ == "__main__":
+    main()
