@@ -7,14 +7,27 @@ from aptbench_callback.base.errors import UsageError
 
 if TYPE_CHECKING:
     from aptbench_callback.callback import APTBenchCallback
+    from aptbench_callback.ladder.transcript import ladder_preamble, ladder_transcripts
     from aptbench_callback.monitor import APTBenchMonitor
 
-__all__ = ["APTBenchCallback", "APTBenchMonitor", "UsageError"]
+__all__ = [
+    "APTBenchCallback",
+    "APTBenchMonitor",
+    "UsageError",
+    "ladder_preamble",
+    "ladder_transcripts",
+]
 
-_NEED_TORCH = {"APTBenchCallback": "callback", "APTBenchMonitor": "monitor"}
+# Imported on first use, so that the command line starts quickly and without torch.
+_MODULES = {
+    "APTBenchCallback": "callback",
+    "APTBenchMonitor": "monitor",
+    "ladder_preamble": "ladder.transcript",
+    "ladder_transcripts": "ladder.transcript",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NEED_TORCH:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_NEED_TORCH[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

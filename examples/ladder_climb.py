@@ -18,8 +18,7 @@ from transformers import (
     set_seed,
 )
 
-from aptbench_callback import APTBenchCallback
-from aptbench_callback.ladder.transcript import preamble, training_transcripts
+from aptbench_callback import APTBenchCallback, ladder_preamble, ladder_transcripts
 
 WINDOW, SHORT_ROW, UNSCORED = 1024, 64, -100
 # Transcripts for each step of training. Those of the upper tiers are several times as long.
@@ -35,7 +34,7 @@ def train_tokenizer(texts):
     trainer = trainers.BpeTrainer(
         vocab_size=600, initial_alphabet=list(string.printable), show_progress=False
     )
-    pieces.train_from_iterator([preamble()] * 50 + texts[::5], trainer)
+    pieces.train_from_iterator([ladder_preamble()] * 50 + texts[::5], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=pieces)
 
 
@@ -44,7 +43,10 @@ class Batches(torch.utils.data.IterableDataset):
 
     def __init__(self, texts, tokenizer):
         self.action, self.newline = tokenizer.convert_tokens_to_ids(["Action:", "\n"])
-        self.episodes, self.preamble = tokenizer(texts).input_ids, tokenizer(preamble()).input_ids
+        self.episodes, self.preamble = (
+            tokenizer(texts).input_ids,
+            tokenizer(ladder_preamble()).input_ids,
+        )
         self.random = random.Random(0)
 
     def __iter__(self):
@@ -77,7 +79,7 @@ set_seed(0)
 texts = [
     text
     for tier, share in TIER_SHARES.items()
-    for text in training_transcripts(tier, int(share * options.steps))
+    for text in ladder_transcripts(tier, int(share * options.steps))
 ]
 tokenizer = train_tokenizer(texts)
 config = LlamaConfig(

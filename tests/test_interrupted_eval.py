@@ -95,12 +95,12 @@ def test_progress_counts_tokens_through_all_suites(long_model, tmp_path):
 
 def test_without_a_terminal_time_left_is_logged_now_and_then(monkeypatch, caplog):
     monkeypatch.setattr(output, "monotonic", count(500, 20).__next__)
-    with output.progress_bar() as show:
+    with output.progress_bar("Scoring", "tokens") as show:
         for call in [(0, 1000), (10, 1000), (100, 1000), (200, 1000), (1000, 1500)]:
             show(*call)
     assert caplog.messages == [
-        "Scored 100 of 1,000 tokens, about 0:06:00 left.",
-        "Scored 1,000 of 1,500 tokens, at least 0:00:40 left.",
+        "Scoring: 100 of 1,000 tokens, about 0:06:00 left.",
+        "Scoring: 1,000 of 1,500 tokens, at least 0:00:40 left.",
     ]
 
 
@@ -109,7 +109,7 @@ def test_a_terminal_shows_time_left_beside_the_bar(monkeypatch):
     terminal = Console(file=screen, force_terminal=True, _environ={"TERM": "xterm"}, width=100)
     monkeypatch.setattr(output, "Console", lambda **_: terminal)
     monkeypatch.setattr(output, "monotonic", count(0, 20).__next__)
-    with output.progress_bar() as show:
+    with output.progress_bar("Scoring", "tokens") as show:
         show(0, 1000)
         show(250, 1000)
     assert "250 of 1,000 tokens, about 0:01:00 left" in screen.getvalue()

@@ -24,7 +24,7 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.ladder.scores import score_ladder
 from aptbench_callback.ladder.suite import LadderSuite
 from aptbench_callback.ladder.tiers import problem_at
-from aptbench_callback.ladder.transcript import as_text, preamble
+from aptbench_callback.ladder.transcript import as_text, ladder_preamble
 from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.requests import Response
 from aptbench_callback.records.results import ItemRecord
@@ -82,7 +82,7 @@ def test_the_solvers_tokens_finish_every_episode_in_batches_within_2048_tokens(t
     assert len(batches) == 1 + max(record.gold.count("\n") + 1 for record in records)
     prompt = tokenizer.decode(list(suite.requests()[0].prompt))
     assert prompt.endswith("<|im_start|>assistant\n" if chat else "\nAction:")
-    assert prompt.startswith("2025-01-01" if chat else preamble())
+    assert prompt.startswith("2025-01-01" if chat else ladder_preamble())
 
 
 def test_a_model_that_rambles_never_passes_the_window(tokenizer):
@@ -168,7 +168,7 @@ def test_bits_per_byte_are_those_of_the_solvers_actions(model, tmp_path):
     network, encode = type(tiny_model()).from_pretrained(model), tiny_tokenizer().encode
     problem, nats, size = problem_at(3, 0), 0, 0
     for step, turn in enumerate(problem.solution):
-        prompt = encode(f"{preamble()}{as_text(problem, problem.solution[:step])}Action:")
+        prompt = encode(f"{ladder_preamble()}{as_text(problem, problem.solution[:step])}Action:")
         action = encode(f" {turn.action}\n")
         labels = torch.tensor([[-100] * len(prompt) + action])
         with torch.no_grad():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from aptbench_callback.ladder.calls import Call, parse
 from aptbench_callback.ladder.episode import Episode
 from aptbench_callback.ladder.tiers import TIERS, problem_at
-from aptbench_callback.ladder.transcript import as_text, preamble, shots, training_transcripts
+from aptbench_callback.ladder.transcript import as_text, ladder_preamble, ladder_transcripts, shots
 from aptbench_callback.ladder.world import ERROR, TOOLS
 
 SEEDS = 50
@@ -219,5 +219,5 @@ def test_any_output_ends_within_the_budget_and_leaves_the_problem_as_it_was(row,
 def test_shots_show_every_tool_and_neither_they_nor_training_hold_a_scored_episode():
     assert {parse(line).tool for shot in shots() for line in solution(shot)} == {*TOOLS, "answer"}
     for tier in (2, 3):
-        seen = preamble() + "".join(training_transcripts(tier, 250))
+        seen = ladder_preamble() + "".join(ladder_transcripts(tier, 250))
         assert not any(as_text(p, p.solution) in seen for p in problems(tier))

@@ -88,7 +88,7 @@ def as_openai_chat(run):
             {"role": "assistant", "content": turn.thought, "tool_calls": [_call(n, turn)]},
             {"role": "tool", "tool_call_id": f"c{n}", "content": _worded(turn)},
         ]
-    return {"messages": messages + [{"role": "assistant", "content": run.answer or "Done."}]}
+    return {"messages": [*messages, {"role": "assistant", "content": run.answer or "Done."}]}
 
 
 def as_mini_swe_agent(run):

@@ -12,7 +12,8 @@ from aptbench_callback.builder.secrets import REDACTED
 _ARGUMENT = re.compile(
     r"""(?x)
     (?<![\w./@-])(?P<path>(?:\.{0,2}/)?(?:[\w.-]+/)*[\w-]+\.[A-Za-z]\w{0,4})(?![\w(./])
-    | (?:\b(?P<name>\w+)=)?(?P<quote>["'])(?!EOF)(?P<string>(?:(?!(?P=quote))[^\\]|\\.){2,80})(?P=quote)
+    | (?:\b(?P<name>\w+)=)?(?P<quote>["'])(?!EOF)
+        (?P<string>(?:(?!(?P=quote))[^\\]|\\.){2,80})(?P=quote)
     | (?<![\w./-])(?P<number>\d\d+|(?<==)\d)(?![\w.>])
     | (?<=\ )(?P<word>/?[A-Za-z_][\w/-]{2,})(?=\ |$)
     """

@@ -53,7 +53,7 @@ class Balance:
 
 def _gains(gold: Option, wrong: Sequence[Option]) -> dict[_Place, float]:
     size = len(wrong) + 1
-    gains = {}
+    gains: dict[_Place, float] = {}
     for trait, chances in gold_places([option.text for option in (gold, *wrong)], 0).items():
         # Every place counts: a gold kept from being the longest must not be the second longest.
         gains |= {(trait, place, size): chances[place] - 1 / size for place in range(size)}

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_text
@@ -71,7 +71,7 @@ def _listed_ids(text: str, path: Path) -> list[str]:
     return [cell for cells in rows.values() for cell in cells]
 
 
-def _are_ids(content: Any) -> bool:
+def _are_ids(content: Any) -> TypeGuard[list[str | int]]:
     return isinstance(content, list) and all(isinstance(id_, str | int) for id_ in content)
 
 
@@ -81,7 +81,9 @@ def _report(content: dict[str, Any]) -> dict[str, bool] | None:
         lists = [content[name] for name in _FAILED_LISTS if _are_ids(content.get(name))]
         tried = {str(id_): False for ids in lists for id_ in ids}
         return tried | dict.fromkeys(map(str, resolved), True)
-    verdicts = {k: v.get("resolved") if isinstance(v, dict) else v for k, v in content.items()}
+    verdicts: dict[str, Any] = {
+        k: v.get("resolved") if isinstance(v, dict) else v for k, v in content.items()
+    }
     return verdicts if verdicts and all(isinstance(v, bool) for v in verdicts.values()) else None
 
 

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.cli import build, decide, items, ladder
-from aptbench_callback.cli.flags import JsonFlag, Layers, Run, with_settings
+from aptbench_callback.cli import build, decide, items, score
+from aptbench_callback.cli.flags import JsonFlag, Layers, Run, Tokenizer, with_settings
 
 app = typer.Typer(
     help="APTBench curves for base models: planning, action and atomic abilities.",
@@ -17,12 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(items.app, name="items")
-for group in (decide, build, ladder):
+for group in (score, decide, build):
     app.add_typer(group.app)
-
-Tokenizer = Annotated[
-    str | None, typer.Option(help="A folder or hub model, where the checkpoint has no tokenizer.")
-]
 
 
 @app.command()
@@ -40,53 +36,18 @@ def demo(
     show(output_dir, as_json=as_json)
 
 
-@app.command("eval")
-@with_settings("items", "prompts", "model")
-def evaluate(
-    model: Annotated[str, typer.Argument(help="A checkpoint folder or hub model.")],
-    layers: Layers,
-    output_dir: Annotated[Path | None, typer.Option(help="The run folder.")] = None,
-    step: Annotated[
-        int | None, typer.Option(min=0, help="Default: the checkpoint's own, or else 0.")
-    ] = None,
-    tokenizer: Tokenizer = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Score a checkpoint folder or hub model."""
-    from aptbench_callback.cli import output
-    from aptbench_callback.records.config import load_settings
-    from aptbench_callback.records.run_folder import RunFolder
-
-    settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
-    if settings.output_dir is None:
-        raise UsageError("output_dir: name a run folder with --output-dir.")
-    run = RunFolder.find(Path(settings.output_dir)) or RunFolder(Path(settings.output_dir))
-    with output.only_ours_on_stdout(), output.progress_bar() as progress:
-        from aptbench_callback.sidecar.saved import evaluate_saved
-
-        evaluation = evaluate_saved(
-            model, run, settings, tokenizer=tokenizer, step=step, progress=progress
-        )
-    if as_json:
-        output.print_evaluation_json(run, evaluation, plain_keys=True)
-    elif evaluation.status == "ok":
-        output.print_scores(evaluation)
-    if evaluation.status != "ok":
-        raise EvaluationError(evaluation.reason)
-
-
 @app.command()
 def show(run: Run, as_json: JsonFlag = False) -> None:
     """Print a run's evaluations."""
-    from aptbench_callback.cli import output
+    from aptbench_callback.cli.evaluations import print_evaluation_json, print_run
     from aptbench_callback.records.run_folder import RunFolder
 
     folder = RunFolder.open(run)
     if as_json:
         for evaluation in folder.evaluations():
-            output.print_evaluation_json(folder, evaluation)
+            print_evaluation_json(folder, evaluation)
     else:
-        output.print_run(folder)
+        print_run(folder)
 
 
 @app.command()
@@ -102,10 +63,10 @@ def watch(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a run's exports, or a folder of checkpoints, as they appear."""
-    from aptbench_callback.cli import output
+    from aptbench_callback.cli.evaluations import print_evaluation_json, print_log_line
     from aptbench_callback.sidecar.watch import watch_folder
 
-    report = output.print_evaluation_json if as_json else output.print_log_line
+    report = print_evaluation_json if as_json else print_log_line
     watch_folder(folder, output_dir, layers, report, tokenizer=tokenizer, once=once)
 
 

@@ -70,14 +70,14 @@ def build(
     with only_ours_on_stdout():
         recipe = Recipe(generator, _token_counter(model), max_tokens, limit, seed)
     job = Build(files, folder, Outcomes(outcomes or [], assume_successful), recipe)
-    with progress_bar() as progress:
+    with progress_bar("Reading", "files") as progress:
         job.read(progress)
     try:
         job.require_runs()
     except UsageError:
         _print_files(job, as_json)
         raise
-    with progress_bar() as progress:
+    with progress_bar("Building", "questions") as progress:
         job.ask(progress)
     if endpoint:
         if endpoint.failed and not endpoint.answered + endpoint.reused:

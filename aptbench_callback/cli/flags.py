@@ -1,7 +1,7 @@
 """Gives a command one flag for each setting in some scopes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import Field
 from functools import wraps
 from pathlib import Path
@@ -15,12 +15,19 @@ Command = Callable[..., None]
 Layers = list[Any]  # what `load_settings` takes
 Run = Annotated[Path, typer.Argument(help="A run folder.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON Lines and nothing else.")]
+Tokenizer = Annotated[
+    str | None, typer.Option(help="A folder or hub model, where the checkpoint has no tokenizer.")
+]
 _ConfigFlag = Annotated[str | None, typer.Option(help="A preset's name, or a YAML file.")]
 
 
-def with_settings(*scopes: str) -> Callable[[Command], Command]:
+def with_settings(*scopes: str, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """The command receives `--config` and the flags that were given as its `layers` argument."""
-    settings = {n: field for n, field, _ in walk(Settings()) if field.metadata["scope"] in scopes}
+    settings = {
+        name: field
+        for name, field, _ in walk(Settings())
+        if field.metadata["scope"] in scopes and name not in without
+    }
 
     def decorate(command: Command) -> Command:
         @wraps(command)

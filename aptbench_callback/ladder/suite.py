@@ -15,7 +15,7 @@ from aptbench_callback.ladder.transcript import (
     PlainTranscript,
     Transcript,
     as_text,
-    preamble,
+    ladder_preamble,
 )
 from aptbench_callback.records.requests import Request, Response
 from aptbench_callback.records.results import ItemRecord, Score
@@ -129,7 +129,13 @@ class LadderSuite:
         actions = [self._spell(self._transcript.reply(turn.action)) for turn in solution]
         line = max(map(len, actions)) + _SPARE_TOKENS_A_LINE
         turn = max((len(after) - len(before) for before, after in pairwise(prompts)), default=0)
-        about = (_RULES_VERSION, self._chat, preamble(), as_text(problem, solution), problem.budget)
+        about = (
+            _RULES_VERSION,
+            self._chat,
+            ladder_preamble(),
+            as_text(problem, solution),
+            problem.budget,
+        )
         checked = (problem.world, goal.answer, goal.changes, goal.messages)
         return _Row(
             tier=tier,

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Protocol
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.ladder import branches, plans, recoveries, straight
 from aptbench_callback.ladder.calls import Call
-from aptbench_callback.ladder.tiers import ANSWER, DONE, Problem, Turn, make_problem, problem_at
+from aptbench_callback.ladder.tiers import (
+    ANSWER,
+    DONE,
+    TIERS,
+    Problem,
+    Turn,
+    make_problem,
+    problem_at,
+)
 from aptbench_callback.ladder.world import TOOLS
 from aptbench_callback.records.requests import Stop, Tokens, as_tokens
 from aptbench_callback.scoring.codec import Codec
@@ -50,14 +58,16 @@ def as_text(problem: Problem, turns: Sequence[Turn]) -> str:
 
 
 @cache
-def preamble() -> str:
-    """What every plain prompt begins with."""
+def ladder_preamble() -> str:
+    """The tools and solved tasks that every plain prompt of the ladder begins with."""
     solved = [as_text(shot, shot.solution) for shot in shots()]
     return "\n".join([_INSTRUCTIONS + "\n", *solved, ""])
 
 
-def training_transcripts(tier: int, count: int) -> list[str]:
-    """Solved episodes to train on, from seeds that are never scored."""
+def ladder_transcripts(tier: int, count: int) -> list[str]:
+    """Solved episodes of a tier, from 1 to 6, on seeds that are never scored."""
+    if tier not in TIERS:
+        raise UsageError(f"The ladder's tiers are 1 to {len(TIERS)}, not {tier!r}.")
     problems = (problem_at(tier, row, split="train") for row in range(count))
     return [as_text(problem, problem.solution) + "\n" for problem in problems]
 
@@ -76,7 +86,9 @@ class PlainTranscript:
         self._codec, self.stop = codec, codec.stop("command")
 
     def prompts(self, positions: Sequence[Position]) -> list[Tokens]:
-        return self._codec.prompts([f"{preamble()}{as_text(*at)}Action:" for at in positions])
+        return self._codec.prompts(
+            [f"{ladder_preamble()}{as_text(*at)}Action:" for at in positions]
+        )
 
     def reply(self, action: str) -> str:
         return f" {action}\n"

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +16,13 @@ class SnapshotManifest(Stored):
     checkpoint: Checkpoint
     writers: int  # the ranks that leave a marker
     pause_s: float
+
+
+class Layout(Stored):
+    """The live model of a training attempt, which the sidecar must be able to rebuild."""
+
+    model_class: str
+    shapes: dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, order=True)
@@ -42,12 +48,11 @@ class Snapshot:
 
     def manifest(self) -> SnapshotManifest | None:
         path = self.path / "snapshot.json"
-        return SnapshotManifest.read(path) if path.is_file() else None
+        return SnapshotManifest.read_unless_damaged(path) if path.is_file() else None
 
     def checkpoint(self) -> Checkpoint:
-        with suppress(ValueError):
-            if manifest := self.manifest():
-                return manifest.checkpoint
+        if manifest := self.manifest():
+            return manifest.checkpoint
         return Checkpoint(step=self.step, attempt=self.attempt)
 
     def slices_file(self, rank: int, part: int) -> Path:
@@ -70,10 +75,7 @@ class Snapshot:
 
     def has_ended(self) -> bool:
         """Whether every rank has left its marker, so that nobody writes here any more."""
-        try:
-            manifest = self.manifest()
-        except ValueError:
-            return False
+        manifest = self.manifest()
         markers = [*self.path.glob("rank-*.done"), *self.path.glob("rank-*.failed")]
         return manifest is not None and len(markers) >= manifest.writers
 

@@ -2,8 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -66,18 +66,14 @@ def _watch_spool(run: RunFolder, layers: Sequence[Config], report: Report, *, on
         latest = run.last_training()
         return latest is None or run.progress(latest.number).ended
 
-    lock = lock_spool(run)
-    try:
+    with _supervising(run, settings, training.number, window, report) as supervisor:
         run.begin_attempt(settings, window, start_step=None)
-        with closing(_supervisor(run, settings, training.number, window, report)) as supervisor:
-            while True:
-                ended = training_has_ended()  # before the look at the spool, to miss nothing
-                _drain(supervisor, wait_for_writers=not once)
-                if once or ended:
-                    return
-                time.sleep(_IDLE_POLL_S)
-    finally:
-        lock.release()
+        while True:
+            ended = training_has_ended()  # before the look at the spool, to miss nothing
+            _drain(supervisor, wait_for_writers=not once)
+            if once or ended:
+                return
+            time.sleep(_IDLE_POLL_S)
 
 
 def _watch_checkpoints(
@@ -99,18 +95,14 @@ def _watch_checkpoints(
     loaded.save_pretrained(run.model_folder(attempt))
     for file in (first / "config.json", *first.glob("*.py")):
         shutil.copy(file, run.model_folder(attempt))
-    lock = lock_spool(run)
-    try:
+    with _supervising(run, settings, attempt, window, report) as supervisor:
         stager = Stager(folder, run, settings, attempt, _storing(run, report))
-        with closing(_supervisor(run, settings, attempt, window, report)) as supervisor:
-            while True:
-                staged = stager.stage_next(patient=not once)
-                _drain(supervisor, wait_for_writers=False)
-                if once and not staged:
-                    return
-                time.sleep(0 if staged else _IDLE_POLL_S)
-    finally:
-        lock.release()
+        while True:
+            staged = stager.stage_next(patient=not once)
+            _drain(supervisor, wait_for_writers=False)
+            if once and not staged:
+                return
+            time.sleep(0 if staged else _IDLE_POLL_S)
 
 
 def _first_whole_checkpoint(folder: Path, *, once: bool) -> Path:
@@ -139,9 +131,10 @@ def _storing(run: RunFolder, report: Report) -> Report:
     return store_and_report
 
 
-def _supervisor(
+@contextmanager
+def _supervising(
     run: RunFolder, settings: Settings, attempt: int, window: int, report: Report
-) -> Supervisor:
+) -> Iterator[Supervisor]:
     devices = settings.sidecar.devices
     job = Job(
         run=str(run.path),
@@ -150,9 +143,14 @@ def _supervisor(
         window=window,
         devices=[str(device) for device in devices] if devices else None,
     )
-    supervisor = Supervisor(run, job, settings.sidecar, _storing(run, report), keep_all=True)
-    supervisor.await_first_word(settings.sidecar.timeout_s)
-    return supervisor
+    lock = lock_spool(run)
+    try:
+        supervisor = Supervisor(run, job, settings.sidecar, _storing(run, report), keep_all=True)
+        with closing(supervisor):
+            supervisor.await_first_word(settings.sidecar.timeout_s)
+            yield supervisor
+    finally:
+        lock.release()
 
 
 def _drain(supervisor: Supervisor, *, wait_for_writers: bool) -> None:

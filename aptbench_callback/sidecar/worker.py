@@ -1,6 +1,5 @@
 """The sidecar process: prepares the items, then scores each snapshot that it is told to."""
 
-import json
 import shutil
 import sys
 import time
@@ -15,7 +14,7 @@ from aptbench_callback.backends.loading import load_config, load_tokenizer
 from aptbench_callback.base.errors import BackendError, EvaluationError, UsageError, describe
 from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.spool import Snapshot, snapshots
+from aptbench_callback.records.spool import Layout, Snapshot, snapshots
 from aptbench_callback.sidecar.evaluator import Evaluator
 from aptbench_callback.sidecar.messages import Event, Job
 from aptbench_callback.sidecar.syllabus import Syllabus
@@ -67,10 +66,10 @@ class Worker:
     def _check_live_model(self, config: Any) -> list[str]:
         if not (path := self._model_folder / "layout.json").is_file():
             return []
-        live = json.loads(path.read_bytes())
+        live = Layout.read(path)
         try:
             model = skeleton(config, self._settings.trust_remote_code)
-            problem = layout_problem(model, live["shapes"])
+            problem = layout_problem(model, live.shapes)
         except ValueError as error:
             problem = str(error).partition("\n")[0]
         if problem:
@@ -79,8 +78,10 @@ class Worker:
                 "language model from its config, so adapters, added heads, and pipeline or expert "
                 "parallelism are not supported. Save checkpoints, and run `aptbench watch` on them."
             )
-        if not live["class"].endswith(built := type(model).__name__):
-            return [f"{live['class']} is scored as a {built}: code that it overrides is not run."]
+        if not live.model_class.endswith(built := type(model).__name__):
+            return [
+                f"{live.model_class} is scored as a {built}: code that it overrides is not run."
+            ]
         return []
 
     def _score(self, evaluator: Evaluator, name: str) -> Event:

@@ -1,7 +1,6 @@
 """What rank 0 does beyond the other ranks: it opens the run, and owns the sidecar and the sinks."""
 
 import copy
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -20,7 +19,7 @@ from aptbench_callback.records.lineage import rolled_back
 from aptbench_callback.records.results import Checkpoint, Evaluation
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import Settings
-from aptbench_callback.records.spool import snapshots
+from aptbench_callback.records.spool import Layout, snapshots
 from aptbench_callback.scoring.control import read_control
 from aptbench_callback.sidecar.messages import Job
 from aptbench_callback.sidecar.supervisor import SpoolTakenError, Supervisor, lock_spool
@@ -170,11 +169,8 @@ def disk_reserve(settings: Settings, parameters: int) -> int:
 
 
 def _describe_model(folder: Path, model: Any, tokenizer: Any, shards: Sequence[Shard]) -> None:
-    layout = {
-        "class": type(model).__name__,
-        "shapes": {shard.name: shard.shape for shard in shards},
-    }
-    write_atomically(folder / "layout.json", json.dumps(layout))
+    shapes = {shard.name: shard.shape for shard in shards}
+    Layout(model_class=type(model).__name__, shapes=shapes).write(folder / "layout.json")
     config = copy.deepcopy(model.config)
     for owner in (model, config):
         if getattr(owner, "_auto_class", None):  # it has code of its own

@@ -13,6 +13,7 @@ _SHELLS = {"bash", "shell", "sh", "execute_bash", "bash_command", "run", "run_co
 _NOT_ARGUMENTS = {"security_risk", "thought"}
 _ENDINGS = {"finish", "final_answer", "submit", "submit_answer", "answer", "done"}
 _ANSWER_NAMES = ("answer", "final_answer", "result")
+_ID_PLACES = ("instance_id", "replay_config.problem_statement.id", "task_id", "id", "session_id")
 _OUTCOME_PLACES = ((), ("report",), ("test_result", "report"), ("info",), ("extra",), ("metadata",))
 
 
@@ -85,9 +86,7 @@ def recorded_outcome(record: Mapping[str, Any]) -> bool | None:
 
 
 def recorded_id(record: Mapping[str, Any]) -> str:
-    places = [(name,) for name in ("instance_id", "task_id", "id", "session_id")]
-    places.insert(1, ("replay_config", "problem_statement", "id"))
-    found = (within(record, *place) for place in places)
+    found = (within(record, *place.split(".")) for place in _ID_PLACES)
     return next((str(value) for value in found if isinstance(value, str | int)), "")
 
 

@@ -102,7 +102,7 @@ def _values(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _spans_lines(path: Path, head: list[tuple[int, Any]]) -> bool:
-    """Whether a first line that is not JSON opens a document, rather than being a damaged record."""
+    """Whether a first line that is not JSON opens a document, and is no damaged record."""
     return (
         isinstance(head[0][1], Unreadable)
         and path.stat().st_size <= _LIMIT_MIB * MIB

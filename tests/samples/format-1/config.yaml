@@ -1,0 +1,7 @@
+format: 1
+items: items
+exclude: exclude.json
+tasks: [agent/next_action, agent/next_step]
+every_steps: 2
+sidecar:
+  restarts: 1
