@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from threading import Lock
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from aptbench_callback.records.requests import Request, Response
 from aptbench_callback.scoring.answers import TERMINATORS, extract
 from aptbench_callback.scoring.codec import Codec
-from aptbench_callback.scoring.plan import TaskPlan
+from aptbench_callback.scoring.plan import TaskPlan, cost
 from aptbench_callback.scoring.suite import bits
 
 
@@ -66,6 +66,12 @@ class TokenCount:
     def _add(self, tokens: int) -> None:
         with self._lock:
             self.total += tokens
+
+
+def tree_tokens(requests: Sequence[Request]) -> int:
+    """Of prompts and golds. A gold's last token is scored, and never computed."""
+    golds = sum(len(request.continuations) for request in requests)
+    return cost(replace(request, max_new_tokens=0) for request in requests) - golds
 
 
 def ours(backend, job: Job) -> Answers:
@@ -126,11 +132,11 @@ def vllm_baseline(server, job: Job) -> Answers:
     return Answers(predictions, gold_bits, predicting_s)
 
 
-def harness(runner, job: Job, batch_size: int, rows: int | None = None) -> Answers:
-    """lm-evaluation-harness, in batches, stopping at the end of the answer."""
+def harness(runner, job: Job, batch_sizes: tuple[int, int], rows: int | None = None) -> Answers:
+    """lm-evaluation-harness, stopping at the end of the answer. Each phase has a batch size."""
     from lm_eval.api.instance import Instance
 
-    runner.batch_size_per_gpu = batch_size
+    runner.batch_size_per_gpu = batch_sizes[0]
     kind, budget = job.plan.task.answer, job.plan.task.budget
     options = {"until": [TERMINATORS[kind]], "max_gen_toks": budget, "do_sample": False}
     texts = [job.codec.decode(request.prompt) for request in job.prompts[:rows]]
@@ -142,6 +148,7 @@ def harness(runner, job: Job, batch_size: int, rows: int | None = None) -> Answe
         ended = len(runner.tok_encode(output, add_special_tokens=False)) < budget
         predictions.append(extract(kind, output + (TERMINATORS[kind] + ".") * ended))
     predicting_s = time.perf_counter() - started
+    runner.batch_size_per_gpu = batch_sizes[1]
     # As tokens, since `loglikelihood` would move the prompt's last white space into the gold.
     pairs = [(None, r.prompt.tolist(), list(r.continuations[0])) for r in job.golds[:rows]]
     scored = runner._loglikelihood_tokens(pairs, disable_tqdm=True)

@@ -12,11 +12,11 @@ import sys
 import tempfile
 import time
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import torch
+from contenders import tree_tokens
 
 from aptbench_callback.backends.budget import GB
 from aptbench_callback.backends.choice import Runtime
@@ -26,7 +26,7 @@ from aptbench_callback.backends.vllm import VllmBackend
 from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.item_sets import open_items
 from aptbench_callback.scoring.codec import Codec
-from aptbench_callback.scoring.plan import cost, plan_tasks
+from aptbench_callback.scoring.plan import plan_tasks
 
 WINDOW = 4096
 
@@ -53,8 +53,12 @@ def measure(backend, folder: Path, requests) -> tuple[int, float, float, float]:
     before, busy, started = peak_memory(reset=True), psutil.cpu_times(), time.perf_counter()
     dict(backend.run(requests))
     seconds, now = time.perf_counter() - started, psutil.cpu_times()
-    tree = cost(replace(request, max_new_tokens=0) for request in requests)
-    return tree, seconds, sum(now[:3]) - sum(busy[:3]), (peak_memory() - before) / GB
+    return (
+        tree_tokens(requests),
+        seconds,
+        sum(now[:3]) - sum(busy[:3]),
+        (peak_memory() - before) / GB,
+    )
 
 
 def main() -> None:
@@ -64,7 +68,7 @@ def main() -> None:
     parser.add_argument("--task", default="env_setup/action")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--memory-gb", type=float, default=1.0)
-    parser.add_argument("--vllm-python", help="measures vLLM, whose cache is taken as it starts")
+    parser.add_argument("--vllm-python", help="measures vLLM; on a GPU, only its time")
     given = parser.parse_args()
     folder = locate(given.model, weights=True)
     settings = load_settings({"sidecar": {"memory_gb": given.memory_gb}})
@@ -84,12 +88,16 @@ def main() -> None:
             else TransformersBackend(settings, runtime, WINDOW)
         )
         with closing(backend):
-            for count in (len(rows) // 10, len(rows)):
+            # A tenth before and after, whose difference shows the noise.
+            for count in (len(rows) // 10, len(rows), len(rows) // 10):
                 requests = [request for row in rows[:count] for request in row.requests.values()]
                 results.append(measure(backend, folder, requests))
                 print("| {:,} | {:,} | {:.1f} | {:.0f} | {:.2f} |".format(count, *results[-1]))
-    tenth, whole = results
-    print(f"\nGrowth: tree tokens {whole[0] / tenth[0]:.2f}×, time {whole[1] / tenth[1]:.2f}×")
+    before, whole, after = results
+    slowed = 2 * whole[1] / (before[1] + after[1])
+    print(f"\nGrowth: tree tokens {whole[0] / before[0]:.2f}×, time {slowed:.2f}×")
+    if given.vllm_python:
+        print("vLLM takes its cache as it starts: the memory above is what came on top of that.")
 
 
 if __name__ == "__main__":

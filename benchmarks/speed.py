@@ -11,9 +11,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import contenders
@@ -28,12 +29,13 @@ from aptbench_callback.backends.vllm import VllmBackend
 from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.item_sets import open_items
 from aptbench_callback.scoring.codec import Codec
-from aptbench_callback.scoring.plan import cost, plan_tasks
+from aptbench_callback.scoring.plan import plan_tasks
 
 WINDOW = 4096
 FEW_ROWS_WINDOW = 2048
 FEW_ROWS_TASKS = ("env_setup/error", "deepresearch/summ_ans_en")  # a choice, and a phrase
 BITS_TOLERANCE = 0.01
+HARNESS = "lm-evaluation-harness"
 OURS, OURS_ON_VLLM, FLOOR = "transformers backend", "vLLM backend", "floor"
 
 
@@ -63,16 +65,22 @@ def timed(count: TokenCount, name: str, action: Callable[[], Answers | None]) ->
     return timing
 
 
-def time_harness(measure, run, rows: int) -> tuple[int, Timing]:
-    """Tries batch sizes on the first rows, four times larger each, while they get faster."""
-    best, timing, size = 1, measure("harness trial, batch 1", partial(run, 1, 4)), 4
-    rate = timing.wall_s / min(4, rows)
-    while size < 4 * rows:
-        trial = measure(f"harness trial, batch {size}", partial(run, size, size))
-        if trial.wall_s / min(size, rows) >= rate:
-            break
-        best, timing, rate, size = size, trial, trial.wall_s / min(size, rows), 4 * size
-    return best, timing if rows <= max(4, best) else measure("harness", partial(run, best))
+def time_harness(measure, run, rows: int) -> tuple[tuple[int, int], Timing]:
+    """Tries each batch size on the same rows, and takes the best for each phase."""
+    # It keeps the logits of a whole batch, which at 16 would take 15 GB.
+    sizes = (1, 4, 16, 64) if torch.cuda.is_available() else (1, 4, 8)
+    tried, trials = min(rows, sizes[-1]), {}
+    for size in (size for size in sizes if size <= tried):
+        with suppress(torch.OutOfMemoryError):
+            trial = partial(run, (size, size), tried)
+            trials[size] = measure(f"harness trial, batch {size}", trial)
+    best = (
+        min(trials, key=lambda size: trials[size].answers.predicting_s),
+        min(trials, key=lambda size: trials[size].wall_s - trials[size].answers.predicting_s),
+    )
+    if tried == rows and best[0] == best[1]:
+        return best, trials[best[0]]
+    return best, measure("harness", partial(run, best))
 
 
 def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool):
@@ -87,13 +95,17 @@ def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool)
 
     timings = {OURS: measure(OURS, partial(contenders.ours, fresh(), job))}
     model = fresh()._model
-    tree = cost(replace(request, max_new_tokens=0) for request in job.plan.requests())
-    prefill = partial(measure, "prefill", partial(contenders.prefill, model, job, tree // 3))
-    rates = [prefill()]
+    tree = contenders.tree_tokens(list(job.plan.requests()))
+
+    def prefill(model) -> Timing:
+        return measure("prefill", partial(contenders.prefill, model, job, tree // 3))
+
+    rates = [prefill(model)]
     if job.plan.task.answer != "letter":
         alone = partial(contenders.likelihoods_alone, backend, job)
         timings["likelihoods alone"] = measure("likelihoods alone", alone)
-        rates.append(prefill())
+        model = fresh()._model  # in its own attention, whichever the last pass used
+        rates.append(prefill(model))
     scale = tree / sum(rate.tokens for rate in rates)
     sums = (sum(getattr(r, name) for r in rates) for name in ("wall_s", "cpu_s", "others_s"))
     timings[FLOOR] = Timing(*(scale * seconds for seconds in sums), tree, None)
@@ -103,8 +115,8 @@ def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool)
         baseline = partial(contenders.transformers_baseline, model, job)
         timings["transformers baseline"] = measure("transformers baseline", baseline)
         harness = partial(contenders.harness, HFLM(model, tokenizer=tokenizer), job)
-        size, timing = time_harness(measure, harness, len(job.prompts))
-        timings[f"lm-evaluation-harness, batch {size}"] = timing
+        sizes, timing = time_harness(measure, harness, len(job.prompts))
+        timings["{}, batches of {} and {}".format(HARNESS, *sizes)] = timing
     return timings
 
 
@@ -120,15 +132,14 @@ def on_vllm(backend, count: TokenCount, job: Job, only_ours: bool):
     return timings
 
 
-def report(job: Job, timings: dict[str, Timing]) -> bool:
-    """Prints a table, and returns whether all answers equal the transformers backend's."""
+def report(job: Job, timings: dict[str, Timing], expected: Answers) -> bool:
+    """Prints a table against its first row, and returns whether all answers are as expected."""
     print(f"\n{job.plan.task.name}, {len(job.prompts)} rows\n")
     headings = ["Contender", "Seconds", "Of those, predicting", "CPU seconds", "Others' CPU"]
-    headings += ["Tokens", "Time / ours", "Predictions that differ", "Largest gap in bits"]
+    headings += ["Tokens", "Time / first row", "Predictions that differ", "Largest gap in bits"]
     print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
-    expected, agree = timings[OURS].answers, True
+    ours, agree = next(iter(timings.values())), True
     for name, timing in timings.items():
-        ours = timings[OURS_ON_VLLM if "vLLM" in name else OURS]
         predicting = differ = gap = ""
         if answers := timing.answers:
             predicting = f"{answers.predicting_s:.1f}" if answers.predicting_s else ""
@@ -137,7 +148,9 @@ def report(job: Job, timings: dict[str, Timing]) -> bool:
                 differ = sum(a != b for a, b in pairs)
             pairs = zip(answers.gold_bits, expected.gold_bits, strict=True)
             gaps = [abs(a - b) for a, b in pairs]
-            agree &= not differ and all(gap <= BITS_TOLERANCE for gap in gaps)
+            # The harness stops by its own rules, which are not quite the reference's.
+            agree &= not differ or name.startswith(HARNESS)
+            agree &= max(gaps) <= BITS_TOLERANCE
             gap = f"{max(gaps):.4f}"
         print(
             f"| {name} | {timing.wall_s:.1f} | {predicting} | {timing.cpu_s:.0f} | "
@@ -146,6 +159,7 @@ def report(job: Job, timings: dict[str, Timing]) -> bool:
         )
     if alone := timings.get("likelihoods alone"):
         print(f"\nLikelihoods alone take {alone.wall_s / timings[FLOOR].wall_s:.2f}× the floor.")
+    sys.stdout.flush()
     return agree
 
 
@@ -159,6 +173,10 @@ def main() -> None:
     parser.add_argument("--vllm-python", help="without it, vLLM is left out")
     parser.add_argument("--only-ours", action="store_true", help="no baselines, for tuning")
     given = parser.parse_args()
+    if not (given.only_ours or find_spec("lm_eval")):
+        parser.error("lm-evaluation-harness is missing: pip install '.[benchmark]'")
+    if given.vllm_python and not Path(given.vllm_python).is_file():
+        parser.error(f"--vllm-python: there is no {given.vllm_python}")
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     folder = locate(given.model, weights=True)
     tokenizer = load_tokenizer(folder, False)
@@ -173,8 +191,14 @@ def main() -> None:
         jobs += [job_of(task, FEW_ROWS_WINDOW, limit=given.few_rows) for task in FEW_ROWS_TASKS]
     settings, gpus = load_settings({}), min(1, torch.cuda.device_count())
     runtime = Runtime("transformers", given.dtype, gpus, sys.executable)
+    device = torch.cuda.get_device_name() if gpus else f"{torch.get_num_threads()} CPU threads"
+    print(f"{given.model} in {given.dtype}, on {device}")
+    expected, agreed = [], []
     with closing(TransformersBackend(settings, runtime, WINDOW)) as backend:
-        results = [on_transformers(backend, folder, tokenizer, j, given.only_ours) for j in jobs]
+        for job in jobs:
+            timings = on_transformers(backend, folder, tokenizer, job, given.only_ours)
+            expected.append(timings[OURS].answers)
+            agreed.append(report(job, timings, expected[-1]))
     if given.vllm_python:
         runtime = Runtime("vllm", given.dtype, gpus, str(Path(given.vllm_python).absolute()))
         with (
@@ -183,11 +207,8 @@ def main() -> None:
         ):
             backend.load(folder)
             (count := TokenCount()).watch_server(backend._server)
-            for job, timings in zip(jobs, results, strict=True):
-                timings |= on_vllm(backend, count, job, given.only_ours)
-    device = torch.cuda.get_device_name() if gpus else f"{torch.get_num_threads()} CPU threads"
-    print(f"{given.model} in {given.dtype}, on {device}")
-    agreed = [report(job, timings) for job, timings in zip(jobs, results, strict=True)]
+            for job, answers in zip(jobs, expected, strict=True):
+                agreed.append(report(job, on_vllm(backend, count, job, given.only_ours), answers))
     if given.dtype == "float32" and not all(agreed):
         raise SystemExit("The contenders' answers differ.")
 

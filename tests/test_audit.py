@@ -98,6 +98,7 @@ def test_planted_items_are_found_however_the_corpus_holds_them(tmp_path):
         "env_setup/error": [100],
         "issue_fix/locate": [7],
         "deepresearch/summ_ans_zh": [50],
+        "deepresearch/plan_zh": [168],  # an earlier step of that same trajectory
     }
 
 

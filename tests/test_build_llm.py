@@ -63,7 +63,7 @@ class Handler(BaseHTTPRequestHandler):
 
 def answer(request):
     """Changes the last word of what it is shown. A word that starts with 0 or 1 is as good."""
-    prompt = request["messages"][0]["content"]
+    prompt = request["messages"][-1]["content"]
     shown = prompt.split("\n\n")[-2].partition(":\n")[2]
     if "Yes or no" in prompt:
         return "No, it is as good." if shown.split()[-1][0] in "01" else "**Yes**"

@@ -112,4 +112,16 @@ def test_a_terminal_shows_time_left_beside_the_bar(monkeypatch):
     with output.progress_bar("Scoring", "tokens") as show:
         show(0, 1000)
         show(250, 1000)
-    assert "250 of 1,000 tokens, about 0:01:00 left" in screen.getvalue()
+        show(500, 1000)
+    assert "500 of 1,000 tokens, about 0:00:40 left" in screen.getvalue()
+
+
+def test_the_first_answer_of_a_burst_does_not_set_the_pace(monkeypatch, caplog):
+    monkeypatch.setattr(output, "monotonic", iter([0, 40, 40, 80]).__next__)
+    with output.progress_bar("Scoring", "tokens") as show:
+        for done in (0, 10, 400, 410):
+            show(done, 1010)
+    assert caplog.messages == [
+        "Scoring: 10 of 1,010 tokens.",
+        "Scoring: 410 of 1,010 tokens, about 0:01:00 left.",
+    ]

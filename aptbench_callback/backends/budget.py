@@ -36,7 +36,7 @@ def choose_limits(model: Any, bytes_a_token: int, span: int, sidecar: SidecarSet
         budget = max(_default_budget(model, sidecar.share), needed(_FEWEST_TOKENS) + GB / 2)
     elif (budget := sidecar.memory_gb * GB) < needed(_FEWEST_TOKENS):
         raise UsageError(
-            f"sidecar.memory_gb is {sidecar.memory_gb:g}, but prompts of {span:,} tokens take "
+            f"sidecar.memory_gb is {sidecar.memory_gb:g}, but a window of {span:,} tokens takes "
             f"{math.ceil(needed(_FEWEST_TOKENS) / GB * 100) / 100:g} with this model. "
             "Raise it, or lower max_context."
         )

@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import threading
+from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +49,10 @@ class Endpoint:
         self._failures_in_a_row = 0
         self._lock, self._stopped = threading.Lock(), threading.Event()
 
-    def ask(self, prompt: str, max_tokens: int, seed: int) -> Reply:
-        body = {"messages": [{"role": "user", "content": prompt}], "seed": seed}
+    def ask(self, turns: Sequence[str], max_tokens: int, seed: int) -> Reply:
+        """The turns are the user's and the assistant's by turns."""
+        roles = cycle(("user", "assistant"))
+        body = {"messages": [{"role": next(roles), "content": t} for t in turns], "seed": seed}
         if "max_completion_tokens" not in self._options:
             body["max_tokens"] = max_tokens
         body = {name: value for name, value in (body | self._options).items() if value is not None}

@@ -30,6 +30,17 @@ _IN_PLAN: dict[Error, str] = {
 _IN_FILE: dict[Error, str] = {
     "wrong_argument": "Replace it with the path of a related file that needs no change.",
 }
+# Earlier turns that show the form of a reply. Without them, a small model writes an essay.
+_FORM_ONLY = "Make it wrong. Reply with the new one alone."
+_EXAMPLES = {
+    "next step": [("cat setup.cfg", "cat Makefile"), ("git add app.py", "git rm app.py")],
+    "plan": [("1. make\n2. make test\n3. git push", "1. make test\n2. make\n3. git push")],
+    "file to change": [("src/parser.py", "src/lexer.py")],
+}
+_JUDGED = (
+    *("Yes or no: to list every file, is `ls -a .` worse than `ls -a`?", "No"),
+    *("Yes or no: to read a.txt, is `rm a.txt` worse than `cat a.txt`?", "Yes"),
+)
 _SECOND_TRY = 4  # times the tokens of a first one that was cut off
 _REASONING = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
 _FENCED = re.compile(r"```[^\n]*\n(.*?)```", re.DOTALL)
@@ -64,13 +75,18 @@ class LlmGenerator:
         # Half of a step's errors are in an argument, so that each step has a twin as often.
         weights = [3 if changes is _IN_STEP and e == "wrong_argument" else 1 for e in changes]
         [kind], seed = rng.choices(list(changes), weights), rng.getrandbits(31)
-        prompt = (
-            f"{_context(question)}Here is a {noun}:\n{parent.text}\n\n{changes[kind]} Keep its "
-            f"style and about its length. Reply with the new {noun} and nothing else."
-        )
+        asks = f"{changes[kind]} Reply with the new {noun} alone, in the same style and length."
+        turns = [
+            *(
+                turn
+                for shown, changed in _EXAMPLES[noun]
+                for turn in (f"Here is a {noun}:\n{shown}\n\n{_FORM_ONLY}", changed)
+            ),
+            f"{_context(question)}Here is a {noun}:\n{parent.text}\n\n{asks}",
+        ]
         tokens = estimate_tokens(parent.text) * 3 // 2 + 24
         for attempt, budget in enumerate((tokens, _SECOND_TRY * tokens)):
-            reply = self._endpoint.ask(prompt, budget, seed + attempt)
+            reply = self._endpoint.ask(turns, budget, seed + attempt)
             if not reply.cut_off and (steps := _steps(reply.text, several=changes is _IN_PLAN)):
                 # A replaced step keeps nothing of its parent's errors.
                 kept = parent.errors if changes is _IN_PLAN or kind == "wrong_argument" else ()
@@ -89,7 +105,7 @@ class LlmGenerator:
             f"Yes or no: is the other {noun} worse than the right one? Say no if it is as good."
         )
         for attempt, budget in enumerate((8, 8 * _SECOND_TRY)):
-            said = self._endpoint.ask(prompt, budget, seed + attempt).text
+            said = self._endpoint.ask([*_JUDGED, prompt], budget, seed + attempt).text
             if verdict := _VERDICT.match(_REASONING.sub("", said)):
                 return verdict[1].lower() == "yes"
         return False

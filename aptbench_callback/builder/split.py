@@ -10,7 +10,7 @@ from aptbench_callback.builder.trajectory import Trajectory
 from aptbench_callback.records.tasks import short_hash
 
 # The share of all decisions that may be given up: for a task's first shot, and for its others.
-_FOR_FIRST_SHOT, _FOR_MORE_SHOTS = 1 / 3, 1 / 20
+_FOR_FIRST_SHOT, _FOR_MORE_SHOTS = 1 / 3, 1 / 10
 
 
 def spread(decisions: Iterable[Decision], seed: int) -> list[Decision]:

@@ -1,6 +1,7 @@
 """How the commands print: tables and progress for people, JSON Lines for programs."""
 
 import json
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -33,17 +34,21 @@ def progress_bar(doing: str, unit: str) -> Iterator[Callable[[int, int], None]]:
     columns = (doing, BarColumn(), "{task.description}")
     bar = Progress(*columns, console=console, transient=True)
     line = bar.add_task("")
-    started = logged = 0.0
+    started = logged = last = longest_gap = 0.0
+    pace = math.inf
     first_total: int | None = None
 
     def show(done: int, total: int) -> None:
-        nonlocal started, logged, first_total
+        nonlocal started, logged, last, longest_gap, pace, first_total
         now = monotonic()
         if first_total is None:  # loading is over, and says nothing of the pace
-            started, logged, first_total = now, now, total
+            started, logged, last, first_total = now, now, now, total
+        # Work is reported in bursts, so the pace is true only at the end of one.
+        longest_gap, last = max(longest_gap, now - last), now
+        pace = min(pace, (now - started) / done) if done else pace
         text = f"{done:,} of {total:,} {unit}"
-        if 0 < done < total:
-            left = timedelta(seconds=round((now - started) * (total - done) / done))
+        if 0 < done < total and now - started > 1.5 * longest_gap:
+            left = timedelta(seconds=round(pace * (total - done)))
             text += f", {'about' if total == first_total else 'at least'} {left} left"
         if console.is_terminal:
             bar.update(line, completed=done, total=total, description=text)

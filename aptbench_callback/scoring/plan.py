@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.records.exclusions import excluded_rows
 from aptbench_callback.records.item_sets import ItemSet
-from aptbench_callback.records.requests import Request, Tokens, shared_prefix
+from aptbench_callback.records.requests import Request, added_tokens
 from aptbench_callback.records.settings import Settings
 from aptbench_callback.records.tasks import ABILITIES, Item, Task, short_hash
 from aptbench_callback.scoring.answers import split_options
@@ -82,14 +82,7 @@ def require_some_fit(plans: Sequence[TaskPlan]) -> None:
 
 def cost(requests: Iterable[Request]) -> int:
     """The most tokens that these requests compute, with each shared prefix counted once."""
-    total = 0
-    previous: Tokens | None = None
-    for request in sorted(requests, key=lambda request: request.prompt):
-        shared = shared_prefix(previous, request.prompt) if previous else 0
-        total += len(request.prompt) - shared + request.max_new_tokens
-        total += sum(len(continuation) - 1 for continuation in request.continuations)
-        previous = request.prompt
-    return total
+    return sum(added_tokens(list(requests)).values())
 
 
 def thin_coverage(plans: Sequence[TaskPlan]) -> list[str]:

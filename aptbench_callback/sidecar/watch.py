@@ -66,8 +66,8 @@ def _watch_spool(run: RunFolder, layers: Sequence[Config], report: Report, *, on
         latest = run.last_training()
         return latest is None or run.progress(latest.number).ended
 
+    run.begin_attempt(settings, window, start_step=None)
     with _supervising(run, settings, training.number, window, report) as supervisor:
-        run.begin_attempt(settings, window, start_step=None)
         while True:
             ended = training_has_ended()  # before the look at the spool, to miss nothing
             _drain(supervisor, wait_for_writers=not once)
