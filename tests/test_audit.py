@@ -94,12 +94,18 @@ def test_planted_items_are_found_however_the_corpus_holds_them(tmp_path):
     (tmp_path / "rewrapped").write_text("\r\n".join(text("env_setup/error", 100).upper().split()))
     escaped = json.dumps({"text": text("deepresearch/summ_ans_zh", 50)})
     (tmp_path / "shard.jsonl.gz").write_bytes(gzip.compress(escaped.encode()))
-    assert found(audit(items.root, "--corpus", tmp_path), "in_corpus") == {
-        "env_setup/error": [100],
-        "issue_fix/locate": [7],
-        "deepresearch/summ_ans_zh": [50],
-        "deepresearch/plan_zh": [168],  # an earlier step of that same trajectory
+    (tmp_path / "quiz.txt").write_text(by_name["deepresearch/summ_ans_en"][3].question)
+    planted = {"env_setup/error": 100, "issue_fix/locate": 7}
+    planted |= {"deepresearch/summ_ans_zh": 50, "deepresearch/summ_ans_en": 3}
+    questions = {by_name[task][row].question for task, row in planted.items()} - {None}
+    # Other steps of a planted trajectory have its question too.
+    expected = {
+        task: own
+        for task, rows in by_name.items()
+        if (own := [i.row for i in rows if i.question in questions or planted.get(task) == i.row])
     }
+    assert found(audit(items.root, "--corpus", tmp_path), "in_corpus") == expected
+    assert sum(map(len, expected.values())) < 12
 
 
 @pytest.mark.parametrize(

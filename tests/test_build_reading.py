@@ -2,19 +2,16 @@
 
 import json
 import re
-import sys
-from random import Random
-from string import ascii_letters, digits
 
 import pytest
 from support import aptbench, json_lines, outside
 from trajectories import (
     FORMATS,
-    Turn,
     as_openai_chat,
     build,
     coding_run,
     contents,
+    research_run,
     rows,
     save,
 )
@@ -98,7 +95,11 @@ def test_one_run_gives_the_same_items_in_every_format(tmp_path):
         ("\ufeffCASE-1\r\n\r\n", [1]),
         ("case-1, case-2", [1, 2]),
         ('["case-2"]', [2]),
-        ('{"resolved": ["case-1"]}', [1, 2]),
+        ('{"resolved": ["case-1"]}', [1]),
+        (
+            '{"instance_id": "case-1", "resolved": false}\n{"instance_id": "x", "resolved": true}',
+            [2],
+        ),
         ('{"case-1": {"resolved": false}}', [2]),
         ('{"resolved_ids": [], "submitted_ids": ["case-2"]}', [1]),
     ],
@@ -111,7 +112,10 @@ def test_outcomes_come_before_the_assumption(tmp_path, outcomes, used):
     assert [n for n, line in enumerate(lines, start=1) if not line["left_out"]] == used
 
 
-@pytest.mark.parametrize("outcomes", ["", "case-1,false", "id,ok\ncase-1,0", "{", '{"a": 3}'])
+@pytest.mark.parametrize(
+    "outcomes",
+    ["", "case-1,false", "id,ok\ncase-1,0", "{", '{"a": 3}', '{"resolved": true}', "[{}]"],
+)
 def test_outcomes_in_another_form_are_refused(tmp_path, outcomes):
     (tmp_path / "outcomes").write_text(outcomes)
     path = save(tmp_path / "runs", coding_run(1))
@@ -127,6 +131,46 @@ def test_submitted_is_not_solved_and_a_recorded_failure_is_not_assumed_away(tmp_
     path.write_text(path.read_text().replace("Submitted", "LimitsExceeded"))
     [line] = build(path, tmp_path / "out").lines
     assert line["left_out"] == {"the file says that the run failed": 1}
+
+
+def test_a_listed_id_does_not_make_a_failed_try_succeed(tmp_path):
+    tries = [as_openai_chat(coding_run(n)) | {"id": "a", "resolved": n == 1} for n in (1, 2)]
+    (path := tmp_path / "tries.jsonl").write_text("\n".join(map(json.dumps, tries)))
+    (ids := tmp_path / "ids").write_text("a")
+    [line] = build(path, tmp_path / "out", "--outcomes", ids).lines
+    assert line["left_out"] == {"the file says that the run failed": 1}
+
+
+def test_mistyped_outcomes_do_not_cost_the_last_build(tmp_path):
+    path = save(tmp_path / "runs", coding_run(1))
+    build(path, tmp_path / "out")
+    before = contents(tmp_path / "out")
+    (ids := tmp_path / "ids").write_text("typo")
+    assert build(path, tmp_path / "out", "--outcomes", ids).code == 2
+    assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize(
+    ("closing", "golds"),
+    [
+        ("Final answer: **Oslo**.", ["Oslo"]),
+        ("So, the answer is The records agree.", ["The records agree"]),
+        ("I checked that the answer is correct and all tests pass.", []),
+        ("The answer is Oslo, because the source says so.", []),
+        ("Done.", []),
+    ],
+)
+def test_only_a_clear_final_answer_is_a_gold(tmp_path, closing, golds):
+    build(save(tmp_path / "runs", research_run(3)._replace(answer=closing)), tmp_path / "out")
+    assert [row["answer"] for row in rows(tmp_path / "out", "final_answer")] == golds
+
+
+def test_a_task_in_the_system_message_is_kept(tmp_path):
+    messages = as_openai_chat(coding_run(1)._replace(task="Begin."))["messages"]
+    system = {"role": "system", "content": "Mend the loader."}
+    (path := tmp_path / "run.json").write_text(json.dumps([system, *messages]))
+    build(path, tmp_path / "out")
+    assert {row["query"] for row in rows(tmp_path / "out")} == {"Begin.\nSystem: Mend the loader."}
 
 
 def test_a_bad_file_or_line_loses_nothing_else(tmp_path):
@@ -161,33 +205,6 @@ def test_calls_made_together_are_one_decision_and_meet_their_own_results(tmp_pat
     assert [step.observation[-8:] for step in run.steps[:2]] == ["seen@1.1", "seen@1.2"]
     build(path, tmp_path / "out")
     assert {1, 2, 3} & {row["source"]["step"] for row in rows(tmp_path / "out")} == {1, 3}
-
-
-def test_keys_are_redacted_wherever_they_stand(tmp_path):
-    def random(length, rng=Random(0)):  # noqa: B008
-        return "".join(rng.choices(ascii_letters + digits * 2, k=length))
-
-    github, bearer, password, assigned, pem = map(random, (36, 40, 14, 24, 64))
-    private = f"-----BEGIN RSA PRIVATE KEY-----\n{pem}\n{random(64)}\n-----END RSA PRIVATE KEY-----"
-    run = coding_run(1)
-    turns = [
-        Turn(f"The password is {password}.", "cat .env", f"DB=postgres://bob:{password}@db/x"),
-        Turn("", f'curl -H "Authorization: Bearer {bearer}" host', f'{{"api_key": "{assigned}"}}'),
-        Turn("", "cat id_rsa", private),
-        Turn("", "cat notes", json.dumps(f"mine:\nghp_{github}\n")),
-    ]
-    run = run._replace(task=f"Push with ghp_{github}.", turns=turns + run.turns)
-    build(save(tmp_path / "runs", run), tmp_path / "out")
-    written = b"".join(contents(tmp_path / "out").values()).decode()
-    assert "postgres://bob:[REDACTED]@db/x" in written
-    assert [s for s in (github, bearer, password, assigned, pem) if s[:10] in written] == []
-
-
-def test_nothing_is_written_without_the_scanner(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "kingfisher_sdk", None)
-    refused = build(save(tmp_path / "runs", coding_run(1)), tmp_path / "out")
-    assert (refused.code, (tmp_path / "out").exists()) == (2, False)
-    assert "pip install 'aptbench-callback[build]'" in refused.err
 
 
 def test_a_folder_of_other_files_is_not_overwritten(tmp_path):

@@ -17,10 +17,11 @@ from support import (
     show,
     tiny_model,
     tiny_tokenizer,
+    tiny_trainer,
 )
 from transformers import AutoTokenizer
 
-from aptbench_callback.base.errors import UsageError
+from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.ladder.scores import score_ladder
 from aptbench_callback.ladder.suite import LadderSuite
 from aptbench_callback.ladder.tiers import problem_at
@@ -122,7 +123,7 @@ def test_only_what_changes_a_score_changes_the_fingerprint(tokenizer):
 @pytest.mark.parametrize(
     ("rates", "episodes", "highest"),
     [
-        ([100, 80, 75, 100, 100, 100], 20, 2),
+        ([100, 95, 90, 100, 100, 100], 20, 2),
         ([75, 100, 100, 100, 100, 100], 20, 0),
         ([100] * 6, 20, 6),
         ([100] * 6, 5, None),
@@ -197,13 +198,24 @@ def test_the_ladder_leaves_aptbenchs_scores_and_curves_alone(model, tmp_path):
     assert own == without["details"] and len(own) < len(beside["details"])
     assert {key: beside["scores"][key] for key in own} == without["scores"]
     assert (beside["fingerprint"], beside["series"]) == (without["fingerprint"], "")
-    aptbench("ladder", model, "--limit=1", "--step=1", "--output-dir", tmp_path)
+    assert "eval --ladder" in aptbench("ladder", model, "--output-dir", tmp_path).err
+    aptbench(
+        "eval", model, "--items=none", "--ladder", "--limit=1", "--step=1", "--output-dir", tmp_path
+    )
     _, both, alone = RunFolder(tmp_path).evaluations()
     assert alone.series and not both.series
     assert not both.method.is_like(both.method.model_copy(update={"ladder": "another"}))
     assert "action_bpb" in (line := log_line(both, {})) and "ladder 0.0 (tier 1: 0, 2: 0," in line
     printed = aptbench("show", tmp_path).out
     assert "x ladder" in printed and "overall" in printed and printed.count("2: one call") == 2
+
+
+@pytest.mark.parametrize("key", ["ladder_tier", "ladder/tier7", "overall_bpb"])
+def test_a_stop_rule_on_a_key_that_it_cannot_read_is_refused_before_training(key, tmp_path):
+    rule = {"rule": "target", "target": 1, "key": key}
+    callback = APTBenchCallback(items="none", ladder=True, early_stop=rule)
+    with pytest.raises(UsageError, match="Did you mean ladder"):
+        tiny_trainer(tmp_path, [callback]).train()
 
 
 def test_the_example_starts_to_climb(tmp_path, monkeypatch):

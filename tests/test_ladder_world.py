@@ -172,6 +172,12 @@ def test_other_routes_count_but_guesses_and_side_effects_do_not():
     for problem in of_family("moved_file"):  # a slip, and the sum done in the head
         *reads, _, answer = solution(problem)
         assert follow(problem, ["read(nothing)", *reads, answer]) is None
+        assert follow(problem, [*reads, "answer(1)"]) == "wrong_answer"
+    for problem in of_family("over_threshold"):  # an empty search shows nobody's coins
+        assert follow(problem, ["find(coins, many)", *solution(problem)[1:]]) is not None
+    for problem in of_family("matching_city"):
+        search = f"find(city, {problem.goal.text.partition(',')[0].split()[-1]})"
+        assert follow(problem, [search, *solution(problem)[1:]]) is None
     for problem in of_family("swap_desks"):
         lines = solution(problem)
         assert follow(problem, [lines[i] for i in (1, 0, 4, 2, 5, 3, 6)]) is None
@@ -191,7 +197,13 @@ def test_other_routes_count_but_guesses_and_side_effects_do_not():
 
 @pytest.mark.parametrize(
     "line",
-    ["get(Bako, city)", "GET(\"bako\" ,'City')", "`get(Bako,city)`", "Action: get (BAKO, city)."],
+    [
+        "get(Bako, city)",
+        "GET(\"bako\" ,'City')",
+        "`get(Bako,city)`",
+        "Action: get (BAKO, city).",
+        'get  (name=" Bako ", field=“city”.)',
+    ],
 )
 def test_case_quotes_and_spaces_do_not_matter(line):
     assert parse(line) == Call("get", ("Bako", "city"))

@@ -44,13 +44,15 @@ Hashes = NDArray[np.uint64]
 
 class CorpusSearch:
     def __init__(self, items: Sequence[Item]) -> None:
-        probes = [_probes(item) for item in items]
+        # Each item whole, and then each one's question alone, as its source would hold it.
+        self._items = len(items)
+        probes = [*map(_probes, items), *map(_question_probes, items)]
         self._sizes = np.array([len(own) for own in probes])
-        self._owners = np.repeat(np.arange(len(items)), self._sizes)
+        self._owners = np.repeat(np.arange(len(probes)), self._sizes)
         self._hashes, self._slots = np.unique(np.concatenate(probes), return_inverse=True)
         self._sieve = np.zeros(1 << _SIEVE_BITS, dtype=bool)
         self._sieve[_sieve_index(self._hashes)] = True
-        self.too_short = int((self._sizes == 0).sum())
+        self.too_short = int((self._sizes[: len(items)] == 0).sum())
         self.found: dict[int, str] = {}  # by index among the items: where
         self.bytes_read = 0
 
@@ -58,7 +60,9 @@ class CorpusSearch:
         tail, offset = b"", 0
         for chunk in _chunks(path):
             for index in self._items_in(_letters(tail + chunk)):
-                self.found.setdefault(index, f"{path}, after byte {offset - len(tail):,}")
+                only_question, item = divmod(index, self._items)
+                place = f"{path}, after byte {offset - len(tail):,}"
+                self.found.setdefault(item, "its question, in " * only_question + place)
             tail, offset = chunk[-_OVERLAP:], offset + len(chunk)
         self.bytes_read += offset
 
@@ -74,7 +78,10 @@ class CorpusSearch:
 
 
 def corpus_files(paths: Sequence[Path]) -> list[Path]:
-    return [f for path in paths for f in ([path] if path == STANDARD_INPUT else files_under(path))]
+    files = [f for path in paths for f in ([path] if path == STANDARD_INPUT else files_under(path))]
+    for file in set(files) - {STANDARD_INPUT}:
+        next(_chunks(file), None)  # refuses a stray binary now, and not hours into the search
+    return files
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
@@ -115,6 +122,11 @@ def _probes(item: Item) -> Hashes:
     if len(probes) < 3:
         return _spread_windows([*item.values.values(), item.gold])
     return probes
+
+
+def _question_probes(item: Item) -> Hashes:
+    probes = _spread_windows([item.question or ""])
+    return probes if len(probes) >= 3 else probes[:0]
 
 
 def _spread_windows(texts: Sequence[str]) -> Hashes:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from random import Random
 
-from aptbench_callback.builder.paths import same_file
+from aptbench_callback.builder.paths import creates_file, same_file
 from aptbench_callback.builder.secrets import REDACTED
 
 # A flag's own number is left out, as `head -20` is as good as `head -10`.
@@ -28,6 +28,8 @@ class Arguments:
 
     def spoil(self, step: str, rng: Random) -> str | None:
         found = list(_arguments(step))
+        if creates_file(step):  # a new file could as well have another name
+            found = [argument for argument in found if argument[0] != "path"]
         rng.shuffle(found)
         for kind, start, end in sorted(found, key=lambda argument: argument[0] == "word"):
             if other := self._other(kind, step[start:end], rng):

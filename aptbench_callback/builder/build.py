@@ -38,13 +38,21 @@ class Build:
         account.log_runs(self.reports)
         if intake.secrets.found:
             logger.info(f"Keys and tokens redacted: {intake.secrets.found:,}.")
-        if self._outcomes.files and not self._outcomes.matched:
-            logger.warning("--outcomes names none of these runs, by id, file or folder.")
+        if shared := [id_ for id_, runs in self._outcomes.matched.items() if runs > 1]:
+            logger.warning(
+                f"{len(shared):,} ids in --outcomes, such as {shared[0]}, each stand for several "
+                "runs. If those are separate tries, some may have failed: name each one's file."
+            )
 
     def require_runs(self) -> None:
         """That every run failed is a result. That none could be judged is a mistake."""
         if not (read := sum(report.runs for report in self.reports)):
             raise UsageError("None of the files holds a trajectory that can be read.")
+        if self._outcomes.files and not self._outcomes.matched:
+            unmatched = "--outcomes names none of these runs, by id, file or folder."
+            if not self._runs and self._folder.holds_items():
+                raise UsageError(f"{unmatched} The items in {self._folder.path} are kept.")
+            logger.warning(unmatched)
         if read == sum(report.left_out[UNKNOWN] for report in self.reports):
             raise UsageError(
                 'No run is known to have succeeded, and "submitted" does not mean solved. '

@@ -14,8 +14,10 @@ STEP_WIDTH = 100  # characters of a step in an option
 SHORTEST_PLAN, LONGEST_PLAN = 3, 8
 _STATED_ANSWER = re.compile(
     r"<answer>\s*(.+?)\s*</answer>|\\boxed\{([^{}]+)\}"
-    r"|(?im:\b(?:final answer\W*?:|the (?:final )?answer is:?|^\W*answer\W*?:)[ *]*(.+)$)",
+    r"|(?im:(?:\bfinal answer|^\W*answer)\W*?:[ *]*(.+)$)",
 )
+_IN_PROSE = re.compile(r"(?im)(?:^|[.,] )the (?:final )?answer is:?[ *]*(.+)$")
+_NO_ANSWER = {"done", "ok", "success", "finished", "completed", "complete", "passed"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +41,8 @@ def decisions(run: Trajectory) -> Iterator[Decision]:
             yield Decision(forms.NEXT_ACTION, run, position, position)
             recovers = position > 0 and _recovers(run.steps[position - 1], step)
             yield Decision(forms.RECOVERY if recovers else forms.NEXT_STEP, run, position, position)
-            if remaining >= SHORTEST_PLAN and (remaining == total or remaining <= LONGEST_PLAN):
+            plannable = remaining == total or remaining <= LONGEST_PLAN
+            if plannable and remaining >= SHORTEST_PLAN and not run.continued:
                 yield Decision(forms.PLAN, run, position, position)
         remaining -= is_sound(step)
     yield from _file_decisions(run)
@@ -60,8 +63,9 @@ def plan(decision: Decision, longest: int) -> tuple[str, ...]:
         if index in (0, len(steps) - 1):
             return 5, index
         if writes_file(action):
-            named = any(same_file(a, b) for a in paths_in(action[:STEP_WIDTH]) for b in changed)
-            return 4 if named else 2, -index
+            if not (paths := paths_in(action[:STEP_WIDTH].partition("\n")[0])):
+                return 4, index  # an edit of the open file; the last ones are likeliest the fix
+            return 4 if any(same_file(a, b) for a in paths for b in changed) else 2, -index
         if only_looks(action):
             return 3 * writes_file(steps[index + 1].action), -index
         return 3 if writes_file(steps[index - 1].action) else 1, -index
@@ -96,8 +100,9 @@ def _file_decisions(run: Trajectory) -> Iterator[Decision]:
 def _final_answer(run: Trajectory) -> str:
     """One that the agent marked as its answer, or that a tool's output bears out."""
     stated = [found[found.lastindex or 0] for found in _STATED_ANSWER.finditer(run.closing)]
-    answer = (stated[-1] if stated else run.closing).strip(" *`").removesuffix(".").strip(" *`")
-    if len(run.steps) < 2 or not answer or "\n" in answer or "]" in answer:
+    said = (stated or _IN_PROSE.findall(run.closing) or [run.closing])[-1]
+    answer = said.strip(" *`").rstrip(".!").strip(" *`")
+    if len(run.steps) < 2 or answer.lower() in {"", *_NO_ANSWER} or "\n" in answer or "]" in answer:
         return ""
     return answer if stated or is_observed(answer, run) else ""
 

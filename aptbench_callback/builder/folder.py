@@ -33,6 +33,9 @@ class ItemFolder:
         self._task_files = [path / name for task in tasks for name in (task.template, task.rows)]
         self.files = [self._manifest, self._record, *self._task_files]
 
+    def holds_items(self) -> bool:
+        return self._manifest.is_file()
+
     def require_free(self) -> None:
         """A build replaces an earlier build, and nothing else."""
         if self._record.is_file():

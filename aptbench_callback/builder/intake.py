@@ -83,7 +83,7 @@ class Intake:
             return "the run has no actions"
         if not run.task.strip():
             return "the run states no task"
-        places = [(run, name) for name in ("id", "task", "closing", "patch")]
+        places = [(run, name) for name in ("id", "task", "closing", "patch", "instructions")]
         parts = [(s, name) for s in run.steps for name in ("action", "thought", "observation")]
         texts = [clean(getattr(owner, name)) for owner, name in (*places, *parts)]
         # Before any shortening, which could leave half a key that no rule knows.
@@ -91,7 +91,7 @@ class Intake:
         for (owner, name), text in zip((*places, *parts), texts, strict=True):
             setattr(owner, name, text)
         run.key = short_hash("\0".join(texts[1:]))
-        run.cluster = short_hash(squash(run.task))
+        run.cluster = short_hash(squash(run.task + run.instructions))
         if run.key in self._seen:
             return "the run was read before"
         self._seen.add(run.key)
@@ -103,6 +103,8 @@ class Intake:
                 step.failed = step.kind == "call" and shows_error(step.observation)
         run.changed_files, run.patch = changed_files(run), ""
         run.task = shorten(run.task, 2 * self._longest)
+        if run.instructions:
+            run.task += f"\nSystem: {shorten(run.instructions, LONGEST_ACTION)}"
         return None
 
 

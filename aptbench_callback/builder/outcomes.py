@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_text
+from aptbench_callback.builder.readers import common
 from aptbench_callback.builder.trajectory import Trajectory
 
 UNKNOWN = "the outcome is unknown"
@@ -22,7 +24,7 @@ class Outcomes:
         self._assume = assume_successful
         self._verdicts: dict[str, bool] = {}
         self._lists_successes = False
-        self.files, self.matched = paths, 0
+        self.files, self.matched = paths, Counter[str]()  # runs, by id
         for path in paths:
             for id_, success in self._read(path):
                 name = id_.strip().casefold()
@@ -30,12 +32,15 @@ class Outcomes:
 
     def objection(self, run: Trajectory, file: Path) -> str | None:
         """Why the run cannot give items, if it cannot."""
-        for name in _names(run, file.absolute()):
-            if (success := self._verdicts.get(name.casefold())) is not None:
-                self.matched += 1
-                return None if success else "--outcomes says that the run failed"
-        if run.success is not None:
-            return None if run.success else "the file says that the run failed"
+        names = (name.casefold() for name in _names(run, file.absolute()))
+        if listed := next((name for name in names if name in self._verdicts), None):
+            self.matched[listed] += 1
+            if not self._verdicts[listed]:
+                return "--outcomes says that the run failed"
+        if run.success is False:  # even if it is listed: that may be another try at its task
+            return "the file says that the run failed"
+        if listed or run.success:
+            return None
         if self._lists_successes:
             return "--outcomes does not list the run"
         return None if self._assume else UNKNOWN
@@ -45,16 +50,25 @@ class Outcomes:
         if not text:
             raise UsageError(f"--outcomes: {path} is empty. {_FORMS}")
         try:
-            content = json.loads(text) if text[0] in "[{" else _listed_ids(text, path)
+            content = _json(text) if text[0] in "[{" else _listed_ids(text, path)
         except (json.JSONDecodeError, RecursionError) as error:
             raise UsageError(f"--outcomes: {path} is not JSON ({error}). {_FORMS}") from error
         if _are_ids(content):
             self._lists_successes = True
             yield from ((str(id_), True) for id_ in content)
-        elif isinstance(content, dict) and (verdicts := _report(content)) is not None:
+        elif (verdicts := _report(content)) is not None:
+            self._lists_successes |= all(verdicts.values())
             yield from verdicts.items()
         else:
             raise UsageError(f"--outcomes: {path} names no resolved runs. {_FORMS}")
+
+
+def _json(text: str) -> Any:
+    """One value, or a list of the records of JSON Lines."""
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if all(line.startswith("{") and '"instance_id"' in line for line in lines):
+        return [json.loads(line) for line in lines]
+    return json.loads(text)
 
 
 def _listed_ids(text: str, path: Path) -> list[str]:
@@ -75,8 +89,15 @@ def _are_ids(content: Any) -> TypeGuard[list[str | int]]:
     return isinstance(content, list) and all(isinstance(id_, str | int) for id_ in content)
 
 
-def _report(content: dict[str, Any]) -> dict[str, bool] | None:
-    """SWE-bench's summary of a run, a leaderboard's results, or the report of one instance."""
+def _report(content: Any) -> dict[str, bool] | None:
+    """SWE-bench's summary of a run, a leaderboard's results, or the reports of instances."""
+    if isinstance(content, list):
+        failed_last = sorted(
+            content, key=lambda record: common.within(record, "resolved") is not True
+        )
+        content = {common.text(common.within(r, "instance_id")): r for r in failed_last}
+    if "" in content or isinstance(content.get("resolved"), bool):  # it names no instance
+        return None
     if _are_ids(resolved := content.get("resolved_ids", content.get("resolved"))):
         lists = [content[name] for name in _FAILED_LISTS if _are_ids(content.get(name))]
         tried = {str(id_): False for ids in lists for id_ in ids}

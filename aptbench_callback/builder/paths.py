@@ -22,6 +22,10 @@ def same_file(first: str, second: str) -> bool:
     return f"/{first}".endswith(f"/{second}") or f"/{second}".endswith(f"/{first}")
 
 
+def creates_file(action: str) -> bool:
+    return bool(_CREATES.search(action[:300]))
+
+
 def is_test(path: str) -> bool:
     return bool(re.search(r"(?i)(?<![a-z])(?:tests?|spec)(?![a-z])", path))
 
@@ -37,7 +41,7 @@ def changed_files(run: Trajectory) -> list[str]:
         paths = paths_in(" ".join(step.action.split("\n")[:2])[:300])
         if paths and is_sound(step) and writes_file(step.action):
             path = paths[-1] if "sed " in step.action[:100] else paths[0]
-            if _CREATES.search(step.action[:300]) and not any(same_file(path, n) for n in named):
+            if creates_file(step.action) and not any(same_file(path, n) for n in named):
                 created.append(path)
             elif not any(same_file(path, other) for other in created + changed):
                 changed.append(path)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from aptbench_callback.audit.leaks import mentions
 from aptbench_callback.builder import forms
@@ -14,9 +15,10 @@ from aptbench_callback.builder.decisions import (
     summary,
 )
 from aptbench_callback.builder.options import MOST_WRONG, Option
+from aptbench_callback.builder.paths import creates_file, paths_in
 from aptbench_callback.builder.secrets import REDACTED
 from aptbench_callback.builder.text import CountTokens, one_line, shorten
-from aptbench_callback.builder.trajectory import Step
+from aptbench_callback.builder.trajectory import Step, is_sound
 
 LEAKED = "the question would hold its answer"
 TOO_LONG = "it does not fit --max-tokens"
@@ -76,10 +78,14 @@ class Wording:
         form, step = decision.form, decision.run.steps[decision.position]
         if form is forms.PLAN:
             longest = min(max(self._max_tokens // 300, SHORTEST_PLAN), LONGEST_PLAN)
-            gold = Option(plan(decision, longest))
+            gold, steps = Option(plan(decision, longest)), decision.run.steps
+            is_outline = len(gold.steps) < sum(map(is_sound, steps[decision.position :]))
+            if is_outline and any(map(is_sound, steps[: decision.position])):
+                raise LeftOut(TOO_LONG)  # only the whole run is asked for in outline
         elif form is forms.NEXT_ACTION:
             gold = Option((step.action.partition("\n")[0].strip(),))
-            if ";" in gold.text or gold.text.startswith("#"):  # scoring cuts a command at a `;`
+            # Scoring cuts a command at a `;`.
+            if ";" in gold.text or gold.text.startswith("#") or gold.text.endswith("("):
                 raise LeftOut("its first line is not one command")
         else:
             gold = Option((decision.answer or summary(step),))
@@ -133,6 +139,10 @@ def _require_fair(question: Question) -> None:
         mentions(question.text, gold) or f"`{gold}`" in question.fields["intent"]
     ):
         raise LeftOut(LEAKED)
+    if decision.form is forms.NEXT_ACTION and creates_file(gold):
+        names = [PurePosixPath(path).name for path in paths_in(gold)[:1]]
+        if any(name not in question.text for name in names):
+            raise LeftOut("its answer is a file name that the agent made up")
     if decision.form is forms.FINAL_ANSWER:
         replies = [s.action for s in decision.run.steps[: decision.shown] if s.kind == "reply"]
         if mentions("\n".join([question.fields["query"], *replies]), gold):

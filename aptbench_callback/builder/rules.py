@@ -88,7 +88,8 @@ class _Errors:
         # As many plans grow as shrink. A repeat can be seen without the question, so it is rare.
         [kind] = self._rng.choices(list(edits), (3, 3, 3, 2, 1))
         steps = list(parent.steps)
-        free = [index for index, step in enumerate(steps) if step not in parent.touched]
+        # The last step stays: a plan that does not end in `submit` is wrong at a glance.
+        free = [index for index, step in enumerate(steps[:-1]) if step not in parent.touched]
         if kind in ("dropped", "reordered"):  # a plan can do without a look, or take it later
             free = [index for index in free if not only_looks(steps[index])] or free
         if "repeated" in parent.errors:  # or it would be seen in every option grown from this one
@@ -96,13 +97,16 @@ class _Errors:
         touched = edits[kind](steps, self._rng.choice(free)) if free else set()
         if not touched or touched & parent.touched:
             return None
-        return Option(tuple(steps), (*parent.errors, kind), parent.touched | touched)
+        errors = tuple(dict.fromkeys((*parent.errors, kind)))
+        return Option(tuple(steps), errors, parent.touched | touched)
 
     def _drop(self, steps: list[str], index: int) -> set[str]:
         return {steps.pop(index)} if len(steps) > 2 and steps.count(steps[index]) == 1 else set()
 
     def _reorder(self, steps: list[str], index: int) -> set[str]:
-        other = self._rng.randrange(len(steps))
+        other = self._rng.randrange(len(steps) - 1)
+        if writes_file(steps[index]) and writes_file(steps[other]):  # often good in either order
+            return set()
         steps[index], steps[other] = steps[other], steps[index]
         return {steps[index], steps[other]} if steps[index] != steps[other] else set()
 
@@ -120,7 +124,7 @@ class _Errors:
         return {steps[index]}
 
     def _repeat(self, steps: list[str], index: int) -> set[str]:
-        steps.insert(self._rng.randint(index + 1, len(steps)), steps[index])
+        steps.insert(self._rng.randint(index + 1, len(steps) - 1), steps[index])
         return {steps[index]}
 
     def _spoil(self, step: str) -> str | None:

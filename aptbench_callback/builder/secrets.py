@@ -45,7 +45,8 @@ class SecretFinder:
                 secret = finding.secret
             if len(secret) < _DISTINCTIVE:  # a password such as `admin` is a word elsewhere
                 before = content[max(0, start - 1) : start].decode(errors="ignore").strip()
-                changes[before + secret] = before + REDACTED
+                after = content[end : end + 1].decode(errors="ignore").strip()
+                changes[before + secret + after] = before + REDACTED + after
                 continue
             changes[secret] = REDACTED
             # A private key may be printed again in part, or with line numbers.

@@ -26,6 +26,8 @@ class Trajectory:
     success: bool | None = None
     patch: str = ""
     closing: str = ""  # the agent's last words to the user
+    instructions: str = ""  # a system message, where it may hold the task or its rules
+    continued: bool = False  # in another file, so that this part does not reach the end
     # What `intake` adds:
     source: str = ""
     key: str = ""  # a hash of the content
@@ -35,7 +37,11 @@ class Trajectory:
 
 _ERROR = re.compile(
     r"""(?ix)
-    \A\W*(?:observation\W+)?(?:error|exception|fatal|failed)\b(?!["']?:\s*(?:null|false|0|""))
+    \A\W*(?:observation\W+)?(?:
+        (?:error|exception|fatal|failed)["'\]]?\ ?:(?!\s*(?:null|false|0|""|\[\]|\{\}))
+        | error\ (?:executing|running|while|in|occurred|\d+)\b | failed\ to\b )
+    | \A\{[^{]{0,80}"(?:status":\s*"(?:error|failed)"|success":\s*false)
+    | (?m:No\ module\ named\ \S+$)
     | \A\W*(?:your\ proposed\ edit\ has\ introduced | no\ exact\ match\ found
         | no\ replacement\ was\ performed | your\ bash\ command\ contained\ syntax\ errors)
     | (?m:^Traceback\ \(most\ recent\ call\ last\))

@@ -62,11 +62,18 @@ def ladder(
     """Have a model play whole tool-use tasks, in six tiers."""
     from aptbench_callback.cli.tiers import print_tiers
     from aptbench_callback.records.config import load_settings
+    from aptbench_callback.records.run_folder import RunFolder
 
     given = {"output_dir": output_dir} if output_dir else None
     settings = load_settings(*layers, _LADDER_ALONE, given)
     with TemporaryDirectory() as scratch:
         folder = Path(settings.output_dir or scratch)
+        earlier = run.evaluations() if (run := RunFolder.find(folder)) else []
+        if any(e.method and e.method.items != "none" for e in earlier):
+            raise UsageError(
+                f"{folder} holds APTBench results, which the ladder alone would push out of its "
+                "reports. Name another folder, or score both with `aptbench eval --ladder`."
+            )
         run, evaluation = _score(model, folder, settings, tokenizer, step)
         if evaluation.status != "ok":
             raise EvaluationError(evaluation.reason)

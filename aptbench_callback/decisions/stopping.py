@@ -12,10 +12,11 @@ from aptbench_callback.decisions.baseline import beside, require_same_schedule, 
 from aptbench_callback.decisions.curves import Curve, parts_of
 from aptbench_callback.decisions.estimates import ERROR_RATE, Estimate, between_checkpoints
 from aptbench_callback.decisions.readings import Array, Readings, read
+from aptbench_callback.ladder.scores import ladder_keys
 from aptbench_callback.records.results import Evaluation, StopDecision
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import EarlyStopSettings, Settings
-from aptbench_callback.scoring.keys import better_sign
+from aptbench_callback.scoring.keys import better_sign, is_ladder
 
 # The first this many looks spend half of the error rate, and all later ones the other half.
 _HALF_SPENT_AFTER = 20
@@ -88,6 +89,8 @@ def looks(
 
 
 def require_key(key: str, evaluations: Sequence[Evaluation]) -> None:
+    if is_ladder(key) and key not in ladder_keys():
+        raise UsageError(f"early_stop.key: {key} has no interval. Use ladder, or a tier's key.")
     for evaluation in evaluations:
         if key not in evaluation.scores:
             known = ", ".join(name for name in evaluation.scores if ":" not in name)

@@ -19,6 +19,7 @@ def over_threshold(scene: Scene) -> Goal:
 def matching_city(scene: Scene) -> Goal:
     name = scene.names[0]
     city = scene.value(name, "city") if scene.branch else scene.word()
+    scene.world.rules_out["city", city] = [(name, "city")]
     return Goal(
         f"If the city of {name} is {city}, answer with their team. If not, with their desk.",
         lambda use: use("get", name, "team" if use("get", name, "city") == city else "desk"),

@@ -7,7 +7,8 @@ from typing import NamedTuple
 SYLLABLES = [consonant + vowel for consonant in "bdjklmnrstv" for vowel in "aiou"]
 
 _MADE_UP = re.compile(rf"\b(?:{'|'.join(SYLLABLES)}){{2}}\b")
-_CALL = re.compile(r"(?:action:)?[\s`]*(\w+) ?\(([^()]*)\)[\s`.;]*")
+_CALL = re.compile(r"(?:action:)?[\s`]*(\w+)\s*\(([^()]*)\)[\s`.;]*")
+_DECORATION = re.compile(r"""["'`“”‘’]|\w+\s*=""")
 
 
 class Call(NamedTuple):
@@ -23,9 +24,9 @@ def first_line(output: str) -> str:
 
 
 def parse(line: str) -> Call | None:
-    """Letter case, quotes and spaces do not matter, since the ladder is not about those."""
+    """Letter case, quotes, spaces, `name=` and a full stop do not matter: no tier tests those."""
     if not (found := _CALL.fullmatch(line.lower())):
         return None
-    inside = _MADE_UP.sub(lambda word: word[0].capitalize(), found[2])
-    arguments = tuple(part.strip().strip("\"'") for part in inside.split(","))
+    inside = _MADE_UP.sub(lambda word: word[0].capitalize(), _DECORATION.sub("", found[2]))
+    arguments = tuple(part.strip().removesuffix(".") for part in inside.split(","))
     return Call(found[1], arguments if any(arguments) else ())

@@ -4,7 +4,7 @@ from copy import deepcopy
 from enum import StrEnum, auto
 
 from aptbench_callback.ladder.calls import Call, first_line, parse
-from aptbench_callback.ladder.tiers import ANSWER, Problem, Turn
+from aptbench_callback.ladder.tiers import ANSWER, DONE, Problem, Turn
 from aptbench_callback.ladder.world import TOOLS
 
 
@@ -32,7 +32,7 @@ class Episode:
         if (call := parse(line)) is None:
             self.end(Failure.UNREADABLE_CALL)
         elif call.tool == ANSWER:
-            self.end(None if self._is_solved(call) else self._diagnose())
+            self.end(None if self._is_solved(call) else self._diagnose(call))
         elif call.tool not in TOOLS:
             self.end(Failure.UNKNOWN_TOOL)
         elif self.problem.goal.forbids(self._world, call):
@@ -51,7 +51,10 @@ class Episode:
         """Any route counts: the solver's calls serve only to explain a failure."""
         expected = self.problem.goal.answer
         right = expected is None or " ".join(answer.arguments).split() == expected.split()
-        return right and self._state_is_right() and self.problem.sources <= self._world.seen
+        return right and self._work_is_done()
+
+    def _work_is_done(self) -> bool:
+        return self._state_is_right() and self.problem.sources <= self._world.seen
 
     def _state_is_right(self) -> bool:
         goal, people = self.problem.goal, deepcopy(self.problem.world.people)
@@ -60,9 +63,11 @@ class Episode:
         world = self._world
         return world.people == people and sorted(world.messages) == sorted(goal.messages)
 
-    def _diagnose(self) -> Failure:
+    def _diagnose(self, answer: Call) -> Failure:
+        if self._work_is_done() and answer.arguments != (DONE,):
+            return Failure.WRONG_ANSWER
         needed = {turn.action for turn in self.problem.solution[:-1]}
-        if self._calls - needed:
+        if self._calls - needed - {str(Call("get", cell)) for cell in self.problem.sources}:
             return Failure.WRONG_ARGUMENT
         if needed - self._calls or not self.problem.sources <= self._world.seen:
             return Failure.STOPPED_EARLY

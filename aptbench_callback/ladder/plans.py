@@ -72,7 +72,7 @@ def swap_desks(scene: Scene) -> Goal:
 
     return Goal(
         f"Swap the desks of {first} and {second}. "
-        "Rule: send each their new desk before you change it.",
+        "Rule: send each only the number of their new desk, before you change it.",
         solve,
         changes={(name, "desk"): desk for name, desk in new.items()},
         messages=list(new.items()),

@@ -10,10 +10,9 @@ from aptbench_callback.records.tasks import Task
 from aptbench_callback.scoring.aggregates import score_aggregates, score_tasks
 from aptbench_callback.scoring.keys import BPB, FAILURE_PREFIX, LADDER, RELIABLE_TIER, tier_key
 
-RELIABLE_SUCCESS = 80
-# Taking the same side of every branch gets 50, so the interval must rule that out.
-_RELIABLE_LOW = 50
-# With fewer, a high success rate cannot clear that bar, and tier 0 would say nothing of the model.
+# Failing one family of five gets 80, and never taking one side of one family's branch gets 90.
+_RELIABLE_ABOVE = 90
+# With fewer, one slip would fail a tier.
 FEWEST_EPISODES = 20
 
 # The tiers as one domain, whose mean is the only aggregate that is kept.
@@ -29,6 +28,11 @@ _AS_TASKS = [
     )
     for tier in TIERS
 ]
+
+
+def ladder_keys() -> list[str]:
+    """Those that are means over episodes, and so have intervals."""
+    return [key + metric for key in (LADDER, *map(tier_key, TIERS)) for metric in ("", BPB)]
 
 
 def score_ladder(records: Sequence[ItemRecord]) -> dict[str, Score]:
@@ -58,8 +62,8 @@ def reliable_tier(scores: Mapping[str, Score]) -> int | None:
     """The last of an unbroken run of passed tiers. None if it ends for want of episodes."""
     for tier in TIERS:
         score = scores.get(tier_key(tier))
-        if score is None or score.low is None or score.scored < FEWEST_EPISODES:
+        if score is None or score.scored < FEWEST_EPISODES:
             return None
-        if round(score.value, 6) < RELIABLE_SUCCESS or score.low <= _RELIABLE_LOW:
+        if round(score.value, 6) <= _RELIABLE_ABOVE:
             return tier - 1
     return len(TIERS)

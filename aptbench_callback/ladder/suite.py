@@ -55,6 +55,8 @@ class LadderSuite:
             ChatTranscript(codec, tokenizer) if settings.chat else PlainTranscript(codec)
         )
         episodes = settings.limit or _DEFAULT_EPISODES
+        if settings.items != "none":  # a limit that suits APTBench would play thousands
+            episodes = min(episodes, _DEFAULT_EPISODES)
         self._rows = [self._plan(tier, row) for tier in TIERS for row in range(episodes)]
         needs = {t: max(row.tokens for row in self._rows if row.tier == t) for t in TIERS}
         if min(needs.values()) > window:

@@ -27,7 +27,7 @@ _INSTRUCTIONS = "\n".join(
     [
         "Solve each task with these tools. Each action is one call and nothing else.",
         *(f"{Call(name, tool.parameters)}: {tool.purpose}" for name, tool in TOOLS.items()),
-        f"{ANSWER}(text): ends the task, with {DONE} if it asks for no answer",
+        f"{ANSWER}(text): ends the task, with the value alone, or {DONE} if it asks for none",
     ]
 )
 # Between them, these show every tier and every tool.

@@ -21,6 +21,8 @@ class World:
     messages: list[tuple[str, str]] = field(default_factory=list)
     faults: dict[tuple[str, str], str] = field(default_factory=dict)  # by tool and first argument
     codes: dict[str, str] = field(default_factory=dict)  # of the people who are locked
+    # Searches that answer the task's question about a cell, even where they find nobody.
+    rules_out: dict[Cell, list[Cell]] = field(default_factory=dict)
     seen: set[Cell] = field(default_factory=set, repr=False)
 
     def perform(self, call: Call) -> str:
@@ -43,7 +45,8 @@ class World:
 
     def find(self, field: str, value: str) -> str:
         names = [name for name in self.people if self._person(name, field)[field] == value]
-        self.seen |= {(field, value), *((name, field) for name in self.people)}
+        self.seen |= {(field, value), *((name, field) for name in names)}
+        self.seen.update(self.rules_out.get((field, value), ()))
         return " ".join(names) or NOBODY
 
     def change(self, name: str, field: str, value: str) -> str:

@@ -17,6 +17,7 @@ from aptbench_callback.reports.page import COLOURS, write_page
 from aptbench_callback.reports.tables import Table
 from aptbench_callback.reports.verdicts import step_table, summary
 from aptbench_callback.scoring.keys import UNREADABLE
+from aptbench_callback.sinks.ladder_table import DISCLAIMER
 from aptbench_callback.sinks.samples import bits_per_byte, correct, sample
 from aptbench_callback.sinks.text import log_line, number, score_details
 
@@ -100,6 +101,7 @@ def _run_section(name: str, curve: Curve) -> tuple[str, list[str], Table]:
     latest = curve.evaluations[-1]
     assert latest.method is not None
     lines = [f"{latest.method.describe()}. Fingerprint {latest.method.fingerprint}."]
+    lines += [DISCLAIMER] if latest.method.ladder else []
     lines += [log_line(e, {}) for e in curve.run.evaluations() if e.status != "ok"]
     rows = [
         [key, number(key, score.value), *score_details(key, score)]

@@ -7,6 +7,7 @@ from aptbench_callback.records.results import Score
 from aptbench_callback.scoring.keys import BPB, FAILURE_PREFIX, LADDER, RELIABLE_TIER, tier_key
 from aptbench_callback.sinks.text import number, score_details
 
+DISCLAIMER = "The ladder's tasks and scores are neither APTBench's nor AgentFloor's."
 COLUMNS = ("success", "95% interval", "bpb", "95% interval", "episodes")
 
 
@@ -18,7 +19,8 @@ def rows(scores: Mapping[str, Score]) -> Iterator[list[str]]:
         return [number(key, score.value), score_details(key, score)[0]] if score else ["", ""]
 
     names = {tier_key(tier): f"{tier}: {TIERS[tier].asks}" for tier in TIERS}
-    for key, name in (names | {LADDER: "mean"}).items():
+    fitting = sum(key + BPB in scores for key in names)
+    for key, name in (names | {LADDER: f"mean of {fitting} tiers"}).items():
         bpb = scores.get(key + BPB)
         yield [name, *cells(key), *cells(key + BPB), f"{bpb.scored:,}" if bpb else "none fit"]
 
@@ -26,7 +28,7 @@ def rows(scores: Mapping[str, Score]) -> Iterator[list[str]]:
 def remarks(scores: Mapping[str, Score]) -> Iterator[str]:
     if LADDER in scores:
         reliable = scores.get(RELIABLE_TIER)
-        highest = (int(reliable.value) or "none") if reliable else "too few episodes to tell"
+        highest = (int(reliable.value) or "none") if reliable else "too few were played to tell"
         yield f"Highest tier reliably passed: {highest}."
     failures = [
         f"{score.value:.1f}% {key.removeprefix(FAILURE_PREFIX).replace('_', ' ')}"
@@ -35,4 +37,4 @@ def remarks(scores: Mapping[str, Score]) -> Iterator[str]:
     ]
     if failures:
         yield f"Failures, as shares of all episodes: {', '.join(failures)}."
-    yield "The ladder's tasks and scores are neither APTBench's nor AgentFloor's."
+    yield DISCLAIMER

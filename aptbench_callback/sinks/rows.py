@@ -1,7 +1,7 @@
 """An evaluation as named numbers, in the sections that dashboards show."""
 
 from aptbench_callback.records.results import Evaluation, Score
-from aptbench_callback.scoring.keys import UNREADABLE, is_headline
+from aptbench_callback.scoring.keys import FAILURE_PREFIX, UNREADABLE, is_headline
 
 AXIS, TOKENS = "aptbench/step", "aptbench/tokens"
 
@@ -24,7 +24,7 @@ def to_row(evaluation: Evaluation, health: dict[str, float]) -> dict[str, float]
             row[f"aptbench_{'health' if key == UNREADABLE else 'tasks'}/{name}"] = score.value
         else:
             row[f"aptbench{'' if is_headline(key) else '_tasks'}/{name}"] = score.value
-            row |= _beside(name, score)
+            row |= {} if key.startswith(FAILURE_PREFIX) else _beside(name, score)
     for key, difference in evaluation.baseline.items():
         name = f"aptbench_baseline/{key}{evaluation.series}"
         row |= {

@@ -9,22 +9,26 @@ from aptbench_callback.base.log import logger
 from aptbench_callback.decisions.baseline import require_same_plan
 from aptbench_callback.decisions.curves import Curve
 from aptbench_callback.decisions.stopping import baseline_for, decide, rule_of
+from aptbench_callback.ladder.scores import ladder_keys
 from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.results import Attempt, Schedule, StopDecision
 from aptbench_callback.records.run_folder import RunFolder
 from aptbench_callback.records.settings import Settings
 from aptbench_callback.records.tasks import Task
 from aptbench_callback.scoring.aggregates import possible_keys
-from aptbench_callback.scoring.keys import BPB, is_ladder
+from aptbench_callback.scoring.keys import BPB
 
 
 def check_key(settings: Settings, tasks: Sequence[Task]) -> None:
     key, known = settings.early_stop.key, possible_keys(tasks)
     known += ["control" + BPB] if settings.control else []
-    if settings.early_stop.rule and key not in known and not (settings.ladder and is_ladder(key)):
-        near = difflib.get_close_matches(key.lower(), known, n=1)
+    known += ladder_keys() if settings.ladder else []
+    if settings.likelihood_only:
+        known = [name for name in known if name.endswith((BPB, ":gold_prob", ":rank"))]
+    if settings.early_stop.rule and key not in known:
+        near = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
         hint = f" Did you mean {near[0]}?" if near else ""
-        raise UsageError(f"early_stop.key: this run will have no {key!r}.{hint}")
+        raise UsageError(f"early_stop.key: this run will have no {key!r} to stop on.{hint}")
 
 
 def check_baseline(

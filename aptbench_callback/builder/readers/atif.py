@@ -41,7 +41,8 @@ def read(record: Record) -> Trajectory:
     task = common.between(requests[0], *_TASK_BOUNDS) if requests else ""
     # A continuation's hand-over is history, so that all parts of a run have one task.
     handover = [Step("", observation=f"User: {said}", copied=True) for said in requests[1:]]
-    return Trajectory("atif", task, handover + steps, actions, closing=closing)
+    continued = bool(record.get("continued_trajectory_ref"))
+    return Trajectory("atif", task, handover + steps, actions, closing=closing, continued=continued)
 
 
 def _steps(entry: Record, message: str, message_is_thought: bool) -> list[Step]:

@@ -14,7 +14,7 @@ _NOT_ARGUMENTS = {"security_risk", "thought"}
 _ENDINGS = {"finish", "final_answer", "submit", "submit_answer", "answer", "done"}
 _ANSWER_NAMES = ("answer", "final_answer", "result")
 _ID_PLACES = ("instance_id", "replay_config.problem_statement.id", "task_id", "id", "session_id")
-_OUTCOME_PLACES = ((), ("report",), ("test_result", "report"), ("info",), ("extra",), ("metadata",))
+_OUTCOME_PLACES = ("", "report", "test_result report", "test_result", "info", "extra", "metadata")
 
 
 def within(content: Any, *names: str) -> Any:
@@ -77,11 +77,13 @@ def closing_words(name: str, arguments: Any) -> str:
 def recorded_outcome(record: Mapping[str, Any]) -> bool | None:
     for name in ("resolved", "success"):  # a test's verdict before a model's
         for place in _OUTCOME_PLACES:
-            value = str(within(record, *place, name)).lower()
+            value = str(within(record, *place.split(), name)).lower()
             if value in ("true", "false", "1", "0", "1.0", "0.0"):
                 return value in ("true", "1", "1.0")
+    if 0 in (record.get("reward"), within(record, "info", "reward")):
+        return False
     # To submit is not to solve, but a run that stopped short of submitting has failed.
-    status = text(within(record, "info", "exit_status"))
+    status = text(within(record, "info", "exit_status") or record.get("exit_status"))
     return False if status and not status.lower().startswith("submitted") else None
 
 

@@ -16,7 +16,7 @@ def read(record: Record) -> Trajectory:
     opening: list[tuple[str, str]] = []  # a request may take several turns to make
     steps: list[Step] = []
     waiting: list[tuple[Any, Step]] = []
-    closing = ""
+    closing = instructions = ""
     for message in record["messages"]:
         role, content = text(message.get("role")).lower(), text(message.get("content"))
         if role == "assistant" and (calls := _calls(message)):
@@ -27,6 +27,8 @@ def read(record: Record) -> Trajectory:
             ]
             steps += [step for _, step in waiting]
             closing = common.closing_words(*calls[-1][1:])
+        elif role in ("system", "developer") and not steps:
+            instructions = f"{instructions}\n{content}"
         elif role in ("tool", "function"):
             if step := common.pair_results(waiting, message):
                 step.observation = content
@@ -44,6 +46,7 @@ def read(record: Record) -> Trajectory:
         steps=steps,
         actions=sum(step.kind == "call" for step in steps),
         closing=closing,
+        instructions=instructions,
     )
 
 
@@ -52,5 +55,6 @@ def _calls(message: Record) -> list[tuple[Any, str, Any]]:
     calls = []
     for call in message.get("tool_calls") or legacy:
         tool = call.get("function") or call.get("custom") or call
-        calls.append((call.get("id"), tool["name"], tool.get("arguments", tool.get("input"))))
+        other = tool.get("input", tool.get("args"))
+        calls.append((call.get("id"), tool["name"], tool.get("arguments", other)))
     return calls
