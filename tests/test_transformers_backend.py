@@ -53,12 +53,15 @@ def test_likelihoods_match_a_plain_pass(style, tmp_path):
     assert result["scores"]["control_bpb"] == pytest.approx(expected, abs=1e-3)
 
 
-def test_sharing_prefixes_changes_no_response(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("in_blocks", "masked"), [(False, 30), (True, 4)])
+def test_sharing_prefixes_changes_no_response(tmp_path, monkeypatch, in_blocks, masked):
     """Four tokens, so that prompts, continuations and generations often run into one another."""
     model = tiny_model(vocab_size=4, num_hidden_layers=2, tie_word_embeddings=False).eval()
     backend = loaded(save_checkpoint(tmp_path, model))
     # The tree lasts from one example to the next, and is so small that it often drops tokens.
-    limits = Limits(cache=40, wave=24, tokens=5, scored=3, width=24, masked=30)
+    limits = Limits(
+        cache=40, wave=24, tokens=6, scored=3, width=24, masked=masked, in_blocks=in_blocks
+    )
     monkeypatch.setattr(in_process, "choose_limits", lambda *_: limits)
     tokens = st.lists(st.integers(0, 3), min_size=1, max_size=6)
     stop = Stop(frozenset({3}), lambda generated: len(generated) > 1)
@@ -75,7 +78,7 @@ def test_sharing_prefixes_changes_no_response(tmp_path, monkeypatch):
     def check(asked):
         assert_as_if_alone(backend, model, asked)
 
-    assert backend._shares_prefixes
+    assert backend._in_blocks
     check()
 
 

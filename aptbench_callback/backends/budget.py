@@ -23,9 +23,12 @@ class Limits:
     scored: int  # those with logits,
     width: int  # the cached tokens that it sees,
     masked: int  # and the pairs that it computes only to mask them
+    in_blocks: bool = False  # `masked` then bounds each block of attention, and not the pass
 
 
-def choose_limits(model: Any, bytes_a_token: int, span: int, sidecar: SidecarSettings) -> Limits:
+def choose_limits(
+    model: Any, bytes_a_token: int, span: int, sidecar: SidecarSettings, in_blocks: bool
+) -> Limits:
     """For requests of up to `span` tokens. The default budget grows to hold one of them."""
     token_bytes, width = bytes_a_token + _NODE_BYTES, 2 * span
 
@@ -41,7 +44,7 @@ def choose_limits(model: Any, bytes_a_token: int, span: int, sidecar: SidecarSet
             "Raise it, or lower max_context."
         )
     # A GPU needs larger passes to be busy. A CPU gains nothing beyond a few hundred tokens.
-    tokens = 4096 if model.device.type == "cuda" else 512
+    tokens = 4096 if model.device.type == "cuda" else 768
     while tokens > _FEWEST_TOKENS and needed(tokens) > (needed(0) + budget) / 2:
         tokens //= 2  # so that the pass takes at most half of what is spare
     cache = span + (budget - needed(tokens)) / token_bytes
@@ -51,7 +54,8 @@ def choose_limits(model: Any, bytes_a_token: int, span: int, sidecar: SidecarSet
         tokens=tokens,
         scored=tokens // 4,
         width=width,
-        masked=tokens * tokens // 4,
+        masked=tokens * tokens // (24 if in_blocks else 4),
+        in_blocks=in_blocks,
     )
 
 

@@ -1,6 +1,7 @@
 """The transformers backend."""
 
 import gc
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ class TransformersBackend:
         self._settings, self._runtime, self._window = settings, runtime, window
         self._model: Any = None
         self._flash = False
-        self._shares_prefixes = False
+        self._shares_prefixes = self._in_blocks = False
         self._runner: TreeRunner | None = None
         self._bytes_a_token = self._span = 0
 
@@ -37,6 +38,8 @@ class TransformersBackend:
         if share and runtime.gpus:
             for device in range(runtime.gpus):
                 torch.cuda.set_per_process_memory_fraction(share, device)
+        if not runtime.gpus:  # the CPU's attention takes grouped keys with a mask, uncopied
+            os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
         self._model = load_model(
             checkpoint,
             self._settings.trust_remote_code,
@@ -50,7 +53,10 @@ class TransformersBackend:
             and self._model._supports_flash_attn
             and self._model._supports_sdpa
         )
-        self._shares_prefixes = self._tree_is_exact()
+        # Masked pairs cost a GPU little, and a call for each block would cost it more.
+        may_split = not runtime.gpus and self._model.config._attn_implementation == "sdpa"
+        self._in_blocks = may_split and self._tree_is_exact(in_blocks=True)
+        self._shares_prefixes = self._in_blocks or self._tree_is_exact(in_blocks=False)
         if self._flash:
             self._model.set_attn_implementation("flash_attention_2")
 
@@ -65,7 +71,7 @@ class TransformersBackend:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _tree_is_exact(self) -> bool:
+    def _tree_is_exact(self, *, in_blocks: bool) -> bool:
         """Not for models whose attention or state depends on where a token lies in the cache."""
         config = self._model.config.get_text_config()
         spans = [getattr(config, name, None) for name in _LOCAL_ATTENTION]
@@ -76,7 +82,8 @@ class TransformersBackend:
             return False
         requests = probe_requests(config.vocab_size, self._window)
         size = sum(request.size for request in requests)
-        limits = Limits(cache=size, wave=size, tokens=size, scored=size, width=size, masked=size**2)
+        roomy = dict.fromkeys(("cache", "wave", "tokens", "scored", "width"), size)
+        limits = Limits(**roomy, masked=0 if in_blocks else size**2, in_blocks=in_blocks)
         try:
             runner = TreeRunner(self._model, limits, flash=self._flash)
             # In two calls, since a pass must find what an earlier one has cached.
@@ -98,7 +105,9 @@ class TransformersBackend:
             # With room to spare, so that prompts which grow from call to call keep their tree.
             self._span = max(min(self._window, FIT_WINDOW), largest + -largest % _SPAN_STEP)
             sidecar = self._settings.sidecar
-            limits = choose_limits(self._model, self._bytes_a_token, self._span, sidecar)
+            limits = choose_limits(
+                self._model, self._bytes_a_token, self._span, sidecar, self._in_blocks
+            )
             runner = TreeRunner(self._model, limits, flash=self._flash)
         yield from runner.run(requests)
         self._runner = runner

@@ -1,4 +1,4 @@
-"""Computes the nodes of a prefix tree. A mask lets each token see only its ancestors."""
+"""Computes the nodes of a prefix tree, in forward passes over a cache of their ancestors."""
 
 import inspect
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
+from aptbench_callback.backends.blocks import IN_BLOCKS, Block
 from aptbench_callback.backends.budget import Limits
 from aptbench_callback.backends.token_tree import Node, Slots, Work
 
@@ -47,41 +48,29 @@ class Pass:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self.stretches: list[tuple[list[Node], Slots]] = []
-        self.columns = np.full(limits.cache, -1)  # each slot's place among the visible ones
-        self.visible: list[Slots] = []
-        self._tokens = self._scored = self._width = self._useful = 0
+        self.blocks = [Block(limits.cache)]
+        self.nodes: list[Node] = []
+        self._seen = np.zeros(limits.cache, dtype=bool)
+        self._scored = self._width = 0
 
     def add(self, nodes: list[Node], scored: int) -> bool:
         """False if the pass is full, or if a new one would cost less."""
         path, limits = nodes[-1].path(), self._limits
-        unseen = path[self.columns[path] < 0]
-        tokens, width = self._tokens + len(nodes), self._width + len(unseen)
-        useful = self._useful + len(nodes) * len(path)
-        if self.stretches and (
-            tokens > limits.tokens
+        width = self._width + np.count_nonzero(~self._seen[path])
+        if self.nodes and (
+            len(self.nodes) + len(nodes) > limits.tokens
             or self._scored + scored > limits.scored
             or width > limits.width
-            or tokens * width - useful > limits.masked
         ):
             return False
-        self.columns[unseen] = np.arange(self._width, width)
-        self.visible.append(unseen)
-        self.stretches.append((nodes, path))
-        self._tokens, self._width, self._useful = tokens, width, useful
-        self._scored += scored
+        while not self.blocks[-1].add(nodes, path, limits.masked):
+            if not limits.in_blocks:
+                return False
+            self.blocks.append(Block(limits.cache))
+        self._seen[path] = True
+        self.nodes += nodes
+        self._scored, self._width = self._scored + scored, width
         return True
-
-    def mask(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        mask = torch.zeros(self._tokens, self._width, dtype=dtype, device=device)
-        blocks = mask.split([len(nodes) for nodes, _ in self.stretches])
-        for block, (nodes, path) in zip(blocks, self.stretches, strict=True):
-            depths = np.full(self._width, len(path))  # what is off the path lies beyond its end
-            depths[self.columns[path]] = np.arange(len(path))
-            own = torch.arange(len(path) - len(nodes), len(path), device=device)
-            hidden = torch.as_tensor(depths, device=device) > own[:, None]
-            block.masked_fill_(hidden, torch.finfo(dtype).min)
-        return mask[None, None]
 
 
 class TreeModel:
@@ -98,42 +87,65 @@ class TreeModel:
             while not batch.add(nodes, scored):
                 self._forward(batch, work)
                 batch = Pass(self._limits)
-        if batch.stretches:
+        if batch.nodes:
             self._forward(batch, work)
 
     def _pieces(self, work: Work) -> Iterator[tuple[list[Node], int]]:
         """Stretches that each fit a pass, and how many of their nodes need logits."""
+        # Short pieces fill passes better, and a token's block then holds fewer of those after it.
+        longest = self._limits.tokens // (3 if self._limits.in_blocks else 1)
         for stretch in work.stretches:
             piece, scored = [], 0
             for node in stretch:
                 piece.append(node)
                 scored += node in work.scored
-                full = len(piece) == self._limits.tokens or scored == self._limits.scored
+                full = len(piece) >= longest or scored == self._limits.scored
                 if full or node is stretch[-1]:
                     yield piece, scored
                     piece, scored = [], 0
 
     def _forward(self, batch: Pass, work: Work) -> None:
-        model, device = self._model, self._model.device
-        nodes = [node for stretch, _ in batch.stretches for node in stretch]
-        written = [path[-len(stretch) :] for stretch, path in batch.stretches]
-        self.cache.written = torch.as_tensor(np.concatenate(written), device=device)
-        self.cache.visible = torch.as_tensor(np.concatenate(batch.visible), device=device)
-        # FlashAttention takes no mask, so it serves where the pass is a single sequence.
-        use_flash = self._flash and len(batch.stretches) == 1
-        if self._flash:
-            model.set_attn_implementation("flash_attention_2" if use_flash else "sdpa")
+        model, device, nodes = self._model, self._model.device, batch.nodes
+        stretches = [stretch for block in batch.blocks for stretch in block.stretches]
+        written = np.concatenate([path[-len(own) :] for own, path in stretches])
+        self.cache.written = torch.as_tensor(written, device=device)
+        usual = model.config._attn_implementation
+        visible, attention, masks = self._attention(batch.blocks, usual)
+        self.cache.visible = torch.as_tensor(visible, device=device)
         scored = [index for index, node in enumerate(nodes) if node in work.scored]
-        logits = model(
-            input_ids=torch.tensor([[node.token for node in nodes]], device=device),
-            position_ids=torch.tensor([[node.position for node in nodes]], device=device),
-            attention_mask=None if use_flash else batch.mask(model.dtype, device),
-            use_cache=True,
-            logits_to_keep=torch.tensor(scored, dtype=torch.long),
-            **{self._cache_argument: self.cache},
-        ).logits[0]
+        if attention != usual:
+            model.set_attn_implementation(attention)
+        try:
+            logits = model(
+                input_ids=torch.tensor([[node.token for node in nodes]], device=device),
+                position_ids=torch.tensor([[node.position for node in nodes]], device=device),
+                use_cache=True,
+                logits_to_keep=torch.tensor(scored, dtype=torch.long),
+                **{self._cache_argument: self.cache, **masks},
+            ).logits[0]
+        finally:
+            if attention != usual:
+                model.set_attn_implementation(usual)
         if scored:
             _store([nodes[index] for index in scored], logits)
+
+    def _attention(self, blocks: list[Block], usual: str) -> tuple[Slots, str, dict[str, Any]]:
+        """The slots that a pass sees, the attention that it takes, and that one's arguments."""
+        kind = self._model.dtype, self._model.device
+        if len(blocks) > 1:
+            visible = np.unique(np.concatenate([block.visible for block in blocks]))
+            parts = [
+                (torch.as_tensor(visible.searchsorted(b.visible)), b.mask(*kind)) for b in blocks
+            ]
+            return visible, IN_BLOCKS, {"blocks": parts}
+        [block] = blocks
+        if self._flash and len(block.stretches) == 1:  # it takes no mask, so only one sequence
+            return block.visible, "flash_attention_2", {}
+        return (
+            block.visible,
+            "sdpa" if self._flash else usual,
+            {"attention_mask": block.mask(*kind)},
+        )
 
 
 def _store(nodes: list[Node], logits: torch.Tensor) -> None:
