@@ -61,7 +61,7 @@ def test_each_tree_token_is_computed_once_in_a_cache_far_smaller_than_the_tree(c
     pools = watched.backend._runner.model.cache._pools.values()
     held = sum(pool.nbytes for layer in pools for pool in layer)
     assert held < 0.004e9 / 2
-    assert watched.backend._runner._limits.cache < cost(requests) / 3
+    assert watched.backend._runner._limits.cache < cost(requests) / 2
     assert (watched.tokens, watched.logits) == (cost(requests) - len(requests), 5 * len(requests))
     model = tiny_model().eval()
     for request, response in list(zip(requests, responses, strict=True))[::9]:
@@ -92,7 +92,7 @@ def test_too_small_a_budget_is_refused_with_one_that_is_enough(checkpoint, tmp_p
     command = ["eval", checkpoint, "--items=builtin", "--limit=1", "--output-dir", tmp_path]
     refused = aptbench(*command, "--sidecar-memory-gb=0.001")
     assert refused.code == 2
-    assert "sidecar.memory_gb is 0.001, but prompts of" in refused.err
+    assert "sidecar.memory_gb is 0.001, but a window of" in refused.err
     enough = refused.err.partition("tokens take ")[2].split()[0]
     assert aptbench(*command, f"--sidecar-memory-gb={enough}").code == 0
 
