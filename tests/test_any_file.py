@@ -7,8 +7,11 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from trajectories import FORMATS, coding_run
 
 from aptbench_callback import UsageError
+from aptbench_callback.builder.outcomes import Outcomes
+from aptbench_callback.builder.readers.files import Unreadable, read_runs
 from aptbench_callback.records.config import load_settings
 from aptbench_callback.records.settings import Settings, walk
 from aptbench_callback.records.tasks import Task, read_rows, read_template
@@ -96,3 +99,46 @@ def test_a_config_past_a_limit_is_refused(path, text, cause):
 def test_a_row_that_is_nested_too_deeply_is_refused(path):
     with pytest.raises(UsageError, match="line 1: nested past"):
         read_rows(TASK, save(path, "[" * 100_000))
+
+
+def places(content):
+    """Each container within, and a key of it."""
+    for key in content if isinstance(content, dict) else range(len(content)):
+        yield content, key
+        if isinstance(content[key], dict | list):
+            yield from places(content[key])
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(sorted(FORMATS)), st.data(), VALUES, SAVING)
+def test_a_trajectory_with_any_value_changed_is_read_as_text_or_left_out(
+    path, name, data, value, saving
+):
+    content = FORMATS[name](coding_run(1))
+    owner, key = data.draw(st.sampled_from(list(places(content))))
+    owner[key] = value
+    runs = list(read_runs(save(path, json.dumps(content, indent=1), saving)))
+    assert runs
+    for run in runs:
+        if isinstance(run, Unreadable):
+            assert run.cause
+            continue
+        texts = [run.task, *(t for s in run.steps for t in (s.action, s.thought, s.observation))]
+        assert all(isinstance(text, str) for text in texts)
+
+
+OUTCOME_NAMES = st.sampled_from(["resolved", "resolved_ids", "unresolved_ids", "instance_id", "a"])
+OUTCOMES = st.recursive(
+    SCALARS, lambda v: st.lists(v) | st.dictionaries(OUTCOME_NAMES, v), max_leaves=5
+)
+
+
+@given(OUTCOMES.map(json.dumps) | st.text('ab,;\t\n"#{[', max_size=12), SAVING)
+def test_any_outcomes_are_refused_by_name_or_never_pass_a_run_that_they_omit(path, text, saving):
+    [run] = read_runs(save(path, json.dumps(FORMATS["atif"](coding_run(1)))))
+    try:
+        outcomes = Outcomes([save(path, text, saving)], assume_successful=False)
+    except UsageError as error:
+        assert str(path) in str(error)
+    else:
+        assert outcomes.objection(run, path)

@@ -178,14 +178,19 @@ def test_a_real_model_writes_and_judges_options(real_server, tmp_path):
     turns = [Turn("", "mkdir build", ""), Turn("", "cp notes.txt build", "")]
     path = save(tmp_path / "runs", Run("copy", "Copy notes.txt into a new folder, build.", turns))
     flags = ["--limit=1", "--llm-url", real_server, "--llm-model", f"{SMOLLM}-Instruct"]
+    # Decoded greedily, so small a model only repeats what it is shown.
+    options = {"max_tokens": 16, "stop": ["\n"], "temperature": 1.0}
+    options["generation_config"] = json.dumps({"do_sample": True, "top_k": 0})
+    flags += ["--llm-concurrency=1", "--llm-options", json.dumps(options)]
+
+    def replies():
+        return {file: file.stat().st_mtime_ns for file in (tmp_path / "out").glob(".llm*/*/*")}
+
     assert build(path, tmp_path / "out", *flags).code == 0
-    replies = {file: file.stat().st_mtime_ns for file in (tmp_path / "out").glob(".llm*/*/*")}
-    [row] = rows(tmp_path / "out", "next_step")
-    assert row["generator"] == f"llm:{SMOLLM}-Instruct"
-    assert len(replies) >= 2 * len(row["errors"]) >= 4
-    first = contents(tmp_path / "out")
+    first, kept = contents(tmp_path / "out"), replies()
+    said = Counter(json.loads(file.read_bytes())["text"].lower()[:3].strip(",. ") for file in kept)
+    assert 2 <= said["yes"] + said["no"] <= said.total() / 2
+    wrong = sum(len(row["errors"]) for row in rows(tmp_path / "out", "next_step"))
+    assert wrong == (said["yes"] if said["yes"] >= 2 else 0)
     assert build(path, tmp_path / "out", *flags).code == 0
-    assert contents(tmp_path / "out") == first
-    assert {
-        file: file.stat().st_mtime_ns for file in (tmp_path / "out").glob(".llm*/*/*")
-    } == replies
+    assert (contents(tmp_path / "out"), replies()) == (first, kept)

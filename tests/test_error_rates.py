@@ -88,6 +88,15 @@ def test_a_run_that_gains_min_delta_in_each_window_goes_on(min_delta, shape):
     assert rate(f"a run that gains {min_delta} {shape} is stopped", stopped) <= 0.05
 
 
+@pytest.mark.parametrize(("memory", "most"), [(0.5, 0.05), (0.8, 0.25)])
+def test_noise_that_lingers_makes_some_false_plateaus(memory, most):
+    def stopped(world):
+        trend = -0.005 * np.arange(LOOKS) / PATIENCE
+        return stops(*world.mix(1, trend), rule="plateau", min_delta=0.005)
+
+    assert rate(f"a gaining run is stopped at memory {memory}", stopped, memory=memory) <= most
+
+
 @pytest.mark.parametrize("min_delta", [0.015, 0.03])
 def test_a_flat_run_is_stopped(min_delta):
     def stopped(world):
