@@ -22,7 +22,7 @@ test-oldest: .venv-oldest/.installed
 test-vllm: .venv/.installed-dev .venv-vllm/.installed
 	.venv/bin/pytest -n 2 --dist worksteal -m vllm
 
-# In the environment that you train in: .venv has a CPU torch, so it comes off the PATH again.
+# In the environment that you train in: .venv comes off the PATH again.
 test-gpu:
 	@PATH="$${PATH#"$(CURDIR)/.venv/bin:"}"; $(PYTHON) tests/run_on_gpu.py $(OPTIONS)
 

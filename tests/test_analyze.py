@@ -74,6 +74,7 @@ def test_a_table_as_people_save_it_gives_the_same_result(tmp_path, text):
         (CLEAN.replace("mmlu", "SWE"), "two columns are named swe"),
         (CLEAN.replace("model", "system"), "column named model"),
         (CLEAN.replace("agent", "other"), "no model has 'agent'"),
+        ("model;swe;agent\na;1,5;1.200\nb;2;3\nc;4;5", "could be thousands"),
         (CLEAN[: CLEAN.index("three")], "takes 3 models"),
     ],
 )

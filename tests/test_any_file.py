@@ -50,7 +50,7 @@ def test_any_text_in_a_row_reaches_the_prompt_as_it_is(path, rows, saving, escap
     template = read_template(TASK, save(path, "Do:\nshot\n\nDo:\n$PLAN$\nRun:", saving))
     items = read_rows(TASK, save(path, "\n\n".join(lines), saving))
     assert [(render(template, item, 1), item.gold) for item in items] == [
-        (f"Do:\nshot\n\nDo:\n{plan.strip()}\nRun:\n", gold) for plan, gold in rows
+        (f"Do:\nshot\n\nDo:\n{plan.strip()}\nRun:\n", gold.strip()) for plan, gold in rows
     ]
 
 
@@ -88,8 +88,10 @@ def test_any_value_of_a_setting_is_refused_by_name_or_survives_being_stored(
         ("#" * (1 << 20) + "\n", "limit of 1 MiB"),
         ("limit: 4\nsidecar:\n\tdevices: 1", "line 3 is not valid YAML"),
         ("limit: " + "9" * 5000, "4300 digits"),
+        ("# limt: 3\nlimt: 4", "file, line 2: limt is not a setting"),
+        ("limit: 4\nsidecar:\n  Restarts: many", "file, line 3: sidecar.restarts"),
     ],
-    ids=["deep", "large", "tab", "long number"],
+    ids=["deep", "large", "tab", "long number", "typo", "type"],
 )
 def test_a_config_past_a_limit_is_refused(path, text, cause):
     with pytest.raises(UsageError, match=cause):

@@ -91,6 +91,12 @@ def test_a_mirrors_password_is_sent_and_never_logged(server, monkeypatch, caplog
     assert "hush" not in caplog.text + outcome.err
 
 
+def test_a_password_that_breaks_the_url_is_not_quoted(monkeypatch):
+    monkeypatch.setenv("APTBENCH_ITEMS_URL", "unset://me:hush/more@nowhere")
+    outcome = aptbench(*FETCH)
+    assert "is no URL" in outcome.err and "hush" not in outcome.err
+
+
 def test_a_damaged_cache_is_mended(server, cached):
     aptbench(*FETCH)
     (cached / ROWS).write_text("{}")

@@ -160,6 +160,15 @@ def test_transformers_shares_prefixes_rightly(dtype, attention, tmp_path, monkey
     assert over_a_cached_prefix == {attention, "sdpa"}
 
 
+@needs("two GPUs")
+def test_transformers_shares_prefixes_over_two_gpus(tmp_path):
+    runtime = Runtime("transformers", "float32", 2, "")
+    with closing(in_process.TransformersBackend(load_settings({}), runtime, WINDOW)) as backend:
+        backend.load(save_checkpoint(tmp_path, model := gpu_model()))
+        assert backend._shares_prefixes, "it fell back to plain passes"
+        assert_backend_runs(backend, model, "float32")
+
+
 @needs("vllm")
 @pytest.mark.parametrize(
     ("dtype", "tied", "gpus"),

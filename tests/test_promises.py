@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from support import FEW_ITEMS, ROOT, aptbench, flags, save_checkpoint, tiny_mode
 
 import aptbench_callback
 from aptbench_callback.cli.app import app
+from aptbench_callback.doctor import Check
 from aptbench_callback.records.settings import Settings, walk
 
 PROMISED = json.loads(Path(__file__).with_name("promises.json").read_text(encoding="utf-8"))
@@ -72,6 +74,8 @@ def json_fields(folder):
     }
     lines = {name: aptbench(*call, "--json").lines for name, call in calls.items()}
     lines["eval: items"] = lines["eval"][0]["items"]
+    lines["eval: health"] = [lines["eval"][0]["health"]]
+    lines["doctor"] = [asdict(Check("", "ok", ""))]
     lines["eval: details"] = lines["eval"][0]["details"].values()
     lines["compare two: recent"] = [lines["compare two"][-1]["recent"]]
     return {name: " ".join(sorted(set().union(*own))) for name, own in lines.items()}

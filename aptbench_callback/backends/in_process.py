@@ -15,7 +15,7 @@ from aptbench_callback.backends.loading import load_model
 from aptbench_callback.backends.plain import run_plainly
 from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
 from aptbench_callback.backends.tree_runner import TreeRunner
-from aptbench_callback.base.log import logger
+from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.records.requests import Request, Response
 from aptbench_callback.records.settings import FIT_WINDOW, Settings
 
@@ -57,6 +57,8 @@ class TransformersBackend:
         may_split = not runtime.gpus and self._model.config._attn_implementation == "sdpa"
         self._in_blocks = may_split and self._tree_is_exact(in_blocks=True)
         self._shares_prefixes = self._in_blocks or self._tree_is_exact(in_blocks=False)
+        if not self._shares_prefixes:
+            warn_once("This model cannot share prefixes under transformers, so scoring is slow.")
         if self._flash:
             self._model.set_attn_implementation("flash_attention_2")
 

@@ -120,7 +120,8 @@ class TreeModel:
                 input_ids=torch.tensor([[node.token for node in nodes]], device=device),
                 position_ids=torch.tensor([[node.position for node in nodes]], device=device),
                 use_cache=True,
-                logits_to_keep=torch.tensor(scored, dtype=torch.long),
+                # Not a tensor, which a model on several GPUs would move to the wrong one.
+                logits_to_keep=np.array(scored, dtype=np.int64),
                 **{self._cache_argument: self.cache, **masks},
             ).logits[0]
         finally:

@@ -51,7 +51,8 @@ def _require_shallow_mapping(text: str) -> None:
     for event in yaml.parse(text):
         is_text = isinstance(event, yaml.ScalarEvent) and event.value
         if not depth and (is_text or isinstance(event, yaml.SequenceStartEvent)):
-            raise ValueError("it must hold `name: value` lines.")
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise ValueError(f"line {line} is not `name: value`, with a plain space between.")
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > _YAML_LEVELS:

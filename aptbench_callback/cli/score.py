@@ -1,5 +1,6 @@
 """`aptbench eval` and `aptbench ladder`, which score one saved model."""
 
+import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
@@ -86,6 +87,8 @@ def _score(
     from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
     from aptbench_callback.records.run_folder import RunFolder
 
+    if devices := settings.sidecar.devices:  # now, since importing transformers may start CUDA
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, devices))
     run = RunFolder.find(folder) or RunFolder(folder)
     with only_ours_on_stdout(), progress_bar("Scoring", "tokens") as progress:
         from aptbench_callback.sidecar.saved import evaluate_saved

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import read_yaml, shipped
+from aptbench_callback.base.files import read_text, read_yaml, shipped
 from aptbench_callback.records.settings import FIT_WINDOW, Settings, validate, walk
 
 FORMAT = 1
@@ -27,11 +27,10 @@ def load_settings(*layers: Config) -> Settings:
     merged = OmegaConf.structured(Settings)
     try:
         for layer in layers:
-            for name, value in _flatten(_read(layer)):
-                OmegaConf.update(merged, name, _as_typed(name, value), merge=False)
+            _apply(merged, layer)
         settings = cast(Settings, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        raise UsageError(_cause(error)) from error
     validate(settings)
     _make_paths_absolute(settings)
     return settings
@@ -55,6 +54,34 @@ def choose_window(settings: Settings, model_window: int | None, kept: int | None
     return model_window
 
 
+def _apply(merged: DictConfig, layer: Config) -> None:
+    values = _read(layer)
+    try:
+        for name, value in _flatten(values):
+            OmegaConf.update(merged, name, _as_typed(name, value), merge=False)
+    except (UsageError, OmegaConfBaseException) as error:
+        cause = _cause(error)
+        raise UsageError(_place(layer, cause.split()[0].rstrip(":")) + cause) from error
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, OmegaConfBaseException):
+        return str(error)
+    if "is not Optional" in (first_line := str(error).splitlines()[0]):
+        return f"{error.full_key} is empty. Leave it out to get the default."
+    return f"{error.full_key}: {first_line}"
+
+
+def _place(layer: Config, setting: str) -> str:
+    """The file and line of a setting, where the layer is a user's file."""
+    if not isinstance(layer, str | os.PathLike) or not (path := Path(layer).expanduser()).is_file():
+        return ""
+    key = re.compile(rf"\b{re.escape(setting.rpartition('.')[2])}\W*:")
+    lines = read_text(path, limit_mib=1).lower().replace("-", "_").split("\n")
+    found = (n for n, line in enumerate(lines, start=1) if key.search(line.partition("#")[0]))
+    return f"{path}, line {number}: " if (number := next(found, None)) else f"{path}: "
+
+
 def _read(config: Config) -> Mapping[str, Any]:
     if config is None or isinstance(config, Mapping):
         return config or {}
@@ -65,7 +92,7 @@ def _read(config: Config) -> Mapping[str, Any]:
     if not path.is_file():
         raise UsageError(f"config: {config} is no file, and no preset ({', '.join(presets)}).")
     content = read_yaml(path)
-    if content.pop("format", FORMAT) != FORMAT:
+    if str(content.pop("format", FORMAT)) != str(FORMAT):
         raise UsageError(f"{path} is not in format {FORMAT}. Upgrade aptbench-callback.")
     return content
 

@@ -57,7 +57,9 @@ def fetch(repository: str, commit: str, blob_ids: Mapping[str, str]) -> Path:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / ".lock"):
                 _download_all(source.rstrip("/"), folder, missing)
-    except (OSError, httpx.InvalidURL, _DownloadError) as error:
+    except httpx.InvalidURL:  # its message may quote a part of a password
+        raise UsageError("APTBENCH_ITEMS_URL is no URL. Percent-encode its password.") from None
+    except (OSError, _DownloadError) as error:
         raise UnreachableError(
             f"items=official: cannot download APTBench ({error}). On a machine with a network, run "
             "`aptbench items fetch`, copy the folder that it prints, and set items to the copy's "

@@ -68,7 +68,7 @@ def read_template(task: Task, path: Path) -> Template:
     text = read_text(path, limit_mib=16).lstrip("\n")
     # Editors add and drop final newlines. Only a command starts on a line of its own.
     text = text.rstrip() + ("\n" if task.answer == "command" else "")
-    first_line = text.partition("\n")[0]
+    first_line = text.partition("\n")[0].rstrip()
     *shots, query = re.split(f"(?m)^(?={re.escape(first_line)})", text)
     required = [*task.fields, *(["CHOICES"] if task.answer.startswith("letter") else [])]
     found = PLACEHOLDER.findall(query)
@@ -118,7 +118,7 @@ def _item(task: Task, row: int, content: Any) -> Item:
             raise ValueError(f"the field {name!r} must be a string, not {type(value).__name__}")
         return str(value)
 
-    gold = text(task.gold, letters=task.answer == "letter set")
+    gold = text(task.gold, letters=task.answer == "letter set").strip()
     if task.answer.startswith("letter"):
         gold = re.sub(r"[\s()]", "", gold).upper()
     question = next((str(content[n]).strip() for n in _QUESTION_FIELDS if content.get(n)), None)

@@ -84,7 +84,7 @@ def _from_the_header(path: Path, text: str) -> tuple[str, list[tuple[int, list[s
 
 def _number(cell: str, decimal_commas: bool, in_percent: bool) -> float:
     text = cell.strip().removesuffix("%").strip().replace("−", "-")
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text) and not decimal_commas:
+    if re.fullmatch(rf"-?[1-9]\d{{0,2}}[{'.' if decimal_commas else ','}]\d{{3}}", text):
         raise ValueError("could be thousands or a decimal. Write 1000 or 1.0")
     try:
         value = float(text if "." in text else text.replace(",", "."))

@@ -1,7 +1,6 @@
 """Jobs on checkpoints that are already saved: what they are about, and scoring one of them."""
 
 import json
-import os
 import re
 from contextlib import closing, suppress
 from pathlib import Path
@@ -53,8 +52,8 @@ def evaluate_saved(
     step: int | None,
     progress: Progress,
 ) -> Evaluation:
-    if devices := settings.sidecar.devices:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, devices))
+    """The caller has made `sidecar.devices` the visible GPUs."""
+    devices = settings.sidecar.devices
     folder = locate(model, weights=True)
     require_weights(folder)
     checkpoint = describe_saved(folder, settings, attempt=0, step=step)
