@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from threading import Lock
 
@@ -36,6 +37,13 @@ class Job:
             raise SystemExit(f"Some rows of {self.plan.task.name} do not fit the window.")
         self.prompts = [item.requests["prompt"] for item in items]
         self.golds = [item.requests.get("bare", item.requests["prompt"]) for item in items]
+
+    def sample(self, every: int) -> tuple["Job", float]:
+        """Each nth row, and how much longer all would take: the lesser by rows and by tokens."""
+        some = copy(self)
+        some.prompts, some.golds = self.prompts[::every], self.golds[::every]
+        whole, part = (sum(len(r.prompt) for r in job.prompts) for job in (self, some))
+        return some, min(whole / part, len(self.prompts) / len(some.prompts))
 
     def predict(self, tokens: Sequence[int]) -> str | None:
         return extract(self.plan.task.answer, self.codec.decode(tokens))

@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,6 +46,12 @@ class Timing:
     others_s: float  # of all else on the machine
     tokens: int
     answers: Answers | None
+    every: int = 1  # of the rows were timed
+
+    def scaled(self, factor: float, every: int) -> "Timing":
+        seconds = (factor * s for s in (self.wall_s, self.cpu_s, self.others_s))
+        answers = replace(self.answers, predicting_s=factor * self.answers.predicting_s)
+        return Timing(*seconds, round(factor * self.tokens), answers, every)
 
 
 def cpu_seconds() -> tuple[float, float]:
@@ -83,7 +89,7 @@ def time_harness(measure, run, rows: int) -> tuple[tuple[int, int], Timing]:
     return best, measure("harness", partial(run, best))
 
 
-def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool):
+def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool, every: int):
     count = TokenCount()
     measure = partial(timed, count)
 
@@ -112,11 +118,12 @@ def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool)
     if not only_ours:
         from lm_eval.models.huggingface import HFLM
 
-        baseline = partial(contenders.transformers_baseline, model, job)
-        timings["transformers baseline"] = measure("transformers baseline", baseline)
-        harness = partial(contenders.harness, HFLM(model, tokenizer=tokenizer), job)
-        sizes, timing = time_harness(measure, harness, len(job.prompts))
-        timings["{}, batches of {} and {}".format(HARNESS, *sizes)] = timing
+        some, factor = job.sample(every)
+        name, baseline = "transformers baseline", contenders.transformers_baseline
+        timings[name] = measure(name, partial(baseline, model, some)).scaled(factor, every)
+        harness = partial(contenders.harness, HFLM(model, tokenizer=tokenizer), some)
+        sizes, timing = time_harness(measure, harness, len(some.prompts))
+        timings["{}, batches of {} and {}".format(HARNESS, *sizes)] = timing.scaled(factor, every)
     return timings
 
 
@@ -144,14 +151,15 @@ def report(job: Job, timings: dict[str, Timing], expected: Answers) -> bool:
         if answers := timing.answers:
             predicting = f"{answers.predicting_s:.1f}" if answers.predicting_s else ""
             if answers.predictions:
-                pairs = zip(answers.predictions, expected.predictions, strict=True)
+                pairs = zip(answers.predictions, expected.predictions[:: timing.every], strict=True)
                 differ = sum(a != b for a, b in pairs)
-            pairs = zip(answers.gold_bits, expected.gold_bits, strict=True)
+            pairs = zip(answers.gold_bits, expected.gold_bits[:: timing.every], strict=True)
             gaps = [abs(a - b) for a, b in pairs]
             # The harness stops by its own rules, which are not quite the reference's.
             agree &= not differ or name.startswith(HARNESS)
             agree &= max(gaps) <= BITS_TOLERANCE
             gap = f"{max(gaps):.4f}"
+        name += f", from 1 row in {timing.every}" if timing.every > 1 else ""
         print(
             f"| {name} | {timing.wall_s:.1f} | {predicting} | {timing.cpu_s:.0f} | "
             f"{timing.others_s:.0f} | {timing.tokens:,} | {timing.wall_s / ours.wall_s:.2f} | "
@@ -172,6 +180,12 @@ def main() -> None:
     parser.add_argument("--few-rows", type=int, default=4, help="of a choice and a phrase task")
     parser.add_argument("--vllm-python", help="without it, vLLM is left out")
     parser.add_argument("--only-ours", action="store_true", help="no baselines, for tuning")
+    parser.add_argument(
+        "--sample",
+        type=int,
+        default=1,
+        help="time the plain baseline and the harness on each nth row",
+    )
     given = parser.parse_args()
     if not (given.only_ours or find_spec("lm_eval")):
         parser.error("lm-evaluation-harness is missing: pip install '.[benchmark]'")
@@ -196,7 +210,8 @@ def main() -> None:
     expected, agreed = [], []
     with closing(TransformersBackend(settings, runtime, WINDOW)) as backend:
         for job in jobs:
-            timings = on_transformers(backend, folder, tokenizer, job, given.only_ours)
+            every = given.sample if job is jobs[0] else 1
+            timings = on_transformers(backend, folder, tokenizer, job, given.only_ours, every)
             expected.append(timings[OURS].answers)
             agreed.append(report(job, timings, expected[-1]))
     if given.vllm_python:

@@ -17,12 +17,12 @@ from aptbench_callback import APTBenchCallback
 
 WINDOW, BATCH, SEEDS = 512, 4, 3
 
-options, settings = parse_arguments(__doc__, steps=120, every=15)
+options, settings = parse_arguments(__doc__, steps=60, every=12)
 prose = [" ".join(part.split()) + "\n" for text in topics.values() for part in text.split("\n\n")]
 # Worked examples of agents' decisions. None of them is among the scored rows.
 templates = sorted(Path(__file__).parents[1].glob("items/builtin/*/*.txt"))
 decisions = [path.read_text(encoding="utf-8") for path in templates]
-mixes = {"prose": prose, "prose+agents": prose + decisions * 8}
+mixes = {"prose": prose, "prose+agents": prose + decisions * 50}
 
 pieces = ByteLevelBPETokenizer()
 pieces.train_from_iterator(prose + decisions, 1024, special_tokens=["<eos>"], show_progress=False)
