@@ -103,7 +103,8 @@ def read(
         weights[own] += sizes / whole / len(tasks)
         if columns[0].metric not in _SMOOTH_METRICS:
             least += _DOUBTFUL_ROWS * (scale / len(items)) ** 2
-    rows = sum(len(items) for _, items in tasks.values())
+    # ROUGE reads the same rows as its task.
+    rows = sum({key.partition(":")[0]: len(items) for key, (_, items) in tasks.items()}.values())
     return Readings(table, tuple(tasks), max(1.0, 1 / float(weights @ weights) - 1), least, rows)
 
 
