@@ -6,6 +6,9 @@ import pytest
 from hypothesis import settings
 from support import ROOT, missing, save_checkpoint
 
+from aptbench_callback.base.garbage import collect_less_often
+
+collect_less_often()
 os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_SILENT": "true",

@@ -93,7 +93,7 @@ def test_too_small_a_budget_is_refused_with_one_that_is_enough(checkpoint, tmp_p
     refused = aptbench(*command, "--sidecar-memory-gb=0.001")
     assert refused.code == 2
     assert "sidecar.memory_gb is 0.001, but a window of" in refused.err
-    enough = refused.err.partition("tokens take ")[2].split()[0]
+    enough = refused.err.partition("tokens takes ")[2].split()[0]
     assert aptbench(*command, f"--sidecar-memory-gb={enough}").code == 0
 
 

@@ -14,7 +14,7 @@ def test_the_accelerate_example_under_zero3(tmp_path):
 
 
 def test_the_mixes_example_ends_in_a_verdict_and_a_report(tmp_path):
-    options = ["--output-dir", tmp_path, "--steps=30", "--every=30", "items=builtin"]
+    options = ["--output-dir", tmp_path, "--steps=24", "--every=24", "items=builtin"]
     output = launch("examples/compare_mixes.py", *options, "likelihood_only=true", "limit=8")
     assert "prose+agents is the better mix on overall_bpb" in output
     assert "is the better mix" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -32,8 +32,10 @@ from aptbench_callback import APTBenchCallback
 from aptbench_callback.base.processes import child_environment
 from aptbench_callback.records.results import Evaluation
 from aptbench_callback.records.run_folder import RunFolder
+from aptbench_callback.records.settings import Settings
 from aptbench_callback.sidecar import child
 from aptbench_callback.training import exporter
+from aptbench_callback.training.host import Host
 from aptbench_callback.training.publisher import Publisher
 
 SIDECAR = "aptbench_callback.sidecar"
@@ -147,7 +149,7 @@ def test_wandb_raising_costs_one_warning_and_no_result(tmp_path, monkeypatch, ca
 
 
 def test_a_stuck_wandb_service_holds_no_step_and_loses_no_result(tmp_path, caplog):
-    publisher = Publisher(RunFolder(tmp_path))
+    publisher = Publisher(RunFolder(tmp_path), [], Settings(), Host())
     with wandb.init():
         [service] = descendants("wandb-core")
         service.suspend()

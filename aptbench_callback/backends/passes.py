@@ -56,7 +56,7 @@ class Pass:
     def add(self, nodes: list[Node], scored: int) -> bool:
         """False if the pass is full, or if a new one would cost less."""
         path, limits = nodes[-1].path(), self._limits
-        width = self._width + np.count_nonzero(~self._seen[path])
+        width = self._width + int((~self._seen[path]).sum())
         if self.nodes and (
             len(self.nodes) + len(nodes) > limits.tokens
             or self._scored + scored > limits.scored

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.base.garbage import collect_less_often
 from aptbench_callback.cli import build, decide, items, score
 from aptbench_callback.cli.flags import JsonFlag, Layers, Run, Tokenizer, with_settings
 
@@ -126,6 +127,7 @@ def doctor(
 
 
 def main() -> None:
+    collect_less_often()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Chinese items on an ASCII terminal

@@ -2,6 +2,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from aptbench_callback.base.garbage import collect_less_often
+
 if __name__ == "__main__":
     # Standard output is the pipe to the supervisor. What libraries print goes to the log instead.
     events = os.fdopen(os.dup(1), "w", encoding="utf-8")
@@ -12,6 +14,7 @@ if __name__ == "__main__":
         with suppress(OSError):
             Path("/proc/self", name).write_text(value)
 
+    collect_less_often()
     from aptbench_callback.sidecar.worker import main
 
     main(events)
