@@ -64,5 +64,6 @@ VLLM := 0.32.0
 	.venv-vllm/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec triton
 	cd .venv-vllm/lib/python*/site-packages && mkdir -p vllm-$(VLLM)+cpu.dist-info && \
 		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: $(VLLM)+cpu\n' \
-		> vllm-$(VLLM)+cpu.dist-info/METADATA
+		> vllm-$(VLLM)+cpu.dist-info/METADATA && \
+		echo 'import gc; gc.set_threshold(100_000)' > start-faster.pth
 	touch $@
