@@ -65,6 +65,7 @@ def test_settings_are_taken_as_people_write_them(tmp_path):
         ("- limit", "name: value"),
         ("format: 2", "Upgrade"),
         ("rows: 10:20", "quote"),
+        ("mode: async\nevery_steps: 0500", "line 2: 0500 is octal"),
     ],
 )
 def test_a_bad_config_file_is_refused_with_its_cause(tmp_path, text, cause):

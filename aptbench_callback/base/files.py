@@ -1,4 +1,5 @@
 import os
+import re
 import uuid
 from importlib.resources import files
 from pathlib import Path
@@ -36,7 +37,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
     text = read_text(path, limit_mib=1)
     try:
-        _require_shallow_mapping(text)
+        _require_plain_mapping(text)
         content: Any = OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -46,13 +47,16 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
-def _require_shallow_mapping(text: str) -> None:
+def _require_plain_mapping(text: str) -> None:
     depth = 0
     for event in yaml.parse(text):
+        line = event.start_mark.line + 1 if event.start_mark else 1
         is_text = isinstance(event, yaml.ScalarEvent) and event.value
         if not depth and (is_text or isinstance(event, yaml.SequenceStartEvent)):
-            line = event.start_mark.line + 1 if event.start_mark else 1
             raise ValueError(f"line {line} is not `name: value`, with a plain space between.")
+        bare = event.value if isinstance(event, yaml.ScalarEvent) and not event.style else ""
+        if re.fullmatch(r"0[0-7]+", bare):
+            raise ValueError(f"line {line}: {bare} is octal in YAML. Drop the zero, or quote it.")
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > _YAML_LEVELS:
