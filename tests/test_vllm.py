@@ -1,6 +1,7 @@
 """Against a real `vllm serve`, in its own environment. Each start takes about a minute."""
 
 from contextlib import closing
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -95,6 +96,11 @@ def test_likelihoods_swaps_and_restarts(tmp_path, vllm_python, monkeypatch):
         assert response.logprobs[0] == pytest.approx(
             run_plainly(model, request).logprobs[0], abs=1e-3
         )
+        with monkeypatch.context() as patch:
+            patch.setattr(backend._server, "post", post := Mock(wraps=backend._server.post))
+            [again] = ask([Request(prompt, (gold,))])
+        assert again.logprobs[0] == pytest.approx(response.logprobs[0], abs=1e-3)
+        assert post.call_count <= 5  # and not one for each of the cached gold's tokens
 
         assert backend._server.cache_tokens == pytest.approx(0.01e9 / 1024, abs=64)
         for length in (3, 40):  # asked for token by token, and without the cache

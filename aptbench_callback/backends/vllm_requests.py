@@ -13,7 +13,7 @@ _NOT_COMPUTED = -9999.0  # vLLM's stand-in for a log-probability that it lacks
 _SHORT_PROMPT = 64
 _THROUGH_THE_CACHE = {"prompt_logprobs": 0, "skip_reading_prefix_cache": False}
 _TRIES = 3
-_TOKENS_A_CALL = 16  # what a call computes again, since only whole blocks are cached
+_TOKENS_A_CALL = 32  # a call's cost: the part of a block that is not cached, and its overhead
 
 
 def answer(server: VllmServer, request: Request) -> Response:
@@ -48,17 +48,19 @@ def _score(
     tokens = [*prompt, *lead]
     if not lead:
         return [], _next_token(server, tokens, lasts)[0]
+    reply, cached = None, len(tokens)
     for _ in range(_TRIES):
         # Entries for cached positions are uninitialised memory, and JSON refuses a NaN there.
         with suppress(RefusedError):
             of_last, reply = _next_token(server, tokens, lasts, **_THROUGH_THE_CACHE)
             cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
             break
-    else:  # the cheaper of a call for each token, and the whole prompt again
-        one_by_one = len(lead) * _TOKENS_A_CALL < len(tokens)
-        options = {} if one_by_one else {"prompt_logprobs": 0}
-        of_last, reply = _next_token(server, tokens, lasts, **options)
-        cached = len(tokens) if one_by_one else 0
+    # A refused call caches the lead too. That leaves a call for each token, or the prompt again.
+    if (cached - len(prompt)) * _TOKENS_A_CALL > len(tokens):
+        of_last, reply = _next_token(server, tokens, lasts, prompt_logprobs=0)
+        cached = 0
+    elif reply is None:
+        of_last, reply = _next_token(server, tokens, lasts)
     of_lead = []
     for position in range(len(prompt), len(tokens)):
         token = tokens[position]
