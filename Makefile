@@ -15,8 +15,8 @@ test: .venv/.installed-dev
 	.venv/bin/pytest -n 2 --dist worksteal -m "not vllm and not gpu"
 
 # CI runs the tests that lean most on transformers. `make test-oldest OLDEST_TESTS=tests` runs all.
-OLDEST_TESTS ?= tests/test_transformers_backend.py \
-	tests/test_training.py::test_an_async_run_is_bit_identical_and_its_results_are_logged
+OLDEST_TESTS ?= tests/backends/test_transformers_backend.py \
+	tests/training/test_training.py::test_an_async_run_is_bit_identical_and_its_results_are_logged
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -p timeout \
 		-n 2 --dist worksteal -m "not vllm and not gpu" $(OLDEST_TESTS)

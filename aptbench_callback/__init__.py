@@ -7,8 +7,8 @@ from aptbench_callback.base.errors import UsageError
 
 if TYPE_CHECKING:
     from aptbench_callback.callback import APTBenchCallback
-    from aptbench_callback.ladder.transcript import ladder_preamble, ladder_transcripts
     from aptbench_callback.monitor import APTBenchMonitor
+    from aptbench_callback.suites.ladder.transcript import ladder_preamble, ladder_transcripts
 
 __all__ = [
     "APTBenchCallback",
@@ -22,8 +22,8 @@ __all__ = [
 _MODULES = {
     "APTBenchCallback": "callback",
     "APTBenchMonitor": "monitor",
-    "ladder_preamble": "ladder.transcript",
-    "ladder_transcripts": "ladder.transcript",
+    "ladder_preamble": "suites.ladder.transcript",
+    "ladder_transcripts": "suites.ladder.transcript",
 }
 
 

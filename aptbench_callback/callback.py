@@ -4,9 +4,9 @@ from typing import Any
 
 from transformers import ProcessorMixin, TrainerCallback
 
-from aptbench_callback.records.config import Config, load_settings
-from aptbench_callback.training.host import trainer_host
+from aptbench_callback.config.loading import Config, load_settings
 from aptbench_callback.training.session import Session, start_session
+from aptbench_callback.training.trainer_info import trainer_info
 
 
 class APTBenchCallback(TrainerCallback):
@@ -34,7 +34,7 @@ class APTBenchCallback(TrainerCallback):
             tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer,
             state.global_step,
             _tokens(args, state),
-            trainer_host(args, state),
+            trainer_info(args, state),
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -16,17 +16,17 @@ from packaging.requirements import Requirement
 from tokenizers import ByteLevelBPETokenizer
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from aptbench_callback.backends.loading import load_config, load_tokenizer, locate, model_window
 from aptbench_callback.base.errors import EvaluationError, UsageError, describe
+from aptbench_callback.config.loading import choose_window
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.evaluation.plan import EvalPlan
+from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.monitor import APTBenchMonitor
-from aptbench_callback.records.config import choose_window
-from aptbench_callback.records.item_sets import open_items
-from aptbench_callback.records.run_folder import RunFolder, versions
-from aptbench_callback.records.settings import Settings
-from aptbench_callback.sidecar.syllabus import Syllabus
-from aptbench_callback.training.lead import disk_reserve
+from aptbench_callback.store.run_folder import RunFolder, versions
+from aptbench_callback.training.coordinator import disk_reserve
 from aptbench_callback.training.placement import visible_gpus
 from aptbench_callback.weights.assemble import skeleton
+from aptbench_callback.weights.loading import load_config, load_tokenizer, locate, model_window
 
 Status = Literal["ok", "warning", "failed"]
 _Outcome = tuple[Status, str]
@@ -96,9 +96,9 @@ def _items(settings: Settings, model: str | None) -> _Outcome:
     config = load_config(folder, trusted)
     window = choose_window(settings, model_window(config))
     vocabulary = config.get_text_config().vocab_size
-    syllabus = Syllabus(settings, window, load_tokenizer(folder, trusted), vocabulary)
-    detail = " ".join([f"In {window:,} tokens, {syllabus.summary}.", *syllabus.warnings])
-    return "warning" if syllabus.warnings else "ok", detail
+    plan = EvalPlan(settings, window, load_tokenizer(folder, trusted), vocabulary)
+    detail = " ".join([f"In {window:,} tokens, {plan.summary}.", *plan.warnings])
+    return "warning" if plan.warnings else "ok", detail
 
 
 def _spool(settings: Settings, model: str | None) -> _Outcome:

@@ -2,9 +2,9 @@ from types import TracebackType
 from typing import Any, Self
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.records.config import Config, load_settings
-from aptbench_callback.training.host import Host
+from aptbench_callback.config.loading import Config, load_settings
 from aptbench_callback.training.session import Session, start_session
+from aptbench_callback.training.trainer_info import TrainerInfo
 
 
 class APTBenchMonitor:
@@ -39,7 +39,7 @@ class APTBenchMonitor:
         self._entered = False
 
     def __enter__(self) -> Self:
-        self._session = start_session(self._settings, *self._start, Host())
+        self._session = start_session(self._settings, *self._start, TrainerInfo())
         self._entered = True
         return self
 

@@ -8,11 +8,11 @@ from threading import Lock
 
 import torch
 
-from aptbench_callback.records.requests import Request, Response
-from aptbench_callback.scoring.answers import TERMINATORS, extract
-from aptbench_callback.scoring.codec import Codec
-from aptbench_callback.scoring.plan import TaskPlan, cost
-from aptbench_callback.scoring.suite import bits
+from aptbench_callback.backends.base import Request, Response
+from aptbench_callback.items.answers import TERMINATORS, extract
+from aptbench_callback.suites.aptbench.plan import TaskPlan, cost
+from aptbench_callback.suites.base import bits
+from aptbench_callback.suites.codec import Codec
 
 
 @dataclass

@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
 
 from aptbench_callback import APTBenchMonitor
-from aptbench_callback.training.ranks import Ranks
+from aptbench_callback.training.distributed import Ranks
 from aptbench_callback.weights.shards import find_shards, unwrap
 
 REPEATS = 5
@@ -44,7 +44,7 @@ def timed(action, ranks: Ranks) -> float:
         torch.cuda.synchronize()  # or the copy would be charged for kernels that came before it
     started = time.perf_counter()
     action()
-    return max(ranks.exchange(time.perf_counter() - started))
+    return max(ranks.all_gather_json(time.perf_counter() - started))
 
 
 def new_model(width: int, layers: int, vocabulary: int):
@@ -115,7 +115,7 @@ def measure(model, gather, folder: Path, ranks: Ranks) -> dict[str, float]:
         for step in range(2, 2 * REPEATS + 4, 2):
             pauses.append(timed(lambda step=step: monitor.step(step), ranks))
             wait_for_writes(folder, ranks.world * len(pauses))
-        extra = max(ranks.exchange(memory("VmHWM") - before))
+        extra = max(ranks.all_gather_json(memory("VmHWM") - before))
 
     def gather_and_save() -> None:  # as Trainer saves a model
         weights = gather()
@@ -144,7 +144,7 @@ def main() -> None:
     for size in SIZES:
         with tempfile.TemporaryDirectory() as own:
             model, gather = LAYOUTS[layout](new_model(*size))
-            results.append(measure(model, gather, Path(ranks.exchange(own)[0]), ranks))
+            results.append(measure(model, gather, Path(ranks.all_gather_json(own)[0]), ranks))
     if ranks.rank == 0:
         device = torch.cuda.get_device_name() if GPU else "cpu"
         dtype = next(model.parameters()).dtype

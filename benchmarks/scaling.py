@@ -18,15 +18,15 @@ import psutil
 import torch
 from contenders import tree_tokens
 
-from aptbench_callback.backends.budget import GB
-from aptbench_callback.backends.choice import Runtime
-from aptbench_callback.backends.in_process import TransformersBackend
-from aptbench_callback.backends.loading import load_tokenizer, locate
-from aptbench_callback.backends.vllm import VllmBackend
-from aptbench_callback.records.config import load_settings
-from aptbench_callback.records.item_sets import open_items
-from aptbench_callback.scoring.codec import Codec
-from aptbench_callback.scoring.plan import plan_tasks
+from aptbench_callback.backends.hf.backend import TransformersBackend
+from aptbench_callback.backends.hf.memory_budget import GB
+from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.backends.vllm.backend import VllmBackend
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.items.item_sets import open_items
+from aptbench_callback.suites.aptbench.plan import plan_tasks
+from aptbench_callback.suites.codec import Codec
+from aptbench_callback.weights.loading import load_tokenizer, locate
 
 WINDOW = 4096
 

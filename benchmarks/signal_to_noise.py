@@ -22,13 +22,13 @@ from transformers import (
 )
 
 from aptbench_callback import APTBenchMonitor
-from aptbench_callback.records.config import load_settings
-from aptbench_callback.records.item_sets import ItemSet, open_items
-from aptbench_callback.records.results import ItemRecord
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.scoring.codec import Codec
-from aptbench_callback.scoring.plan import plan_tasks
-from aptbench_callback.sidecar.saved import evaluate_saved
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.evaluation.saved_model import evaluate_saved
+from aptbench_callback.items.item_sets import ItemSet, open_items
+from aptbench_callback.store.results import ItemRecord
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.suites.aptbench.plan import plan_tasks
+from aptbench_callback.suites.codec import Codec
 
 SMALLER, LARGER = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
 ROWS = 32

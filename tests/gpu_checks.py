@@ -6,7 +6,7 @@ import random
 import torch
 from support import tiny_model
 
-from aptbench_callback.records.requests import Request, as_tokens
+from aptbench_callback.backends.base import Request, as_tokens
 
 WINDOW = 4096
 FLOAT32_NATS = 0.01  # kernels may multiply in TF32

@@ -4,9 +4,9 @@ import torch
 from safetensors.torch import load_file
 from support import ROOT, launch
 
-from aptbench_callback.backends.loading import load_config, load_model
-from aptbench_callback.records.spool import Snapshot
+from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.weights.assemble import assemble, skeleton
+from aptbench_callback.weights.loading import load_config, load_model
 
 DEEPSPEED_LAYOUTS = [
     *("zero1", "zero2", "zero2-offload", "zero3", "zero3-bf16", "zero3-offload", "zero3-experts"),

@@ -6,15 +6,15 @@ from unittest import mock
 
 import numpy as np
 
-from aptbench_callback.decisions.curves import Curve
-from aptbench_callback.decisions.mixes import Mix
-from aptbench_callback.decisions.readings import Column, ItemId
-from aptbench_callback.records.results import Evaluation, ItemRecord, Method, Score
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.settings import Settings
-from aptbench_callback.records.tasks import ABILITIES, Task
-from aptbench_callback.records.training_log import LogRow, append_log
-from aptbench_callback.scoring.aggregates import score_aggregates, score_tasks
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.tasks import ABILITIES, Task
+from aptbench_callback.stats.curves import Curve
+from aptbench_callback.stats.mixes import Mix
+from aptbench_callback.stats.readings import Column, ItemId
+from aptbench_callback.store.results import Evaluation, ItemRecord, Method, Score
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.training_log import LogRow, append_log
+from aptbench_callback.suites.aggregates import score_aggregates, score_tasks
 
 LOOKS, EVERY = 20, 100
 STEPS = [EVERY * look for look in range(1, LOOKS + 1)]

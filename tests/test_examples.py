@@ -4,8 +4,8 @@ from example_checks import assert_example_scores_its_checkpoints
 from support import aptbench, launch, show
 
 from aptbench_callback.cli import demo
-from aptbench_callback.records.item_sets import open_items
-from aptbench_callback.scoring.answers import split_options
+from aptbench_callback.items.answers import split_options
+from aptbench_callback.items.item_sets import open_items
 
 
 def test_the_accelerate_example_under_zero3(tmp_path):

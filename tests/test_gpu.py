@@ -29,15 +29,15 @@ from support import (
 )
 
 from aptbench_callback import APTBenchCallback, UsageError
-from aptbench_callback.backends import in_process
-from aptbench_callback.backends.choice import Runtime
-from aptbench_callback.backends.vllm import VllmBackend
-from aptbench_callback.records.config import load_settings
-from aptbench_callback.records.results import Checkpoint
-from aptbench_callback.records.spool import Snapshot
+from aptbench_callback.backends.hf import backend as in_process
+from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.backends.vllm.backend import VllmBackend
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.store.results import Checkpoint
+from aptbench_callback.store.spool import Snapshot
+from aptbench_callback.training.distributed import Ranks
 from aptbench_callback.training.exporter import Exporter
 from aptbench_callback.training.placement import visible_gpus
-from aptbench_callback.training.ranks import Ranks
 
 pytestmark = [
     pytest.mark.gpu,

@@ -14,8 +14,8 @@ from support import FEW_ITEMS, ROOT, aptbench, flags, save_checkpoint, tiny_mode
 
 import aptbench_callback
 from aptbench_callback.cli.app import app
+from aptbench_callback.config.settings import Settings, walk
 from aptbench_callback.doctor import Check
-from aptbench_callback.records.settings import Settings, walk
 
 PROMISED = json.loads(Path(__file__).with_name("promises.json").read_text(encoding="utf-8"))
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from support import aptbench, assert_same_records, json_lines, show
 
-from aptbench_callback.builder.endpoint import Reply
-from aptbench_callback.builder.folder import BuildRecord
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.training_log import read_log
+from aptbench_callback.items.builder.endpoint import Reply
+from aptbench_callback.items.builder.folder import BuildRecord
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.training_log import read_log
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("samples/format-*")), ids=lambda p: p.name)

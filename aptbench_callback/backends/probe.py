@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from aptbench_callback.records.requests import Request, Response, as_tokens
+from aptbench_callback.backends.base import Request, Response, as_tokens
 
 
 class Tolerance(NamedTuple):

@@ -15,7 +15,7 @@ _YAML_LEVELS = 32
 
 def shipped(folder: str) -> Path:
     """`configs` or `items`, in a checkout or in the installed wheel."""
-    return Path(str(files(f"aptbench_callback.{folder}")))
+    return Path(str(files(f"aptbench_callback.shipped_{folder}")))
 
 
 def read_text(path: Path, limit_mib: int) -> str:

@@ -41,7 +41,7 @@ def demo(
 def show(run: Run, as_json: JsonFlag = False) -> None:
     """Print a run's evaluations."""
     from aptbench_callback.cli.evaluations import print_evaluation_json, print_run
-    from aptbench_callback.records.run_folder import RunFolder
+    from aptbench_callback.store.run_folder import RunFolder
 
     folder = RunFolder.open(run)
     if as_json:
@@ -83,8 +83,8 @@ def sync(
 ) -> None:
     """Publish the results that a W&B run does not have yet."""
     from aptbench_callback.cli import output
-    from aptbench_callback.records.run_folder import RunFolder
-    from aptbench_callback.sinks.wandb_sync import sync_run
+    from aptbench_callback.store.run_folder import RunFolder
+    from aptbench_callback.trackers.wandb.sync import sync_run
 
     with output.only_ours_on_stdout():
         run_id, count = sync_run(RunFolder.open(run), run_id=run_id, project=project, entity=entity)
@@ -109,8 +109,8 @@ def doctor(
 
     from aptbench_callback.base.log import only_warnings
     from aptbench_callback.cli import output
+    from aptbench_callback.config.loading import load_settings
     from aptbench_callback.doctor import CHECKS, examine
-    from aptbench_callback.records.config import load_settings
 
     settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
     failed = []

@@ -9,7 +9,7 @@ import typer
 from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
 
 if TYPE_CHECKING:
-    from aptbench_callback.audit.checks import TaskAudit
+    from aptbench_callback.items.audit.checks import TaskAudit
 
 _ROWS_SHOWN = 12
 
@@ -29,14 +29,14 @@ def audit(
     as_json: JsonFlag = False,
 ) -> None:
     """Check items for duplicates, leaks, shortcuts and overlap with training text."""
-    from aptbench_callback.audit.checks import audit_task
-    from aptbench_callback.audit.corpus import corpus_files
     from aptbench_callback.base.errors import UsageError
     from aptbench_callback.base.log import logger
     from aptbench_callback.cli import output
-    from aptbench_callback.records.config import load_settings
-    from aptbench_callback.records.exclusions import Exclusions, TaskExclusions, digest
-    from aptbench_callback.records.item_sets import open_items
+    from aptbench_callback.config.loading import load_settings
+    from aptbench_callback.items.audit.checks import audit_task
+    from aptbench_callback.items.audit.corpus import corpus_files
+    from aptbench_callback.items.exclusions import Exclusions, TaskExclusions, digest
+    from aptbench_callback.items.item_sets import open_items
 
     settings, files = load_settings(*layers), corpus_files(corpus or [])
     if write_exclude and write_exclude.is_dir():
@@ -63,8 +63,8 @@ def _search(audits: Sequence["TaskAudit"], files: Sequence[Path]) -> None:
     from rich.console import Console
     from rich.progress import track
 
-    from aptbench_callback.audit.corpus import CorpusSearch
     from aptbench_callback.base.log import logger
+    from aptbench_callback.items.audit.corpus import CorpusSearch
 
     rows = [(own, item) for own in audits for item in own.rows]
     search, console = CorpusSearch([item for _, item in rows]), Console(stderr=True)

@@ -10,8 +10,8 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.cli.flags import JsonFlag
 
 if TYPE_CHECKING:
-    from aptbench_callback.builder.build import Build
-    from aptbench_callback.builder.text import CountTokens
+    from aptbench_callback.items.builder.build import Build
+    from aptbench_callback.items.builder.text import CountTokens
 
 app = typer.Typer()
 _FILES_SHOWN = 40
@@ -50,15 +50,15 @@ def build(
     as_json: JsonFlag = False,
 ) -> None:
     """Turn successful agent trajectories into items."""
-    from aptbench_callback.builder.account import log_requests
-    from aptbench_callback.builder.build import Build
-    from aptbench_callback.builder.endpoint import Endpoint
-    from aptbench_callback.builder.folder import ItemFolder
-    from aptbench_callback.builder.llm import LlmGenerator
-    from aptbench_callback.builder.outcomes import Outcomes
-    from aptbench_callback.builder.rules import RuleGenerator
-    from aptbench_callback.builder.tasks import Recipe
     from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
+    from aptbench_callback.items.builder.build import Build
+    from aptbench_callback.items.builder.endpoint import Endpoint
+    from aptbench_callback.items.builder.folder import ItemFolder
+    from aptbench_callback.items.builder.llm import LlmGenerator
+    from aptbench_callback.items.builder.rules import RuleGenerator
+    from aptbench_callback.items.builder.summary import log_requests
+    from aptbench_callback.items.builder.tasks import Recipe
+    from aptbench_callback.items.trajectories.outcomes import Outcomes
 
     folder, endpoint = ItemFolder(output_dir), None
     if llm_url and llm_model:
@@ -115,12 +115,12 @@ def _request_fields(text: str | None) -> dict[str, Any]:
 
 
 def _token_counter(model: str | None) -> "CountTokens":
-    from aptbench_callback.builder.text import estimate_tokens
+    from aptbench_callback.items.builder.text import estimate_tokens
 
     if model is None:
         return estimate_tokens
-    from aptbench_callback.backends.loading import load_tokenizer, locate
-    from aptbench_callback.scoring.codec import Codec
+    from aptbench_callback.suites.codec import Codec
+    from aptbench_callback.weights.loading import load_tokenizer, locate
 
     codec = Codec(load_tokenizer(locate(model, weights=False), trust_remote_code=False))
     return lambda text: len(codec.prompts([text])[0])

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from aptbench_callback.base.log import logger
 from aptbench_callback.cli.output import print_json, print_table, print_text
-from aptbench_callback.decisions.changes import largest_changes
-from aptbench_callback.decisions.compare import Comparison
-from aptbench_callback.decisions.stopping import Look
-from aptbench_callback.records.settings import EarlyStopSettings
+from aptbench_callback.config.settings import EarlyStopSettings
 from aptbench_callback.reports.verdicts import about, summary
-from aptbench_callback.sinks.text import number
+from aptbench_callback.stats.changes import largest_changes
+from aptbench_callback.stats.compare import Comparison
+from aptbench_callback.stats.stopping import Look
+from aptbench_callback.trackers.console import number
 
 if TYPE_CHECKING:
     from aptbench_callback.reports.analysis import Analysis

@@ -46,8 +46,8 @@ def compare(
 ) -> None:
     """Say which of two runs or mixes is better, or rank more of them."""
     from aptbench_callback.cli import conclusions
-    from aptbench_callback.decisions.compare import Comparison
-    from aptbench_callback.decisions.mixes import open_mixes
+    from aptbench_callback.stats.compare import Comparison
+    from aptbench_callback.stats.mixes import open_mixes
 
     mixes = open_mixes(runs)
     if len(mixes) < 2:
@@ -71,8 +71,8 @@ def report(
 ) -> None:
     """Write curves, verdicts, tasks and items to one HTML file that works offline."""
     from aptbench_callback.cli.output import print_json, print_text
-    from aptbench_callback.decisions.mixes import open_mixes
     from aptbench_callback.reports.run_report import write_report
+    from aptbench_callback.stats.mixes import open_mixes
 
     lines = write_report(output, open_mixes(runs), by=by.value, key=key, last=last)
     if as_json:
@@ -86,10 +86,10 @@ def report(
 def replay(run: Run, layers: Layers, as_json: JsonFlag = False) -> None:
     """Show where a stop rule would have ended a run. Flags override the run's own settings."""
     from aptbench_callback.cli import conclusions
-    from aptbench_callback.decisions.mixes import like_curves
-    from aptbench_callback.decisions.stopping import baseline_for, looks
-    from aptbench_callback.records.config import load_settings
-    from aptbench_callback.records.run_folder import RunFolder
+    from aptbench_callback.config.loading import load_settings
+    from aptbench_callback.stats.mixes import like_curves
+    from aptbench_callback.stats.stopping import baseline_for, looks
+    from aptbench_callback.store.run_folder import RunFolder
 
     [curve] = like_curves([RunFolder.open(run)])
     training = curve.run.last_training()
@@ -142,7 +142,7 @@ def workspace(
 ) -> None:
     """Add a W&B workspace with loss and the abilities side by side."""
     from aptbench_callback.cli.output import only_ours_on_stdout, print_json, print_table
-    from aptbench_callback.sinks.wandb_workspace import build_workspace, save_workspace
+    from aptbench_callback.trackers.wandb.workspace import build_workspace, save_workspace
 
     with only_ours_on_stdout():
         built = build_workspace(entity, project, by=by.value, loss=loss, loss_axis=loss_axis)

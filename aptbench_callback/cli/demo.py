@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from aptbench_callback.callback import APTBenchCallback
-from aptbench_callback.records.item_sets import open_items
+from aptbench_callback.items.item_sets import open_items
 
 _WINDOW, _STEPS, _BATCH, _VOCABULARY = 512, 240, 4, 1024
 

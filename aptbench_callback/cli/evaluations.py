@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from aptbench_callback.cli.output import print_json, print_table, print_text
-from aptbench_callback.records.results import Evaluation, ItemRecord
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.tasks import ABILITIES
-from aptbench_callback.scoring.keys import BPB, LADDER, RELIABLE_TIER, UNREADABLE, is_ladder
-from aptbench_callback.sinks import ladder_table
-from aptbench_callback.sinks.text import log_line, number, score_details
+from aptbench_callback.items.tasks import ABILITIES
+from aptbench_callback.store.results import Evaluation, ItemRecord
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.suites.keys import BPB, LADDER, RELIABLE_TIER, UNREADABLE, is_ladder
+from aptbench_callback.trackers import ladder_table
+from aptbench_callback.trackers.console import log_line, number, score_details
 
 _CURVE_KEYS = (
     *(name + metric for metric in ("", BPB) for name in (*ABILITIES, LADDER)),

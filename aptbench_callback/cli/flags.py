@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from aptbench_callback.records.settings import Settings, walk
+from aptbench_callback.config.settings import Settings, walk
 
 Command = Callable[..., None]
 Layers = list[Any]  # what `load_settings` takes

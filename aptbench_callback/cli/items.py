@@ -8,11 +8,11 @@ import typer
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.cli.audit import audit
 from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
-from aptbench_callback.records.settings import Settings
+from aptbench_callback.config.settings import Settings
 
 if TYPE_CHECKING:
-    from aptbench_callback.records.item_sets import ItemSet
-    from aptbench_callback.scoring.plan import TaskPlan
+    from aptbench_callback.items.item_sets import ItemSet
+    from aptbench_callback.suites.aptbench.plan import TaskPlan
 
 app = typer.Typer(help="Download and inspect items.", no_args_is_help=True)
 app.command()(audit)
@@ -41,8 +41,8 @@ def list_tasks(layers: Layers, model: Model = None, as_json: JsonFlag = False) -
     """List the tasks. With --model: the rows that fit, the shots kept, and the cost in tokens."""
     from aptbench_callback.base.log import logger
     from aptbench_callback.cli import output
-    from aptbench_callback.records.exclusions import excluded_rows
-    from aptbench_callback.scoring.plan import cost, thin_coverage
+    from aptbench_callback.items.exclusions import excluded_rows
+    from aptbench_callback.suites.aptbench.plan import cost, thin_coverage
 
     settings, items = _open(layers)
     lines: list[dict[str, Any]] = [
@@ -88,7 +88,7 @@ def prompts(layers: Layers, model: Model = None, as_json: JsonFlag = False) -> N
     """Print what the model sees."""
     from aptbench_callback.base.log import logger
     from aptbench_callback.cli import output
-    from aptbench_callback.records.exclusions import excluded_rows
+    from aptbench_callback.items.exclusions import excluded_rows
 
     settings, items = _open(layers)
     if model is None and (settings.protocol == "fit" or settings.max_context):
@@ -114,8 +114,8 @@ def prompts(layers: Layers, model: Model = None, as_json: JsonFlag = False) -> N
 
 
 def _whole_prompts(items: "ItemSet", settings: Settings) -> Iterator[dict[str, Any]]:
-    from aptbench_callback.scoring.plan import limited
-    from aptbench_callback.scoring.prompts import render
+    from aptbench_callback.items.prompts import render
+    from aptbench_callback.suites.aptbench.plan import limited
 
     chosen = [items.rows(task)[settings.row_slice] for task in items.tasks]
     if not any(chosen):
@@ -128,7 +128,7 @@ def _whole_prompts(items: "ItemSet", settings: Settings) -> Iterator[dict[str, A
 
 
 def _fitted_prompts(items: "ItemSet", settings: Settings, model: str) -> Iterator[dict[str, Any]]:
-    from aptbench_callback.scoring.prompts import render
+    from aptbench_callback.items.prompts import render
 
     for plan in _plan(items, settings, model):
         template = items.template(plan.task)
@@ -147,18 +147,18 @@ def _fitted_prompts(items: "ItemSet", settings: Settings, model: str) -> Iterato
 
 
 def _open(layers: Layers) -> tuple[Settings, "ItemSet"]:
-    from aptbench_callback.records.config import load_settings
-    from aptbench_callback.records.item_sets import open_items
+    from aptbench_callback.config.loading import load_settings
+    from aptbench_callback.items.item_sets import open_items
 
     settings = load_settings(*layers)
     return settings, open_items(settings.items, settings.tasks)
 
 
 def _plan(items: "ItemSet", settings: Settings, model: str) -> list["TaskPlan"]:
-    from aptbench_callback.backends.loading import load_config, load_tokenizer, locate, model_window
-    from aptbench_callback.records.config import choose_window
-    from aptbench_callback.scoring.codec import Codec
-    from aptbench_callback.scoring.plan import plan_tasks
+    from aptbench_callback.config.loading import choose_window
+    from aptbench_callback.suites.aptbench.plan import plan_tasks
+    from aptbench_callback.suites.codec import Codec
+    from aptbench_callback.weights.loading import load_config, load_tokenizer, locate, model_window
 
     folder, trusted = locate(model, weights=False), settings.trust_remote_code
     has_config = (folder / "config.json").exists()

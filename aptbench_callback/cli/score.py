@@ -9,11 +9,11 @@ import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.cli.flags import JsonFlag, Layers, Tokenizer, with_settings
-from aptbench_callback.records.settings import Settings
+from aptbench_callback.config.settings import Settings
 
 if TYPE_CHECKING:
-    from aptbench_callback.records.results import Evaluation
-    from aptbench_callback.records.run_folder import RunFolder
+    from aptbench_callback.store.results import Evaluation
+    from aptbench_callback.store.run_folder import RunFolder
 
 app = typer.Typer()
 Model = Annotated[str, typer.Argument(help="A checkpoint folder or hub model.")]
@@ -34,7 +34,7 @@ def evaluate(
 ) -> None:
     """Score a checkpoint folder or hub model."""
     from aptbench_callback.cli.evaluations import print_evaluation_json, print_scores
-    from aptbench_callback.records.config import load_settings
+    from aptbench_callback.config.loading import load_settings
 
     settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
     if settings.output_dir is None:
@@ -61,9 +61,9 @@ def ladder(
     as_json: JsonFlag = False,
 ) -> None:
     """Have a model play whole tool-use tasks, in six tiers."""
-    from aptbench_callback.cli.tiers import print_tiers
-    from aptbench_callback.records.config import load_settings
-    from aptbench_callback.records.run_folder import RunFolder
+    from aptbench_callback.cli.ladder import print_tiers
+    from aptbench_callback.config.loading import load_settings
+    from aptbench_callback.store.run_folder import RunFolder
 
     given = {"output_dir": output_dir} if output_dir else None
     settings = load_settings(*layers, _LADDER_ALONE, given)
@@ -85,13 +85,13 @@ def _score(
     model: str, folder: Path, settings: Settings, tokenizer: str | None, step: int | None
 ) -> tuple["RunFolder", "Evaluation"]:
     from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
-    from aptbench_callback.records.run_folder import RunFolder
+    from aptbench_callback.store.run_folder import RunFolder
 
     if devices := settings.sidecar.devices:  # now, since importing transformers may start CUDA
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, devices))
     run = RunFolder.find(folder) or RunFolder(folder)
     with only_ours_on_stdout(), progress_bar("Scoring", "tokens") as progress:
-        from aptbench_callback.sidecar.saved import evaluate_saved
+        from aptbench_callback.evaluation.saved_model import evaluate_saved
 
         return run, evaluate_saved(
             model, run, settings, tokenizer=tokenizer, step=step, progress=progress

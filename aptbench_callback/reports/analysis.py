@@ -8,7 +8,7 @@ from aptbench_callback.reports.correlations import FEWEST_MODELS, Correlation, c
 from aptbench_callback.reports.models import SIZE, Models, Scores, paper_scores
 from aptbench_callback.reports.score_table import column_name
 from aptbench_callback.reports.tables import Table
-from aptbench_callback.scoring.keys import BPB
+from aptbench_callback.suites.keys import BPB
 
 PLACED_KEYS = ("swe", "swe_short", "dr", "dr_short")
 YOURS = " (yours)"

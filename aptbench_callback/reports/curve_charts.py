@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from plotly import graph_objects as go
 
-from aptbench_callback.decisions.curves import Axis, Curve
-from aptbench_callback.decisions.mixes import Mix
-from aptbench_callback.records.results import Evaluation
-from aptbench_callback.records.tasks import ABILITIES
-from aptbench_callback.records.training_log import LogRow, read_log
+from aptbench_callback.items.tasks import ABILITIES
 from aptbench_callback.reports.page import COLOURS, figure, label
-from aptbench_callback.scoring.keys import BPB, LADDER, better_sign
+from aptbench_callback.stats.curves import Axis, Curve
+from aptbench_callback.stats.mixes import Mix
+from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.training_log import LogRow, read_log
+from aptbench_callback.suites.keys import BPB, LADDER, better_sign
 
 _KEYS = (
     *(key + BPB for key in ABILITIES),

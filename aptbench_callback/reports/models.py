@@ -7,15 +7,15 @@ from statistics import fmean
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import shipped
-from aptbench_callback.decisions.curves import Curve, parts_of
-from aptbench_callback.decisions.mixes import like_curves, run_names
-from aptbench_callback.decisions.readings import read
-from aptbench_callback.records.item_sets import official_manifest
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.tasks import ABILITIES
+from aptbench_callback.items.item_sets import official_manifest
+from aptbench_callback.items.tasks import ABILITIES
 from aptbench_callback.reports.score_table import read_scores
-from aptbench_callback.scoring.aggregates import definitions, possible_keys
-from aptbench_callback.scoring.keys import BPB, UNREADABLE, is_headline
+from aptbench_callback.stats.curves import Curve, parts_of
+from aptbench_callback.stats.mixes import like_curves, run_names
+from aptbench_callback.stats.readings import read
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.suites.aggregates import definitions, possible_keys
+from aptbench_callback.suites.keys import BPB, UNREADABLE, is_headline
 
 SIZE = "params_b"
 Scores = dict[str, dict[str, float]]  # by model, then by key or column

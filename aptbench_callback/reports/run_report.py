@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.decisions.changes import largest_changes
-from aptbench_callback.decisions.compare import Comparison, IncomparableError
-from aptbench_callback.decisions.curves import Axis, Curve, require_tokens
-from aptbench_callback.decisions.mixes import Mix, run_names
-from aptbench_callback.records.questions import read_questions, shortened
-from aptbench_callback.records.results import Evaluation, ItemRecord
 from aptbench_callback.reports.curve_charts import curve_charts
 from aptbench_callback.reports.page import COLOURS, write_page
 from aptbench_callback.reports.tables import Table
 from aptbench_callback.reports.verdicts import step_table, summary
-from aptbench_callback.scoring.keys import UNREADABLE
-from aptbench_callback.sinks.ladder_table import DISCLAIMER
-from aptbench_callback.sinks.samples import bits_per_byte, correct, sample
-from aptbench_callback.sinks.text import log_line, number, score_details
+from aptbench_callback.stats.changes import largest_changes
+from aptbench_callback.stats.compare import Comparison, IncomparableError
+from aptbench_callback.stats.curves import Axis, Curve, require_tokens
+from aptbench_callback.stats.mixes import Mix, run_names
+from aptbench_callback.store.questions import read_questions, shortened
+from aptbench_callback.store.results import Evaluation, ItemRecord
+from aptbench_callback.suites.keys import UNREADABLE
+from aptbench_callback.trackers.console import log_line, number, score_details
+from aptbench_callback.trackers.ladder_table import DISCLAIMER
+from aptbench_callback.trackers.samples import bits_per_byte, correct, sample
 
 _SAMPLES, _CHANGES, _CHARACTERS = 34, 20, 4000
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from aptbench_callback.decisions.compare import Comparison, Standing, Verdict
-from aptbench_callback.decisions.mixes import Mix
 from aptbench_callback.reports.tables import Table
-from aptbench_callback.scoring.keys import BPB, better_sign
-from aptbench_callback.sinks.text import number
+from aptbench_callback.stats.compare import Comparison, Standing, Verdict
+from aptbench_callback.stats.mixes import Mix
+from aptbench_callback.suites.keys import BPB, better_sign
+from aptbench_callback.trackers.console import number
 
 _SCOPES = {
     "mixes": (

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from aptbench_callback.records.lineage import rolled_back
-from aptbench_callback.records.results import Evaluation
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.spool import Snapshot, snapshots
+from aptbench_callback.store.lineage import rolled_back
+from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.spool import Snapshot, snapshots
 
 
 class Backlog:

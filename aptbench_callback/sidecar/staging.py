@@ -9,13 +9,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from aptbench_callback.backends.loading import require_weights
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.records.results import Checkpoint, Evaluation
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.settings import Settings
-from aptbench_callback.records.spool import Snapshot, SnapshotManifest, snapshots
-from aptbench_callback.sidecar.saved import describe_saved, progress_of
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.evaluation.saved_model import describe_saved, progress_of
+from aptbench_callback.store.results import Checkpoint, Evaluation
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.spool import Snapshot, SnapshotManifest, snapshots
+from aptbench_callback.weights.loading import require_weights
 
 # A checkpoint that has not changed for this long, and is still not whole, never will be.
 _SETTLED_S = 300

@@ -8,13 +8,13 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
-from aptbench_callback.records.results import Evaluation
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.settings import SidecarSettings
-from aptbench_callback.records.spool import Snapshot
+from aptbench_callback.config.settings import SidecarSettings
 from aptbench_callback.sidecar.backlog import Backlog
 from aptbench_callback.sidecar.child import Child
 from aptbench_callback.sidecar.messages import Event, Job
+from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.spool import Snapshot
 
 # The data loaders of a killed job hold its lock for a few seconds more.
 _LOCK_WAIT_S = 10
@@ -58,7 +58,7 @@ class Supervisor:
         self.gave_up: str | None = None
         self.idle = False
 
-    def await_first_word(self, patience_s: float) -> None:
+    def wait_until_ready(self, patience_s: float) -> None:
         """Logs what the worker plans to score, or raises its refusal of the settings."""
         deadline = time.monotonic() + patience_s
         try:

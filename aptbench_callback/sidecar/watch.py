@@ -8,17 +8,17 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from aptbench_callback.backends.loading import load_config, load_tokenizer, locate, model_window
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.log import logger
-from aptbench_callback.records.config import Config, choose_window, load_settings
-from aptbench_callback.records.item_sets import open_items
-from aptbench_callback.records.results import Evaluation
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.settings import Settings
+from aptbench_callback.config.loading import Config, choose_window, load_settings
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.sidecar.messages import Job
 from aptbench_callback.sidecar.staging import Stager, checkpoints_in, problem_with
 from aptbench_callback.sidecar.supervisor import Supervisor, lock_spool
+from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.weights.loading import load_config, load_tokenizer, locate, model_window
 
 Report = Callable[[Evaluation], None]
 _BUSY_POLL_S, _IDLE_POLL_S = 0.1, 2.0
@@ -147,7 +147,7 @@ def _supervising(
     try:
         supervisor = Supervisor(run, job, settings.sidecar, _storing(run, report), keep_all=True)
         with closing(supervisor):
-            supervisor.await_first_word(settings.sidecar.timeout_s)
+            supervisor.wait_until_ready(settings.sidecar.timeout_s)
             yield supervisor
     finally:
         lock.release()

@@ -10,15 +10,15 @@ from typing import Any, TextIO
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from aptbench_callback.backends.loading import load_config, load_tokenizer
 from aptbench_callback.base.errors import BackendError, EvaluationError, UsageError, describe
-from aptbench_callback.records.config import load_settings
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.spool import Layout, Snapshot, snapshots
-from aptbench_callback.sidecar.evaluator import Evaluator
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.evaluation.evaluator import Evaluator
+from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.sidecar.messages import Event, Job
-from aptbench_callback.sidecar.syllabus import Syllabus
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.spool import Layout, Snapshot, snapshots
 from aptbench_callback.weights.assemble import assemble, layout_problem, skeleton
+from aptbench_callback.weights.loading import load_config, load_tokenizer
 
 
 class Worker:
@@ -54,7 +54,7 @@ class Worker:
         if job.only_check:
             if self._settings.items != "official":  # which is for `watch` to download
                 vocabulary = config.get_text_config().vocab_size
-                warnings += Syllabus(self._settings, job.window, tokenizer, vocabulary).warnings
+                warnings += EvalPlan(self._settings, job.window, tokenizer, vocabulary).warnings
             self._send(Event(kind="ready", warnings=warnings))
             return None
         gpus = min(1, torch.cuda.device_count()) if job.devices is None else len(job.devices)

@@ -10,12 +10,12 @@ from queue import SimpleQueue
 
 from aptbench_callback.base.errors import describe
 from aptbench_callback.base.log import warn_once
-from aptbench_callback.records.lineage import rolled_back
-from aptbench_callback.records.results import Checkpoint, Evaluation, Progress
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.spool import Snapshot, snapshots
-from aptbench_callback.records.training_log import LogRow, append_log
 from aptbench_callback.sidecar.supervisor import Supervisor
+from aptbench_callback.store.lineage import rolled_back
+from aptbench_callback.store.results import Checkpoint, Evaluation, Progress
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.spool import Snapshot, snapshots
+from aptbench_callback.store.training_log import LogRow, append_log
 
 _BUSY_POLL_S, _IDLE_POLL_S, _SLOW_CHORES_S = 0.05, 1.0, 5.0
 _LONGEST_TICK_S = 60

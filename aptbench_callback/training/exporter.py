@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from aptbench_callback.base.errors import describe
-from aptbench_callback.records.results import Checkpoint
-from aptbench_callback.records.spool import Snapshot, SnapshotManifest
-from aptbench_callback.training.ranks import Ranks
+from aptbench_callback.store.results import Checkpoint
+from aptbench_callback.store.spool import Snapshot, SnapshotManifest
+from aptbench_callback.training.distributed import Ranks
 from aptbench_callback.weights.shards import find_shards, unwrap
 from aptbench_callback.weights.slices import Slice, write_slices
 

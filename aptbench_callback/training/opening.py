@@ -10,12 +10,12 @@ from typing import Any
 from aptbench_callback.base.background import in_background
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.settings import Settings
-from aptbench_callback.training.host import Host
-from aptbench_callback.training.lead import Lead
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.training.coordinator import Coordinator
+from aptbench_callback.training.distributed import Ranks, wait_while
 from aptbench_callback.training.placement import place, training_gpus, visible_gpus
-from aptbench_callback.training.ranks import Ranks, wait_while
+from aptbench_callback.training.trainer_info import TrainerInfo
 from aptbench_callback.weights.shards import find_shards, unwrap
 
 _FILE_VISIBLE_WITHIN_S = 10
@@ -23,8 +23,8 @@ _SHORTEST_LIMIT_S = 180  # more than the lead waits for its sidecar
 
 
 @dataclass(frozen=True)
-class Opening:
-    lead: Lead | None  # on rank 0
+class RunContext:
+    lead: Coordinator | None  # on rank 0
     spool: Path
     attempt: int
     has_start: bool
@@ -37,8 +37,8 @@ def open_run(
     tokenizer: Any,
     step: int,
     ranks: Ranks,
-    host: Host,
-) -> Opening | None:
+    host: TrainerInfo,
+) -> RunContext | None:
     """Raises a user's mistake on every rank. After any other fault, returns None."""
     if not hasattr(getattr(unwrap(model), "config", None), "to_json_string"):
         raise UsageError(f"The model must be a transformers model, not {type(model).__name__}.")
@@ -46,19 +46,21 @@ def open_run(
         raise UsageError("tokenizer: pass tokenizer=, or give the Trainer a processing_class.")
     shards = find_shards(model, ranks.rank, ranks.world)
     node, own = socket.gethostname(), training_gpus(model, uses_all=host.uses_all_gpus)
-    taken = {gpu for name, gpus in ranks.exchange([node, own]) if name == node for gpu in gpus}
+    taken = {
+        gpu for name, gpus in ranks.all_gather_json([node, own]) if name == node for gpu in gpus
+    }
 
-    def open_as_lead() -> Lead | None:
+    def open_as_lead() -> Coordinator | None:
         if ranks.rank:
             return None
         exports = settings.mode == "export"
         devices = [] if exports else place(settings.sidecar, visible_gpus(), own, taken)
-        return Lead(settings, unwrap(model), tokenizer, shards, devices, step, host)
+        return Coordinator(settings, unwrap(model), tokenizer, shards, devices, step, host)
 
     opened = in_background(open_as_lead)  # a download can outlast the process group's timeout
     deadline = time.monotonic() + max(settings.sidecar.timeout_s, _SHORTEST_LIMIT_S)
-    wait_while(lambda: ranks.highest(not opened.done() and time.monotonic() < deadline)[0])
-    lead: Lead | None = None
+    wait_while(lambda: ranks.all_reduce_max(not opened.done() and time.monotonic() < deadline)[0])
+    lead: Coordinator | None = None
     news: dict[str, Any] = {}
     if not opened.done() and ranks.rank == 0:
         opened.add_done_callback(_close_late_lead)
@@ -68,7 +70,7 @@ def open_run(
     elif lead := opened.result():
         news = {"run": str(lead.run.path), "has_start": lead.has_start}
         news |= {"attempt": lead.attempt.number, "started": lead.attempt.started.isoformat()}
-    news = ranks.exchange(news)[0]
+    news = ranks.all_gather_json(news)[0]
     if news.get("mistake"):
         raise UsageError(news["error"])
     if "error" in news:
@@ -76,7 +78,7 @@ def open_run(
             logger.warning(f"Nothing will be evaluated, and training goes on: {news['error']}")
         return None
     run = RunFolder(Path(news["run"]))
-    unseen, unknown = ranks.highest(
+    unseen, unknown = ranks.all_reduce_max(
         not _sees(run, news["attempt"], news["started"]),
         any(shard.local is None for shard in shards),
     )
@@ -85,10 +87,10 @@ def open_run(
         logger.warning(
             f"{why}, so rank 0 gathers each snapshot, and training pauses for its writes."
         )
-    return Opening(lead, run.spool, news["attempt"], news["has_start"], bool(unseen or unknown))
+    return RunContext(lead, run.spool, news["attempt"], news["has_start"], bool(unseen or unknown))
 
 
-def _close_late_lead(opened: Future[Lead | None]) -> None:
+def _close_late_lead(opened: Future[Coordinator | None]) -> None:
     if not opened.exception() and (lead := opened.result()):
         lead.collector.close()
 

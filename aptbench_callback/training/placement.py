@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.records.settings import SidecarSettings
+from aptbench_callback.config.settings import SidecarSettings
 
 _OTHER_WAYS = (
     "Or share a training GPU, with sidecar={'share': 0.2}: training then waits for each "

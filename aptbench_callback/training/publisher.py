@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 
 from aptbench_callback.base.errors import describe
 from aptbench_callback.base.log import logger, warn_once
-from aptbench_callback.decisions.stopping import rule_of
-from aptbench_callback.records.results import Evaluation, StopDecision
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.settings import Settings
-from aptbench_callback.sinks.ledger import Ledgers
-from aptbench_callback.sinks.text import log_line
-from aptbench_callback.sinks.wandb import WandbSink
-from aptbench_callback.training.host import Host
-from aptbench_callback.training.tensorboard import Board
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.stats.stopping import rule_of
+from aptbench_callback.store.results import Evaluation, StopDecision
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.trackers.console import log_line
+from aptbench_callback.trackers.tensorboard import TensorBoardTracker
+from aptbench_callback.trackers.wandb.published import Ledgers
+from aptbench_callback.trackers.wandb.tracker import WandbTracker
+from aptbench_callback.training.trainer_info import TrainerInfo
 
 _RETRY_WANDB_AFTER_S = 60
 _PARTICULARS = re.compile(r"\S*[\d/]\S*")  # steps, ranks and paths vary within one cause
@@ -26,13 +26,15 @@ class Publisher:
     """It reads the run folder when it is made, and never waits on a file after that."""
 
     def __init__(
-        self, run: RunFolder, earlier: Sequence[Evaluation], settings: Settings, host: Host
+        self, run: RunFolder, earlier: Sequence[Evaluation], settings: Settings, host: TrainerInfo
     ) -> None:
         self._run, self._ledgers, self._host = run, Ledgers(run), host
         self._rule = rule_of(settings)
         self._results = [(evaluation, evaluation.health) for evaluation in earlier]
-        self._board = Board(host.tensorboard, self._results) if host.tensorboard else None
-        self._sink: WandbSink | None = None
+        self._board = (
+            TensorBoardTracker(host.tensorboard, self._results) if host.tensorboard else None
+        )
+        self._sink: WandbTracker | None = None
         self._given = 0  # results that the sink has been given
         self._retry_at = 0.0
         self._alert: str | None = None  # that W&B has yet to be given
@@ -72,7 +74,7 @@ class Publisher:
         cause = f"{self._run.path} {_PARTICULARS.sub('', cause)}"
         return warn_once(f"{message} Training goes on.", cause)
 
-    def _with_wandb(self, action: Callable[[WandbSink], None]) -> None:
+    def _with_wandb(self, action: Callable[[WandbTracker], None]) -> None:
         wandb_run = getattr(sys.modules.get("wandb"), "run", None)  # never imported for the user
         if wandb_run is None:
             return
@@ -80,7 +82,7 @@ class Publisher:
             if self._sink is None or self._sink.wandb_run is not wandb_run:
                 if wandb_run.disabled:
                     return
-                self._sink, self._given = WandbSink(wandb_run, self._run, self._ledgers), 0
+                self._sink, self._given = WandbTracker(wandb_run, self._run, self._ledgers), 0
             for evaluation, health in self._results[self._given :]:
                 self._sink.add(evaluation, health)
             self._given = len(self._results)

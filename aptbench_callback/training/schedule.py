@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from aptbench_callback.records.settings import DEFAULT_EVERY_STEPS, Settings
+from aptbench_callback.config.settings import DEFAULT_EVERY_STEPS, Settings
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ import torch
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.log import logger
-from aptbench_callback.records.results import Checkpoint, Evaluation
-from aptbench_callback.records.settings import Settings
-from aptbench_callback.records.spool import Snapshot
-from aptbench_callback.records.training_log import LogRow
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.store.results import Checkpoint, Evaluation
+from aptbench_callback.store.spool import Snapshot
+from aptbench_callback.store.training_log import LogRow
 from aptbench_callback.training.batch_length import BatchLengthCheck
+from aptbench_callback.training.distributed import Ranks, wait_while
 from aptbench_callback.training.exporter import Exporter
-from aptbench_callback.training.host import Host
-from aptbench_callback.training.opening import Opening, open_run
-from aptbench_callback.training.ranks import Ranks, wait_while
+from aptbench_callback.training.opening import RunContext, open_run
 from aptbench_callback.training.schedule import Position, is_due
+from aptbench_callback.training.trainer_info import TrainerInfo
 from aptbench_callback.weights.shards import unwrap
 
 _WRITER_WAIT_AT_EXIT_S = 10
@@ -33,7 +33,7 @@ def start_session(
     tokenizer: Any,
     step: int,
     tokens: int | None,
-    host: Host,
+    host: TrainerInfo,
 ) -> "Session | None":
     """None if a fault that is not the user's mistake keeps the run from being evaluated."""
     started = time.monotonic()
@@ -59,7 +59,7 @@ class Session:
         settings: Settings,
         model: Any,
         ranks: Ranks,
-        opening: Opening,
+        opening: RunContext,
         started: float,
     ) -> None:
         self._settings, self._ranks, self._opening = settings, ranks, opening
@@ -186,9 +186,9 @@ class Session:
     def _agree(self, *flags: int) -> list[int]:
         """One all-reduce. It also tells rank 0 of an export that failed and could leave no word."""
         failure = self._exporter.take_failure()
-        *agreed, failed = self._ranks.highest(*flags, failure is not None)
+        *agreed, failed = self._ranks.all_reduce_max(*flags, failure is not None)
         if failed:
-            reason = next(filter(None, self._ranks.exchange(failure)))
+            reason = next(filter(None, self._ranks.all_gather_json(failure)))
             if self._lead:
                 self._lead.collector.record(
                     Evaluation.of(self._exported, status="failed", reason=reason)

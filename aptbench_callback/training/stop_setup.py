@@ -6,17 +6,17 @@ from pathlib import Path
 
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
-from aptbench_callback.decisions.baseline import require_same_plan
-from aptbench_callback.decisions.curves import Curve
-from aptbench_callback.decisions.stopping import baseline_for, decide, rule_of
-from aptbench_callback.ladder.scores import ladder_keys
-from aptbench_callback.records.config import load_settings
-from aptbench_callback.records.results import Attempt, Schedule, StopDecision
-from aptbench_callback.records.run_folder import RunFolder
-from aptbench_callback.records.settings import Settings
-from aptbench_callback.records.tasks import Task
-from aptbench_callback.scoring.aggregates import possible_keys
-from aptbench_callback.scoring.keys import BPB
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.tasks import Task
+from aptbench_callback.stats.baseline import require_same_plan
+from aptbench_callback.stats.curves import Curve
+from aptbench_callback.stats.stopping import baseline_for, decide, rule_of
+from aptbench_callback.store.results import Attempt, Schedule, StopDecision
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.suites.aggregates import possible_keys
+from aptbench_callback.suites.keys import BPB
+from aptbench_callback.suites.ladder.scores import ladder_keys
 
 
 def check_key(settings: Settings, tasks: Sequence[Task]) -> None:

@@ -17,10 +17,10 @@ from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from aptbench_callback.records.results import Checkpoint
-from aptbench_callback.records.spool import Snapshot
+from aptbench_callback.store.results import Checkpoint
+from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training import exporter
-from aptbench_callback.training.ranks import Ranks
+from aptbench_callback.training.distributed import Ranks
 from aptbench_callback.weights.shards import find_shards
 
 GPU = torch.cuda.is_available()

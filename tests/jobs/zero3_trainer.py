@@ -12,7 +12,7 @@ from cpu_deepspeed import arguments_for_cpu
 from support import FEW_ITEMS, ROOT, at_step, descendants, tiny_trainer, wait_for
 
 from aptbench_callback import APTBenchCallback
-from aptbench_callback.records.spool import Snapshot
+from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training import exporter, opening
 
 TIMEOUT_S = 8

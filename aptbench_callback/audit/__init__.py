@@ -1,1 +1,0 @@
-"""Checks the quality of an item set."""

@@ -1,0 +1,115 @@
+"""The transformers backend."""
+
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import is_flash_attn_2_available
+
+from aptbench_callback.backends.base import Request, Response
+from aptbench_callback.backends.hf.memory_budget import Limits, choose_limits
+from aptbench_callback.backends.hf.tree_runner import TreeRunner
+from aptbench_callback.backends.hf.unshared import run_plainly
+from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
+from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.base.log import logger, warn_once
+from aptbench_callback.config.settings import FIT_WINDOW, Settings
+from aptbench_callback.weights.loading import load_model
+
+_SPAN_STEP = 256
+_LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
+
+
+class TransformersBackend:
+    def __init__(self, settings: Settings, runtime: Runtime, window: int) -> None:
+        self._settings, self._runtime, self._window = settings, runtime, window
+        self._model: Any = None
+        self._flash = False
+        self._shares_prefixes = self._in_blocks = False
+        self._runner: TreeRunner | None = None
+        self._bytes_a_token = self._span = 0
+
+    def load(self, checkpoint: Path) -> None:
+        self.close()
+        runtime, share = self._runtime, self._settings.sidecar.share
+        if share and runtime.gpus:
+            for device in range(runtime.gpus):
+                torch.cuda.set_per_process_memory_fraction(share, device)
+        if not runtime.gpus:  # the CPU's attention takes grouped keys with a mask, uncopied
+            os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
+        self._model = load_model(
+            checkpoint,
+            self._settings.trust_remote_code,
+            dtype=getattr(torch, runtime.dtype),
+            device_map={0: None, 1: "cuda"}.get(runtime.gpus, "auto"),
+        )
+        self._flash = bool(
+            runtime.gpus
+            and runtime.dtype != "float32"
+            and is_flash_attn_2_available()
+            and self._model._supports_flash_attn
+            and self._model._supports_sdpa
+        )
+        # Masked pairs cost a GPU little, and a call for each block would cost it more.
+        may_split = not runtime.gpus and self._model.config._attn_implementation == "sdpa"
+        self._in_blocks = may_split and self._tree_is_exact(in_blocks=True)
+        self._shares_prefixes = self._in_blocks or self._tree_is_exact(in_blocks=False)
+        if not self._shares_prefixes:
+            warn_once("This model cannot share prefixes under transformers, so scoring is slow.")
+        if self._flash:
+            self._model.set_attn_implementation("flash_attention_2")
+
+    def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+        if self._shares_prefixes:
+            return self._run_as_tree(requests)
+        return enumerate(run_plainly(self._model, request) for request in requests)
+
+    def close(self) -> None:
+        if self._model is not None:
+            self._model = self._runner = None
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _tree_is_exact(self, *, in_blocks: bool) -> bool:
+        """Not for models whose attention or state depends on where a token lies in the cache."""
+        config = self._model.config.get_text_config()
+        spans = [getattr(config, name, None) for name in _LOCAL_ATTENTION]
+        rope = str([getattr(config, name, None) for name in ("rope_parameters", "rope_scaling")])
+        if any(span and span < self._window for span in spans):
+            return False
+        if "dynamic" in rope or "longrope" in rope:  # these look at the longest position in a pass
+            return False
+        requests = probe_requests(config.vocab_size, self._window)
+        size = sum(request.size for request in requests)
+        roomy = dict.fromkeys(("cache", "wave", "tokens", "scored", "width"), size)
+        limits = Limits(**roomy, masked=0 if in_blocks else size**2, in_blocks=in_blocks)
+        try:
+            runner = TreeRunner(self._model, limits, flash=self._flash)
+            # In two calls, since a pass must find what an earlier one has cached.
+            dict(runner.run([Request(requests[0].prompt, max_new_tokens=1)]))
+            by_tree = dict(runner.run(requests))
+        except Exception as error:  # models refuse a foreign mask or cache in many ways
+            logger.debug("This model cannot share prefixes: %r", error)
+            return False
+        self._bytes_a_token = runner.model.cache.bytes_a_token
+        plain = [run_plainly(self._model, request) for request in requests]
+        gap = distance(plain, [by_tree[index] for index in range(len(requests))])
+        return gap <= TOLERANCE[self._runtime.dtype].same_engine
+
+    def _run_as_tree(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+        runner, self._runner = self._runner, None  # a run that is cut short leaves no tree behind
+        largest = max((request.size for request in requests), default=0)
+        if runner is None or largest > self._span:
+            del runner
+            # With room to spare, so that prompts which grow from call to call keep their tree.
+            self._span = max(min(self._window, FIT_WINDOW), largest + -largest % _SPAN_STEP)
+            sidecar = self._settings.sidecar
+            limits = choose_limits(
+                self._model, self._bytes_a_token, self._span, sidecar, self._in_blocks
+            )
+            runner = TreeRunner(self._model, limits, flash=self._flash)
+        yield from runner.run(requests)
+        self._runner = runner

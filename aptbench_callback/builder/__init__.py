@@ -1,1 +1,0 @@
-"""Turns agent trajectories into items."""

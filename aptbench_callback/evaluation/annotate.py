@@ -1,0 +1,85 @@
+"""What is worked out from each new result, so that the training process only has to read it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from aptbench_callback.base.errors import describe
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.item_sets import ItemSet
+from aptbench_callback.items.prompts import render
+from aptbench_callback.stats.baseline import latest_differences
+from aptbench_callback.stats.caveats import unlike_engines
+from aptbench_callback.stats.curves import Curve
+from aptbench_callback.stats.stopping import decide
+from aptbench_callback.store.questions import Questions, questions_file, shortened
+from aptbench_callback.store.results import Evaluation, ItemRecord
+from aptbench_callback.store.run_folder import RunFolder
+
+_QUESTION_CHARACTERS = 1500
+
+
+class Reviewer:
+    def __init__(self, run: RunFolder, settings: Settings, items: ItemSet) -> None:
+        self._run, self._settings, self._items = run, settings, items
+        self._curve = Curve(run, [])
+        self._baselines: dict[str, Curve] = {}
+
+    def review(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
+        """Adds to the evaluation. A fault here becomes a remark, and never loses the scores."""
+        with _or_remark(evaluation, "The questions are not stored"):
+            self._store_questions(evaluation, records)
+        with _or_remark(evaluation, "Early stopping is on hold"):
+            settings = self._settings_for(evaluation)
+            if settings.baseline or settings.early_stop.rule:
+                self._curve.end_with(evaluation, records)
+            if settings.baseline:
+                with _or_remark(evaluation, "The run is not measured against its baseline"):
+                    self._subtract(evaluation, settings)
+            if rule := settings.early_stop.rule:
+                baseline = self._baseline(evaluation, settings) if rule == "futility" else None
+                evaluation.stop = decide(self._curve, settings, baseline)
+
+    def _settings_for(self, evaluation: Evaluation) -> Settings:
+        """Those of the launch that took the snapshot, which `aptbench watch` may outlive."""
+        for attempt in self._run.attempts():
+            if attempt.number == evaluation.attempt and attempt.start_step is not None:
+                return load_settings(attempt.settings)
+        return self._settings
+
+    def _subtract(self, evaluation: Evaluation, settings: Settings) -> None:
+        baseline = self._baseline(evaluation, settings)
+        evaluation.baseline = latest_differences(self._curve, baseline, settings)
+        if not evaluation.baseline:
+            remark = f"The baseline has no evaluation to set beside step {evaluation.step}."
+            evaluation.remarks.append(remark)
+        evaluation.remarks += unlike_engines([evaluation, *baseline.evaluations[-1:]])
+
+    def _baseline(self, evaluation: Evaluation, settings: Settings) -> Curve:
+        assert settings.baseline is not None
+        if (path := settings.baseline) not in self._baselines:
+            self._baselines[path] = Curve(RunFolder.open(Path(path)), [])
+        self._baselines[path].refresh(like=evaluation)  # it may still be training
+        return self._baselines[path]
+
+    def _store_questions(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
+        if not self._items.tasks or (path := questions_file(self._run, evaluation)).exists():
+            return
+        asked, questions = {(r.task, r.row) for r in records if r.metrics}, Questions()
+        for task in self._items.tasks:
+            template = self._items.template(task)
+            questions.by_task[task.name] = {
+                item.row: shortened(render(template, item, 0), _QUESTION_CHARACTERS)
+                for item in self._items.rows(task)
+                if (task.name, item.row) in asked
+            }
+        questions.write(path)
+
+
+@contextmanager
+def _or_remark(evaluation: Evaluation, consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        evaluation.remarks.append(f"{consequence}. {describe(error)}")

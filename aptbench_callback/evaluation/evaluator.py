@@ -1,0 +1,105 @@
+"""The one path that scores a training snapshot, a saved checkpoint and a hub model."""
+
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from aptbench_callback.backends.base import Backend
+from aptbench_callback.backends.hf.backend import TransformersBackend
+from aptbench_callback.backends.registry import choose_runtime
+from aptbench_callback.backends.vllm.backend import VllmBackend
+from aptbench_callback.base.errors import EvaluationError
+from aptbench_callback.base.log import logger
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.evaluation.annotate import Reviewer
+from aptbench_callback.evaluation.plan import EvalPlan
+from aptbench_callback.evaluation.request_runner import Progress, RequestRunner
+from aptbench_callback.evaluation.response_cache import ResponseCache
+from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Score
+from aptbench_callback.store.run_folder import RunFolder, versions
+from aptbench_callback.weights.loading import load_config, model_window
+
+
+class Evaluator:
+    """Prepares the items once, and keeps its backend warm from one checkpoint to the next."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        settings: Settings,
+        window: int,
+        tokenizer: Any,
+        config: Any,
+        gpus: int,
+    ) -> None:
+        self._run, self._settings = run, settings
+        heads = getattr(config.get_text_config(), "num_attention_heads", None)
+        runtime = choose_runtime(settings, gpus, heads)
+        plan = EvalPlan(settings, window, tokenizer, config.get_text_config().vocab_size)
+        self._suites, self._reviewer = plan.suites, Reviewer(run, settings, plan.items)
+        self._backend: Backend = (
+            VllmBackend(settings, runtime, window, run.logs / "vllm.log")
+            if runtime.backend == "vllm"
+            else TransformersBackend(settings, runtime, window)
+        )
+        self.method = method = plan.method(runtime.backend, runtime.dtype)
+        self.summary = f"{method.describe()}: {plan.summary}. {method.note or ''}".strip()
+        self.warnings = list(plan.warnings)
+        if series := run.series_for(self.method):
+            self.warnings.append(
+                "The items, prompts or window differ from those that this run began with, "
+                f"so these curves have names of their own, ending in {series}."
+            )
+
+    def evaluate_resumably(
+        self, folder: Path, checkpoint: Checkpoint, progress: Progress
+    ) -> Evaluation:
+        """Keeps each answer on disk until the result is stored, and asks for none of them twice."""
+        sidecar = self._settings.sidecar
+        engine = (sidecar.python, sidecar.vllm_args, self._settings.trust_remote_code, versions())
+        with closing(
+            ResponseCache(self._run.unfinished, folder, (self.method, *engine))
+        ) as journal:
+            if len(journal):
+                logger.info(f"Continuing an interrupted evaluation, from {len(journal):,} answers.")
+            evaluation = self.evaluate(folder, checkpoint, progress, {}, journal)
+        journal.discard()
+        return evaluation
+
+    def evaluate(
+        self,
+        folder: Path,
+        checkpoint: Checkpoint,
+        progress: Progress,
+        health: dict[str, float],
+        journal: ResponseCache | None = None,
+    ) -> Evaluation:
+        """Scores the checkpoint folder, and stores the result."""
+        started = time.monotonic()
+        window = model_window(load_config(folder, self._settings.trust_remote_code))
+        if window and window < self.method.window:
+            raise EvaluationError(
+                f"This model's window of {window:,} is below the run's {self.method.window:,}."
+            )
+        self._backend.load(folder)
+        records: list[ItemRecord] = []
+        scores: dict[str, Score] = {}
+        by_suite = RequestRunner(self._backend, progress, journal).run(self._suites)
+        for suite, own in zip(self._suites, by_suite, strict=True):
+            records += own
+            scores |= suite.scores(own)
+        evaluation = Evaluation.of(
+            checkpoint,
+            status="ok",
+            method=self.method,
+            series=self._run.series_for(self.method),
+            scores=scores,
+            health=health | {"evaluation_s": time.monotonic() - started},
+        )
+        self._reviewer.review(evaluation, records)
+        self._run.write(evaluation, records)
+        return evaluation
+
+    def close(self) -> None:
+        self._backend.close()

@@ -1,0 +1,1 @@
+"""Item sets and agent trajectories: loading, building and auditing them."""

@@ -1,0 +1,1 @@
+"""Builds items from trajectories."""

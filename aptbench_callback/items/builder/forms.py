@@ -1,0 +1,93 @@
+"""The tasks that a build makes, and their wording."""
+
+from dataclasses import dataclass
+
+from aptbench_callback.items.answers import TERMINATORS
+from aptbench_callback.items.tasks import PLACEHOLDER, Ability, AnswerKind, Task
+
+_FIELDS = {"TASK": "query", "STEPS": "steps", "INTENT": "intent", "CHOICES": "choices"}
+_CONTEXT = "Task: $TASK$\nSteps so far:\n$STEPS$"
+_NEW_TOKENS = {"letter": 10, "command": 80, "phrase": 48}
+
+
+@dataclass(frozen=True)
+class Form:
+    name: str
+    ability: Ability
+    answer: AnswerKind
+    request: str  # the first line of each shot, and of the query
+    ending: str
+
+    @property
+    def query(self) -> str:
+        return f"{self.request}\n{_CONTEXT}\n{self.ending}"
+
+    @property
+    def task(self) -> Task:
+        return Task(
+            name=f"agent/{self.name}",
+            ability=self.ability,
+            domain="agent",
+            answer=self.answer,
+            template=f"{self.name}.txt",
+            rows=f"{self.name}.jsonl",
+            fields={name: _FIELDS[name] for name in PLACEHOLDER.findall(self.query)},
+            new_tokens=self.new_tokens,
+        )
+
+    @property
+    def new_tokens(self) -> int:
+        return _NEW_TOKENS[self.answer]
+
+    def prompt(self, fields: dict[str, str]) -> str:
+        return PLACEHOLDER.sub(lambda found: fields.get(_FIELDS[found[1]], ""), self.query)
+
+    def shot(self, fields: dict[str, str]) -> str:
+        answered = self.prompt(fields) + fields["answer"] + TERMINATORS[self.answer]
+        # A line that starts as the first one does would be read as the start of another shot.
+        return answered.replace(f"\n{self.request}", f"\n {self.request}").rstrip("\n") + "\n\n"
+
+
+NEXT_ACTION = Form(
+    "next_action",
+    "action",
+    "command",
+    "Write the first line of the agent's next command or call.",
+    "Intent: $INTENT$\nNext action:\n",
+)
+NEXT_STEP = Form(
+    "next_step",
+    "planning",
+    "letter",
+    "Choose the agent's best next step.",
+    "Options: $CHOICES$\nThe best next step is (",
+)
+PLAN = Form(
+    "plan",
+    "planning",
+    "letter",
+    "Choose the plan that takes the agent to the end of its task.",
+    "Options: $CHOICES$\nThe best plan is (",
+)
+FILE_TO_CHANGE = Form(
+    "file_to_change",
+    "atomic",
+    "letter",
+    "Choose the file that the agent must change.",
+    "Options: $CHOICES$\nThe file to change is (",
+)
+RECOVERY = Form(
+    "recovery",
+    "atomic",
+    "letter",
+    "The agent's last step met an error. Choose the best way on.",
+    "Options: $CHOICES$\nThe best way on is (",
+)
+FINAL_ANSWER = Form(
+    "final_answer",
+    "atomic",
+    "phrase",
+    "Give the agent's final answer, briefly.",
+    "The answer is [",
+)
+FORMS = (NEXT_STEP, PLAN, NEXT_ACTION, FILE_TO_CHANGE, RECOVERY, FINAL_ANSWER)

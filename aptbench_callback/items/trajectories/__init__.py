@@ -1,0 +1,1 @@
+"""Reads agent trajectories, in each format that we know."""

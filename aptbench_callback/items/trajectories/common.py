@@ -1,0 +1,107 @@
+"""What several formats share."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aptbench_callback.items.trajectories.trajectory import Step
+
+Record = dict[str, Any]
+
+_SHELLS = {"bash", "shell", "sh", "execute_bash", "bash_command", "run", "run_command", "terminal"}
+_NOT_ARGUMENTS = {"security_risk", "thought"}
+_ENDINGS = {"finish", "final_answer", "submit", "submit_answer", "answer", "done"}
+_ANSWER_NAMES = ("answer", "final_answer", "result")
+_ID_PLACES = ("instance_id", "replay_config.problem_statement.id", "task_id", "id", "session_id")
+_OUTCOME_PLACES = ("", "report", "test_result report", "test_result", "info", "extra", "metadata")
+
+
+def within(content: Any, *names: str) -> Any:
+    """The value at a path of keys, or None."""
+    for name in names:
+        content = content.get(name) if isinstance(content, dict) else None
+    return content
+
+
+def text(content: Any) -> str:
+    """A string, or the text of a list of parts."""
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(text, content)))
+    if isinstance(content, dict) and "type" in content:
+        return text(content.get("text") or content.get("content"))
+    if isinstance(content, str | None):
+        return content or ""
+    return json.dumps(content, ensure_ascii=False)
+
+
+def between(whole: str, *bounds: tuple[str, str]) -> str:
+    """The task inside an agent's prompt template: the text within the first pair of patterns."""
+    for start, end in bounds:
+        if found := re.search(rf"{start}(.*?)(?:{end}|\Z)", whole, re.DOTALL):
+            return found[1].strip()
+    return whole.strip()
+
+
+def parse_arguments(arguments: Any) -> Any:
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
+    except json.JSONDecodeError:
+        return arguments  # a model's broken call is still what it did
+
+
+def call_text(name: str, arguments: Any) -> str:
+    """A shell tool's command as it is, and any other call as `name(argument=value, …)`."""
+    arguments = parse_arguments(arguments)
+    if not isinstance(arguments, dict):
+        return f"{name}({text(arguments)})"
+    command = arguments.get("command", arguments.get("keystrokes", arguments.get("cmd")))
+    if name.lower() in _SHELLS and isinstance(command, str):
+        return command
+    shown = {key: value for key, value in arguments.items() if key not in _NOT_ARGUMENTS}
+    shown = arguments if name == "think" else shown
+    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in shown.items())
+    return f"{name}({', '.join(pairs)})"
+
+
+def closing_words(name: str, arguments: Any) -> str:
+    """What a call that ends the run tells the user."""
+    arguments = parse_arguments(arguments)
+    if name.lower() not in _ENDINGS or not isinstance(arguments, dict):
+        return ""
+    if answer := next((text(arguments[n]) for n in _ANSWER_NAMES if n in arguments), ""):
+        return f"<answer>{answer}</answer>"
+    return text(arguments.get("message"))
+
+
+def recorded_outcome(record: Mapping[str, Any]) -> bool | None:
+    for name in ("resolved", "success"):  # a test's verdict before a model's
+        for place in _OUTCOME_PLACES:
+            value = str(within(record, *place.split(), name)).lower()
+            if value in ("true", "false", "1", "0", "1.0", "0.0"):
+                return value in ("true", "1", "1.0")
+    if 0 in (record.get("reward"), within(record, "info", "reward")):
+        return False
+    # To submit is not to solve, but a run that stopped short of submitting has failed.
+    status = text(within(record, "info", "exit_status") or record.get("exit_status"))
+    return False if status and not status.lower().startswith("submitted") else None
+
+
+def recorded_id(record: Mapping[str, Any]) -> str:
+    found = (within(record, *place.split(".")) for place in _ID_PLACES)
+    return next((str(value) for value in found if isinstance(value, str | int)), "")
+
+
+def first_user_text(messages: Sequence[Record]) -> str:
+    return next((text(m.get("content")) for m in messages if m.get("role") == "user"), "")
+
+
+def observe(step: Step, observation: str) -> None:
+    step.observation = "\n".join(filter(None, (step.observation, observation)))
+
+
+def pair_results(waiting: list[tuple[Any, Step]], message: Record) -> Step | None:
+    """The waiting call that a tool message answers: by its id, or else by order, as ids recur."""
+    ids = [id_ for id_, _ in waiting]
+    id_ = message.get("tool_call_id")
+    return waiting.pop(ids.index(id_) if id_ in ids else 0)[1] if waiting else None

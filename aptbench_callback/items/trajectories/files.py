@@ -1,0 +1,148 @@
+"""From a file to its runs, whose format is recognised from their content."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, chain, islice
+from pathlib import Path
+from typing import Any
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.files import MIB, read_text
+from aptbench_callback.builder.readers import (
+    atif,
+    common,
+    mini_swe_agent,
+    openai_chat,
+    openhands,
+    swe_agent,
+)
+from aptbench_callback.items.tasks import short_hash
+from aptbench_callback.items.trajectories.common import Record, within
+from aptbench_callback.items.trajectories.trajectory import Trajectory
+
+_READERS = (atif, swe_agent, openhands, mini_swe_agent, openai_chat)
+_LIMIT_MIB = 256  # for one JSON value: a file of JSON Lines can be any size
+_UNKNOWN = "not SWE-agent, mini-swe-agent, OpenHands, ATIF or OpenAI chat messages"
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    cause: str
+
+
+def read_runs(path: Path) -> Iterator[Trajectory | Unreadable]:
+    """A bad record costs that record alone."""
+    try:
+        records = _records(path)
+        first = list(islice(records, 2))
+        outdated = _outdated_snapshots(path) if len(first) > 1 else set()
+        for number, (place, record) in enumerate(chain(first, records)):
+            if number not in outdated:
+                yield record if isinstance(record, Unreadable) else _read(place, record)
+    except UsageError as error:
+        yield Unreadable(str(error).removeprefix(str(path)).strip(",. "))
+    except OSError as error:
+        yield Unreadable(f"cannot be read: {error.strerror}")
+
+
+def _read(place: str, record: Any) -> Trajectory | Unreadable:
+    try:
+        for reader in _READERS if isinstance(record, dict) else ():
+            if reader.recognises(record):
+                run: Trajectory = reader.read(record)
+                run.id = run.id or common.recorded_id(record)
+                run.success = common.recorded_outcome(record)
+                return run
+    except KeyError as error:
+        return Unreadable(f"{place}the field {error} is missing")
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        return Unreadable(f"{place}a field is not as its format has it ({error})")
+    return Unreadable(place + _UNKNOWN)
+
+
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Messages or events that stand alone, in a list or one to a line, are one run."""
+    loose: list[Any] = []
+    damaged = False
+    for place, value in _values(path):
+        damaged |= isinstance(value, Unreadable)
+        if _is_entry(value):
+            loose.append(value)
+        elif isinstance(value, list) and value and not any(map(_is_entry, value)):
+            yield from ((f"{place}entry {n}: ", _as_record(v)) for n, v in enumerate(value, 1))
+        else:
+            yield place, _as_record(value)
+    if loose and not damaged:  # with a line missing, results would meet the wrong actions
+        yield "", _as_record(loose)
+
+
+def _is_entry(value: Any) -> bool:
+    return isinstance(value, dict) and (
+        bool({"role", "action", "observation"} & set(value))
+        and not {"messages", "history", "steps"} & set(value)
+    )
+
+
+def _as_record(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    return {"messages" if any(within(entry, "role") for entry in value) else "history": value}
+
+
+def _values(path: Path) -> Iterator[tuple[str, Any]]:
+    lines = _lines(path)
+    head = list(islice(lines, 2))
+    if not head:
+        raise UsageError("it is empty")
+    if not any(isinstance(value, dict | list) for _, value in head) or _spans_lines(path, head):
+        yield "", _parse(read_text(path, _LIMIT_MIB), first_line=1)
+        return
+    yield from ((f"line {number}: ", value) for number, value in chain(head, lines))
+
+
+def _spans_lines(path: Path, head: list[tuple[int, Any]]) -> bool:
+    """Whether a first line that is not JSON opens a document, and is no damaged record."""
+    return (
+        isinstance(head[0][1], Unreadable)
+        and path.stat().st_size <= _LIMIT_MIB * MIB
+        and not isinstance(_parse(path.read_bytes(), first_line=1), Unreadable)
+    )
+
+
+def _lines(path: Path) -> Iterator[tuple[int, Any]]:
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LIMIT_MIB * MIB), b""), 1):
+            if len(line) == _LIMIT_MIB * MIB:
+                raise UsageError(f"line {number} is larger than the limit of {_LIMIT_MIB} MiB")
+            if line.strip(b"\xef\xbb\xbf \t\r\n"):
+                yield number, _parse(line.rstrip(), first_line=number)
+
+
+def _parse(content: str | bytes, first_line: int) -> Any:
+    try:
+        return json.loads(content if isinstance(content, str) else content.decode("utf-8-sig"))
+    except json.JSONDecodeError as error:
+        return Unreadable(f"line {first_line + error.lineno - 1}: not JSON ({error.msg})")
+    except UnicodeDecodeError:
+        return Unreadable(f"line {first_line}: not UTF-8 text")
+    except (ValueError, RecursionError):
+        return Unreadable(f"line {first_line}: a value is too deeply nested or too long")
+
+
+def _outdated_snapshots(path: Path) -> set[int]:
+    """Some recorders write a conversation again after each turn. Only its longest form counts."""
+    whole: dict[str, list[int]] = {}
+    beginnings: set[str] = set()
+    for number, (_, record) in enumerate(_records(path)):
+        messages = within(record, "messages")
+        if isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages):
+            start = repr(record.get("env_index"))
+            *earlier, last = accumulate(messages, _extend_hash, initial=start)
+            whole.setdefault(last, []).append(number)
+            beginnings.update(earlier)
+    return {number for last in beginnings.intersection(whole) for number in whole[last]}
+
+
+def _extend_hash(so_far: str, message: Record) -> str:
+    return short_hash(so_far + repr([message.get(n) for n in ("role", "content", "tool_calls")]))

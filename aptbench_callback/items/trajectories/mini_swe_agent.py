@@ -1,0 +1,87 @@
+"""mini-swe-agent's `.traj.json`: messages, bare or in an object."""
+
+import re
+from typing import Any
+
+from aptbench_callback.items.trajectories import common
+from aptbench_callback.items.trajectories.common import Record, text, within
+from aptbench_callback.items.trajectories.trajectory import Step, Trajectory
+
+_BLOCK = re.compile(
+    r"```(?:mswea_bash_command|bash)[ \t]*\r?\n(.*?)\r?\n```"
+    r"|<mswea_bash_command>(.*?)</mswea_bash_command>",
+    re.DOTALL,
+)
+_RETURN_CODE = re.compile(r"<returncode>(-?\d+)</returncode>")
+_OUTPUT = re.compile(r"<output>\n?(.*)</output>", re.DOTALL)
+_TASK_BOUNDS = (
+    (r"<pr_description>\s*(?:Consider the following PR description:)?", "</pr_description>"),
+    ("Please solve this issue:", r"\nYou can execute bash commands"),
+)
+
+
+def recognises(record: Record) -> bool:
+    messages = record.get("messages")
+    return isinstance(messages, list) and (
+        text(record.get("trajectory_format")).startswith("mini-swe-agent")
+        or any(
+            within(message, "extra", "actions")
+            or text(within(message, "content")).startswith("<returncode>")
+            or "```mswea_bash_command" in text(within(message, "content"))
+            for message in messages
+        )
+    )
+
+
+def read(record: Record) -> Trajectory:
+    steps: list[Step] = []
+    waiting: list[tuple[Any, Step]] = []
+    for message in record["messages"]:
+        if message.get("role") == "assistant" or within(message, "extra", "actions"):
+            waiting = _calls(message)
+            steps += [step for _, step in waiting]
+        elif step := common.pair_results(waiting, message):
+            _observe(step, message)
+    submission = text(within(record, "info", "submission"))
+    return Trajectory(
+        format="mini-swe-agent",
+        task=common.between(common.first_user_text(record["messages"]), *_TASK_BOUNDS),
+        steps=steps,
+        actions=len(steps),
+        patch=submission or (steps[-1].observation if steps else ""),
+    )
+
+
+def _calls(message: Record) -> list[tuple[Any, Step]]:
+    content = text(message.get("content"))
+    blocks = list(_BLOCK.finditer(content))
+    thought = content[: blocks[0].start()] if blocks else content
+    thought = thought.strip().removeprefix("THOUGHT:")
+    actions = within(message, "extra", "actions")
+    if actions is None and message.get("tool_calls"):
+        actions = [
+            {"tool_call_id": call.get("id"), "command": common.call_text(**_function(call))}
+            for call in message["tool_calls"]
+        ]
+    if actions is None:
+        if len(blocks) != 1:  # the agent refuses such a reply, and runs nothing
+            return [(None, Step("", thought, failed=True))]
+        actions = [{"command": blocks[0][1] or blocks[0][2]}]
+    return [
+        (action.get("tool_call_id"), Step(text(action["command"]), thought, batched=number > 0))
+        for number, action in enumerate(actions)
+    ]
+
+
+def _function(call: Record) -> Record:
+    return {"name": call["function"]["name"], "arguments": call["function"].get("arguments")}
+
+
+def _observe(step: Step, message: Record) -> None:
+    content = text(message.get("content") or message.get("output"))
+    code, output = _RETURN_CODE.search(content), _OUTPUT.search(content)
+    raw = within(message, "extra", "raw_output")
+    step.observation = text(raw) if raw is not None else output[1] if output else content
+    status = int(code[1]) if code else within(message, "extra", "returncode")
+    if status is not None:
+        step.failed = status != 0 and bool(step.observation.strip())  # not grep finding nothing

@@ -1,1 +1,0 @@
-"""The tool-use ladder: whole tasks, in six tiers."""

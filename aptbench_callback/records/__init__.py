@@ -1,1 +1,0 @@
-"""Typed records and where they are kept: settings, items, results, the spool."""

@@ -1,1 +1,0 @@
-"""Plain functions from items to requests, and from responses to scores."""

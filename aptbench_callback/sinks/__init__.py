@@ -1,1 +1,0 @@
-"""Views of the results on disk: the training log and W&B."""

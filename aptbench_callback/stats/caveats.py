@@ -1,0 +1,92 @@
+"""What a comparison left out or cannot speak to, in words."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from aptbench_callback.stats.curves import Axis, Curve, saw_as_many_tokens
+from aptbench_callback.stats.mixes import Mix
+from aptbench_callback.stats.panel import KeyPanel
+from aptbench_callback.store.results import Evaluation
+from aptbench_callback.suites.keys import BPB
+
+_Lined = Sequence[Sequence[Evaluation]]
+
+
+def why_no_points(curves: Sequence[Curve], by: Axis) -> str:
+    ends = "; ".join(
+        f"{curve.run.path} ends at step {curve.evaluations[-1].step:,}" for curve in curves
+    )
+    return (
+        f"These runs have no evaluation at the same {'step' if by == 'step' else 'token count'}: "
+        f"{ends}. Try --by {'tokens' if by == 'step' else 'step'}, or --by final."
+    )
+
+
+def why_no_items(curves: Sequence[Curve]) -> str:
+    methods = [(curve.run.path, curve.evaluations[-1].method) for curve in curves]
+    described = "; ".join(f"{path} has {method.describe()}" for path, method in methods if method)
+    return (
+        f"Nothing is comparable: these runs scored no item under the same prompt. {described}. "
+        "Score them with the same items, tasks, rows, protocol and max_context."
+    )
+
+
+def caveats(
+    mixes: Sequence[Mix], lined: _Lined, points: int, panels: Mapping[str, KeyPanel], by: Axis
+) -> list[str]:
+    curves = [curve for mix in mixes for curve in mix.seeds]
+    return [
+        *_evaluations_left_out(curves, points),
+        *_items_left_out(curves, lined[-1], panels),
+        *_unlike(curves, lined, by),
+    ]
+
+
+def unlike_engines(evaluations: Sequence[Evaluation]) -> Iterator[str]:
+    engines = sorted({f"{e.method.backend} in {e.method.dtype}" for e in evaluations if e.method})
+    if len(engines) > 1:
+        yield f"The runs were scored by {' and '.join(engines)}, which differ a little themselves."
+
+
+def _evaluations_left_out(curves: Sequence[Curve], points: int) -> Iterator[str]:
+    for curve in curves:
+        everything = curve.run.evaluations()
+        scored = sum(evaluation.status == "ok" for evaluation in everything)
+        counts = {
+            "with no counterpart": len(curve.evaluations) - points,
+            "of another series": scored - len(curve.evaluations),
+            "failed or skipped": len(everything) - scored,
+        }
+        if reasons := ", ".join(f"{count} {why}" for why, count in counts.items() if count):
+            yield f"Evaluations of {curve.run.path} left out: {reasons}."
+
+
+def _items_left_out(
+    curves: Sequence[Curve], point: Sequence[Evaluation], panels: Mapping[str, KeyPanel]
+) -> Iterator[str]:
+    rows: dict[str, set[int]] = {}
+    for curve, evaluation in zip(curves, point, strict=True):
+        for key, column in curve.sheet(evaluation).items():
+            if ":" not in key or key.endswith(BPB):
+                rows.setdefault(key, set()).update(item.row for item in column.items)
+    lost = {k: len(rows[k]) - (panels[k].readings.rows if k in panels else 0) for k in rows}
+    if counts := ", ".join(f"{n:,} of {len(rows[k]):,} in {k}" for k, n in lost.items() if n):
+        yield (
+            f"Rows left out, as not every run scored them under the same prompt: {counts}. "
+            "Scores here are on the rest, and may differ from the runs' own."
+        )
+
+
+def _unlike(curves: Sequence[Curve], lined: _Lined, by: Axis) -> Iterator[str]:
+    last = lined[-1]
+    methods = [evaluation.method for evaluation in last if evaluation.method]
+    yield from unlike_engines(last)
+    if by == "final" and len({evaluation.step for evaluation in last}) > 1:
+        yield f"These are different steps: {', '.join(f'{e.step:,}' for e in last)}."
+    counted = [evaluation for evaluation in last if evaluation.tokens is not None]
+    if by == "step" and not all(saw_as_many_tokens(counted[0], other) for other in counted):
+        yield "At the same step, the runs had seen different numbers of tokens. See --by tokens."
+    trainings = filter(None, (curve.run.last_training() for curve in curves))
+    schedules = [training.schedule for training in trainings if training.schedule]
+    if any(schedule != schedules[0] for schedule in schedules):
+        yield "The runs have different learning-rate schedules, and scores often jump in a decay."
+    yield from dict.fromkeys(method.note for method in methods if method.note)

@@ -1,0 +1,1 @@
+"""The run folder: launches, results and the spool."""

@@ -1,0 +1,145 @@
+"""The stored outcome of a launch, of an evaluation, and of each item."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from aptbench_callback.store.versioned import Stored
+
+Schedule = dict[str, str]  # the settings that decide the learning rate at each step
+
+
+class Attempt(Stored):
+    """One launch of the job, or of a command that adds results."""
+
+    number: int
+    start_step: int | None  # where training started; none for a command
+    parent: int | None = None  # the attempt whose checkpoint it resumed
+    window: int
+    settings: dict[str, Any]
+    schedule: Schedule | None = None
+    versions: dict[str, str]
+    started: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+class Progress(Stored):
+    """How far a training attempt has come, give or take a few seconds."""
+
+    step: int
+    ended: bool = False
+
+
+class ItemRecord(BaseModel):
+    suite: str
+    task: str
+    row: int
+    cluster: str
+    prompt_hash: str | None = None
+    prompt_tokens: int | None = None
+    shots: int | None = None
+    gold: str | None = None
+    output: str | None = None
+    prediction: str | None = None
+    failure: str | None = None  # why a ladder episode failed
+    metrics: dict[str, float] = {}
+    skips: dict[str, str] = {}  # why a metric is absent
+
+
+class Score(BaseModel):
+    value: float
+    low: float | None  # the 95% interval; none with a single cluster
+    high: float | None
+    scored: int  # rows
+    total: int  # rows in the tasks that were scored
+    row_share: float = 0  # of a task's rows, in the mean over those tasks
+    chance: float | None = None
+    parts: list[str] = []  # for an aggregate: the keys that it is the mean of,
+    missing: list[str] = []  # those that it lacks,
+    without: list[str] = []  # and its tasks that have no such metric
+
+    @property
+    def above_chance(self) -> bool | None:
+        """Whether the interval shows it. None where there is nothing to guess among."""
+        return None if self.chance is None else self.low is not None and self.low > self.chance
+
+    @property
+    def task_counts(self) -> tuple[int, int]:
+        """The tasks that were scored, and that could be. ROUGE is no task of its own."""
+        scored = {key.partition(":")[0] for key in self.parts}
+        return len(scored), len(scored | {key.partition(":")[0] for key in self.missing})
+
+
+class Difference(BaseModel):
+    """This run minus its baseline, with a 95% interval."""
+
+    value: float
+    low: float
+    high: float
+    rows: int
+
+
+class StopDecision(BaseModel):
+    """A stop rule has fired."""
+
+    step: int
+    reason: str
+    settings: dict[str, Any]  # `early_stop` and `baseline`, as they were
+
+
+class Method(BaseModel):
+    """How the scores of an evaluation were made."""
+
+    fingerprint: str
+    control: str | None = None  # the fingerprint of the control text
+    ladder: str | None = None  # the fingerprint of the ladder
+    chat: bool = False
+    items: str
+    note: str | None
+    protocol: str
+    window: int
+    backend: str
+    dtype: str
+    comparable_with_paper: bool
+
+    def is_like(self, other: "Method") -> bool:
+        """Whether each key that both have means the same."""
+        controls = {self.control, other.control} - {None}
+        ladders = {self.ladder, other.ladder} - {None}
+        return self.fingerprint == other.fingerprint and max(len(controls), len(ladders)) <= 1
+
+    def describe(self) -> str:
+        suites = [] if self.items == "none" else [f"{self.items} items, {self.protocol} protocol"]
+        if self.ladder:
+            suites.append(f"the ladder {'as a chat' if self.chat else 'in plain text'}")
+        return f"{', '.join(suites)}, {self.window:,}-token window, {self.backend} in {self.dtype}"
+
+
+class Checkpoint(BaseModel):
+    """Which weights an evaluation is about."""
+
+    step: int
+    attempt: int
+    tokens: int | None = None
+    source: str | None = None  # a saved model's path or name; none for a training snapshot
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:09d}.attempt-{self.attempt}"
+
+
+class Evaluation(Stored, Checkpoint):
+    status: Literal["ok", "failed", "skipped"]
+    reason: str | None = None
+    method: Method | None = None
+    # Added to each key where the fingerprint is not the run's first, so unlike curves stay apart.
+    series: str = ""
+    scores: dict[str, Score] = {}
+    health: dict[str, float] = {}
+    baseline: dict[str, Difference] = {}
+    stop: StopDecision | None = None
+    remarks: list[str] = []
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, **outcome: Any) -> "Evaluation":
+        return cls(**checkpoint.model_dump(), **outcome)

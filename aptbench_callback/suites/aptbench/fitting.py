@@ -1,0 +1,136 @@
+"""Which rows of a task fit the window, with how many shots, and what to ask about each."""
+
+from dataclasses import dataclass, field
+
+from aptbench_callback.backends.base import Request, Tokens
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.answers import TERMINATORS, split_options
+from aptbench_callback.items.prompts import render, render_without_options
+from aptbench_callback.items.tasks import Item, Task, Template
+from aptbench_callback.suites.codec import Codec
+
+OFFICIAL_LONGEST = 120_000
+# Shots and query are counted apart. Tokens can merge where they meet, by far fewer than this.
+_SEAM = 16
+
+Continuations = dict[str, tuple[int, ...]]
+
+
+@dataclass
+class Fit:
+    """A row's standing in the window. A metric is asked for unless `skips` names it."""
+
+    item: Item
+    shots: int
+    options: dict[str, str]  # by letter
+    skips: dict[str, str] = field(default_factory=dict)
+    # What follows the prompt: the gold text, or each letter.
+    after_prompt: Continuations = field(default_factory=dict)
+    # Options' texts, by letter, after a prompt that does not list them.
+    after_bare_prompt: Continuations = field(default_factory=dict)
+    bare_prompt: Tokens | None = None
+
+    @property
+    def has_accuracy(self) -> bool:
+        return "accuracy" not in self.skips
+
+    @property
+    def has_bpb(self) -> bool:
+        return self.item.task.has_bpb and "bpb" not in self.skips
+
+
+def scored_text(item: Item, option: str | None = None) -> str:
+    """The text whose bits and bytes are counted."""
+    if option is not None:
+        return f" {option}\n"
+    return item.gold.strip() + TERMINATORS[item.task.answer]
+
+
+class Fitter:
+    def __init__(
+        self, task: Task, template: Template, codec: Codec, settings: Settings, window: int
+    ) -> None:
+        self._task, self._template, self._codec, self._window = task, template, codec, window
+        self._official = settings.protocol == "official"
+        self._rank_options = settings.rank_options
+        prefixes = ["".join(template.shots[:count]) for count in range(len(template.shots) + 1)]
+        lengths = [len(tokens) for tokens in codec.prompts(prefixes)]
+        self._shot_lengths = [length - lengths[0] for length in lengths]
+
+    def fit(self, items: list[Item]) -> list[Fit]:
+        queries = self._codec.prompts([render(self._template, item, 0) for item in items])
+        fits = [self._fit(item, len(query)) for item, query in zip(items, queries, strict=True)]
+        if self._task.answer == "letter" and self._task.has_bpb:
+            texts = [render_without_options(self._template, item) for item in items]
+            for fit, prompt in zip(fits, self._codec.prompts(texts), strict=True):
+                self._fit_options(fit, prompt)
+        return fits
+
+    def prompt(self, item: Item, shots: int) -> tuple[str, Tokens]:
+        text = render(self._template, item, shots)
+        [tokens] = self._codec.prompts([text])
+        if self._official and len(tokens) > OFFICIAL_LONGEST:
+            half = OFFICIAL_LONGEST // 2
+            text = self._codec.decode(tokens[:half] + tokens[-half:])  # as the reference does
+            [tokens] = self._codec.prompts([text])
+        return text, tokens
+
+    def request(self, fit: Fit, prompt: Tokens) -> Request:
+        return Request(
+            prompt,
+            continuations=tuple(fit.after_prompt.values()),
+            max_new_tokens=self._task.budget if fit.has_accuracy else 0,
+            stop=self._codec.stop(self._task.answer),
+        )
+
+    def _fit(self, item: Item, query_length: int) -> Fit:
+        def needs(shots: int, more: int) -> int:
+            length = self._shot_lengths[shots] + query_length
+            if self._official:
+                length = min(length, OFFICIAL_LONGEST)
+            if abs(length + more - self._window) <= _SEAM:
+                length = len(self.prompt(item, shots)[1])
+            return length + more
+
+        shots, budget = len(self._template.shots), self._task.budget
+        while shots and not self._official and needs(shots, budget) > self._window:
+            shots -= 1
+        fit = Fit(item, shots, split_options(item.values.get("CHOICES", "")))
+        self._require(fit, "accuracy", needs(shots, budget))
+        if self._task.answer == "letter":
+            letters = self._spell(fit, "gold_prob", {letter: letter for letter in fit.options})
+            longest = max([budget, *map(len, letters.values())])
+            if letters and self._require(fit, "gold_prob", needs(shots, longest)):
+                fit.after_prompt = letters
+        elif self._task.has_bpb:
+            gold = self._spell(fit, "bpb", {"gold": scored_text(item)})
+            if gold and self._require(fit, "bpb", needs(shots, len(gold["gold"]))):
+                fit.after_prompt = gold
+        return fit
+
+    def _fit_options(self, fit: Fit, prompt: Tokens) -> None:
+        texts = {letter: scored_text(fit.item, option) for letter, option in fit.options.items()}
+        wanted = {"bpb": {letter: texts[letter] for letter in texts if letter == fit.item.gold}}
+        if self._rank_options:
+            wanted["rank"] = texts
+        for metric, by_letter in wanted.items():
+            spelled = self._spell(fit, metric, by_letter)
+            longest = max(map(len, spelled.values()), default=0)
+            if spelled and self._require(fit, metric, len(prompt) + longest):
+                fit.bare_prompt, fit.after_bare_prompt = prompt, spelled
+
+    def _spell(self, fit: Fit, metric: str, texts: dict[str, str]) -> Continuations:
+        """The texts' tokens, or nothing and a reason in `skips`."""
+        if self._task.answer == "letter" and fit.item.gold not in fit.options:
+            fit.skips[metric] = "the gold letter is not among the options"
+            return {}
+        spelled = {name: self._codec.continuation(text) or () for name, text in texts.items()}
+        if not all(spelled.values()):
+            fit.skips[metric] = "the tokenizer cannot spell the answer"
+            return {}
+        return spelled
+
+    def _require(self, fit: Fit, metric: str, tokens: int) -> bool:
+        if tokens > self._window:
+            fit.skips[metric] = f"needs {tokens:,} tokens, and the window is {self._window:,}"
+        return tokens <= self._window

@@ -1,0 +1,125 @@
+"""The APTBench suite."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from scipy.special import softmax
+
+from aptbench_callback.backends.base import Request, Response
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.answers import extract, is_correct
+from aptbench_callback.items.item_sets import ItemSet
+from aptbench_callback.store.results import ItemRecord, Score
+from aptbench_callback.suites.aggregates import score_aggregates, score_tasks
+from aptbench_callback.suites.aptbench.fitting import Fit, scored_text
+from aptbench_callback.suites.aptbench.plan import PlannedItem, plan_tasks, require_some_fit
+from aptbench_callback.suites.base import Ask, bits
+from aptbench_callback.suites.codec import Codec
+
+# Raise this whenever the same responses would give other scores.
+_SCORING_VERSION = 1
+
+
+class APTBenchSuite:
+    def __init__(self, items: ItemSet, codec: Codec, settings: Settings, window: int) -> None:
+        self.plans = plan_tasks(items, codec, settings, window)
+        require_some_fit(self.plans)
+        self._items, self._codec = items, codec
+        self._planned = [item for plan in self.plans for item in plan.items]
+        official = settings.protocol == "official"
+        self._rouge = None
+        if any(task.answer == "phrase" for task in items.tasks):
+            from aptbench_callback.suites.aptbench.rouge import Rouge  # imports nltk, which is slow
+
+            self._rouge = Rouge(items.rouge_tokenizer if official else None)
+        self.comparable_with_paper = (
+            official
+            and not settings.likelihood_only
+            and all(len(plan.items) == plan.fit_accuracy == plan.total for plan in self.plans)
+            and items.is_whole_release()
+        )
+
+    def summary(self) -> str:
+        shots = [item.fit.shots for item in self._planned if item.fit.has_accuracy]
+        kept = f" ({sum(shots) / len(shots):.1f} shots on average)" if shots else ""
+        excluded = sum(plan.excluded for plan in self.plans)
+        left_out = f"{excluded:,} are excluded, " if excluded else ""
+        return (
+            f"of {sum(plan.total for plan in self.plans):,} rows in {len(self.plans)} tasks, "
+            f"{left_out}{len(shots):,} are scored for accuracy{kept} and "
+            f"{sum(item.fit.has_bpb for item in self._planned):,} for bits per byte"
+        )
+
+    def identity(self) -> Iterator[bytes]:
+        yield f"aptbench {_SCORING_VERSION} {self._rouge and self._rouge.name}".encode()
+        for planned in self._planned:
+            fit, item, task = planned.fit, planned.fit.item, planned.fit.item.task
+            about = (task.name, task.ability, task.domain, task.long, task.answer, task.budget)
+            gold = (item.row, item.gold, fit.options.get(item.gold), fit.has_accuracy, fit.has_bpb)
+            for request in planned.requests.values():
+                yield ascii((*about, *gold)).encode() + request.prompt.tobytes()
+
+    def run(self, ask: Ask) -> list[ItemRecord]:
+        responses = iter(ask(self.requests()))
+        return [
+            self._record(planned, {name: next(responses) for name in planned.requests})
+            for planned in self._planned
+        ]
+
+    def scores(self, records: Sequence[ItemRecord]) -> dict[str, Score]:
+        totals = {plan.task.name: plan.total for plan in self.plans}
+        aggregates = score_aggregates(records, totals, self._items.manifest.tasks)
+        return aggregates | score_tasks(records, totals)
+
+    def requests(self) -> list[Request]:
+        return [request for plan in self.plans for request in plan.requests()]
+
+    def _record(self, planned: PlannedItem, responses: dict[str, Response]) -> ItemRecord:
+        fit, item = planned.fit, planned.fit.item
+        record = ItemRecord(
+            suite="aptbench",
+            task=item.task.name,
+            row=item.row,
+            cluster=item.cluster,
+            prompt_hash=planned.prompt_hash,
+            prompt_tokens=max((len(r.prompt) for r in planned.requests.values()), default=None),
+            shots=fit.shots if planned.prompt_hash else None,
+            gold=item.gold,
+            metrics=_chance(fit) | _likelihoods(fit, responses),
+            skips=fit.skips,
+        )
+        if fit.has_accuracy:
+            record.output = self._codec.decode(responses["prompt"].generated)
+            record.prediction = prediction = extract(item.task.answer, record.output)
+            record.metrics["correct"] = float(is_correct(item.task.answer, prediction, item.gold))
+            record.metrics["unreadable"] = float(not prediction)
+            if self._rouge and item.task.answer == "phrase":
+                record.metrics["rouge1"] = self._rouge.score(prediction, item.gold)
+        return record
+
+
+def _chance(fit: Fit) -> dict[str, float]:
+    kind, count = fit.item.task.answer, len(fit.options)
+    if not kind.startswith("letter"):
+        return {}
+    if not set(fit.item.gold.split(",")) <= set(fit.options):
+        return {"chance": 0.0}
+    return {"chance": 1 / (count if kind == "letter" else 2**count - 1)}
+
+
+def _likelihoods(fit: Fit, responses: dict[str, Response]) -> dict[str, float]:
+    item, metrics = fit.item, {}
+    if fit.after_prompt and item.task.answer == "letter":
+        shares = softmax([math.fsum(logprobs) for logprobs in responses["prompt"].logprobs])
+        metrics["gold_prob"] = float(shares[list(fit.after_prompt).index(item.gold)])
+    elif fit.after_prompt:
+        metrics["gold_bits"] = bits(responses["prompt"].logprobs[0])
+        metrics["gold_bytes"] = len(scored_text(item).encode())
+    if fit.after_bare_prompt:
+        costs = dict(zip(fit.after_bare_prompt, map(bits, responses["bare"].logprobs), strict=True))
+        sizes = {letter: len(scored_text(item, fit.options[letter]).encode()) for letter in costs}
+        metrics |= {"gold_bits": costs[item.gold], "gold_bytes": sizes[item.gold]}
+        if len(costs) > 1:
+            best = min(costs, key=lambda letter: costs[letter] / sizes[letter])
+            metrics["rank_correct"] = float(best == item.gold)
+    return metrics

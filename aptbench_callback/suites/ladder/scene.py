@@ -1,0 +1,86 @@
+"""What a family makes a task from, and what it makes."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from aptbench_callback.suites.ladder.calls import SYLLABLES, Call
+from aptbench_callback.suites.ladder.world import Cell, World
+
+_WORDS = [(first + second).capitalize() for first in SYLLABLES for second in SYLLABLES]
+_PEOPLE, _WORDS_A_SCENE = 6, 32
+
+Use = Callable[..., str]  # takes a tool's name and arguments, and gives the result
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A task, its solver, and what is checked. The checks are never derived from the solver."""
+
+    text: str
+    solve: Callable[[Use], object]  # knows only what the text says, and what the tools tell it
+    answer: str | None = None  # none where the task asks no question
+    changes: dict[Cell, str] = field(default_factory=dict)
+    messages: Sequence[tuple[str, str]] = ()
+    forbids: Callable[[World, Call], bool] = lambda world, call: False
+
+
+class Scene:
+    """A fresh world. No word is drawn twice, so none can be right by coincidence."""
+
+    def __init__(self, seed: str, branch: bool) -> None:
+        self.random = random.Random(seed)
+        self.branch = branch  # which way a task with a condition goes
+        self._words = self.random.sample(_WORDS, _WORDS_A_SCENE)
+        self.names = self.words(_PEOPLE)
+        desks = self.random.sample(range(100, 1000), _PEOPLE)
+        coins = self.random.sample(range(30, 90), _PEOPLE)
+        people = {
+            name: {
+                "city": self.word(),
+                "team": self.word(),
+                "desk": str(desks[index]),
+                "boss": self.names[(index + 1) % _PEOPLE],
+                "coins": str(coins[index]),
+            }
+            for index, name in enumerate(self.names)
+        }
+        self.world = World(dict(sorted(people.items())))
+
+    def word(self) -> str:
+        return self._words.pop()
+
+    def words(self, count: int) -> list[str]:
+        return [self.word() for _ in range(count)]
+
+    def field(self) -> str:
+        return self.random.choice(["city", "team"])
+
+    def file(self, text: object) -> str:
+        name = f"{self.word()}.txt"
+        self.world.files[name] = str(text)
+        return name
+
+    def value(self, name: str, field: str) -> str:
+        return self.world.people[name][field]
+
+    def coins(self, name: str) -> int:
+        return int(self.value(name, "coins"))
+
+    def put(self, name: str, field: str, value: object) -> None:
+        self.world.people[name][field] = str(value)
+
+    def team(self, members: Sequence[str]) -> str:
+        team = self.word()
+        for name in members:
+            self.put(name, "team", team)
+        return team
+
+    def paid(self, payee: str, amounts: dict[str, int]) -> dict[Cell, str]:
+        """The changes that these payments make."""
+        after = {payer: self.coins(payer) - amount for payer, amount in amounts.items()}
+        after[payee] = self.coins(payee) + sum(amounts.values())
+        return {(name, "coins"): str(coins) for name, coins in after.items()}
+
+
+Family = Callable[[Scene], Goal]

@@ -1,0 +1,141 @@
+import re
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+from support import ROOT
+
+from aptbench_callback import UsageError
+from aptbench_callback.backends.registry import Runtime, choose_runtime
+from aptbench_callback.backends.vllm.server import serve_flags
+from aptbench_callback.config.loading import choose_window, load_settings
+from aptbench_callback.config.settings import Settings, SidecarSettings, walk
+from aptbench_callback.items.item_sets import official_manifest, select
+from aptbench_callback.training.placement import place
+from aptbench_callback.training.schedule import Position, is_due
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [
+        ({"every_step": 5}, "Did you mean every_steps"),
+        ({"every_steps": 0}, "every_steps"),
+        ({"every_steps": "often"}, "every_steps"),
+        ({"every_steps": 2.5}, "every_steps"),
+        ({"every_steps": 5, "every_tokens": 5}, "every_tokens"),
+        ({"mode": "sync"}, "mode"),
+        ({"items": None}, "items"),
+        ({"tasks": []}, "tasks"),
+        ({"rows": "5"}, "rows"),
+        ({"sidecar": [6]}, "sidecar"),
+        ({"sidecar": {"device": 6}}, "sidecar.devices"),
+        ({"sidecar": {"devices": ["cuda:6"]}}, "sidecar.devices"),
+        ({"sidecar": {"devices": [6, 6]}}, "sidecar.devices"),
+        ({"sidecar": {"share": 20}}, "sidecar.share"),
+        ({"sidecar": {"vllm_args": "--enforce-eager"}}, "sidecar.vllm_args"),
+        ({"sidecar": {"vllm_args": {"--api-key": "secret"}}}, "sidecar.vllm_args"),
+        ("quik", "quick"),
+    ],
+)
+def test_a_wrong_setting_is_named(given, named):
+    with pytest.raises(UsageError, match=named):
+        load_settings(given)
+
+
+def test_settings_are_taken_as_people_write_them(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_bytes(
+        b"\xef\xbb\xbfevery_tokens: 1e9\r\n\r\nMode: Blocking\r\nlimit: 5\r\nsidecar:\r\n"
+    )
+    overrides = {"limit": None, "tasks": "swe, action", "sidecar.devices": 6, "items": Path("/x")}
+    settings = load_settings(file, OmegaConf.create({"sidecar": {"restarts": 0}}), overrides)
+    assert settings == Settings(
+        every_tokens=10**9,
+        mode="blocking",
+        tasks=["swe", "action"],
+        items="/x",
+        sidecar=SidecarSettings(devices=[6], restarts=0),
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("limit: [", "line 1"),
+        ("- limit", "name: value"),
+        ("format: 2", "Upgrade"),
+        ("rows: 10:20", "quote"),
+        ("mode: async\nevery_steps: 0500", "line 2: 0500 is octal"),
+    ],
+)
+def test_a_bad_config_file_is_refused_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        load_settings(tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize(
+    ("preset", "tasks"), [("quick", 17), ("swe", 8), ("dr", 9), ("paper", 17), ("small", 8)]
+)
+def test_presets_choose_their_tasks(preset, tasks):
+    assert len(select(official_manifest().tasks, load_settings(preset).tasks)) == tasks
+
+
+def test_the_manual_lists_every_setting():
+    listed = re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
+    assert {name for name, _, _ in walk(Settings())} <= set(listed)
+
+
+def test_the_window():
+    assert choose_window(Settings(), 8192) == 4096
+    assert choose_window(Settings(), 1024) == 1024
+    assert choose_window(Settings(protocol="official"), 8192) == 8192
+    assert choose_window(Settings(), 32768, kept=2048) == 2048
+    assert choose_window(Settings(max_context=32768), 32768, kept=2048) == 32768
+    with pytest.raises(UsageError, match="max_context"):
+        choose_window(Settings(max_context=2048), 1024)
+
+
+def test_the_schedule_by_steps_and_by_tokens():
+    def due(settings):
+        positions = [Position(step, step * 300) for step in range(11)]
+        return [now.step for now in positions[1:] if is_due(settings, now.step_before(), now)]
+
+    assert due(Settings(every_steps=4)) == [4, 8]
+    assert due(Settings(every_tokens=1000)) == [4, 7, 10]
+
+
+def test_the_sidecar_takes_the_gpus_that_no_rank_uses():
+    assert place(SidecarSettings(), list("4567"), ["4"], {"4", "5"}) == ["6", "7"]
+    assert place(SidecarSettings(devices=[7]), list("01"), ["0"], {"0", "1"}) == ["7"]
+    assert place(SidecarSettings(share=0.2), list("01"), ["0"], {"0", "1"}) == ["0"]
+    assert place(SidecarSettings(), [], [], set()) == []
+
+
+@pytest.mark.parametrize("devices", [None, [1]])
+def test_without_a_free_gpu_both_other_ways_are_named(devices):
+    with pytest.raises(UsageError, match=r"sidecar\.devices.*'share'.*mode='export'"):
+        place(SidecarSettings(devices=devices), ["0", "1"], ["0"], {"0", "1"})
+
+
+def test_numbers_are_refused_where_gpus_go_by_uuid():
+    assert place(SidecarSettings(), ["GPU-a", "GPU-b"], ["GPU-a"], {"GPU-a"}) == ["GPU-b"]
+    with pytest.raises(UsageError, match="UUID"):
+        place(SidecarSettings(devices=[0]), ["GPU-a", "GPU-b"], ["GPU-a"], {"GPU-a"})
+
+
+def test_vllm_is_tensor_parallel_and_takes_other_options():
+    options = {"max_num_seqs": 8, "--enforce-eager": True, "hf_overrides": {"a": 1}}
+    settings = load_settings({"sidecar": {"vllm_args": options, "share": 0.2}})
+    assert {
+        "--tensor-parallel-size=2",
+        "--gpu-memory-utilization=0.2",
+        "--max-num-seqs=8",
+        "--enforce-eager",
+        '--hf-overrides={"a": 1}',
+    } <= set(serve_flags(settings, Runtime("vllm", "bfloat16", 2, "python"), 4096))
+
+
+def test_an_interpreter_that_cannot_run_is_named():
+    with pytest.raises(UsageError, match=r"sidecar\.python"):
+        choose_runtime(load_settings({"sidecar": {"python": "/no/such/python"}}), 0, 2)

@@ -1,0 +1,118 @@
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support import aptbench, outside
+
+from aptbench_callback.items.item_sets import official_manifest
+
+ROWS = "data/env_setup/action/input_data.jsonl"
+FETCH = ["items", "fetch", "--tasks", "env_setup/action"]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves the real files. `faults` are applied to the rows, one for each request."""
+    root = outside("aptbench")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.lstrip("/")
+            served.requests[name] += 1
+            served.login = self.headers["Authorization"]
+            if not (root / name).is_file():
+                return self.send_error(404)
+            body = (root / name).read_bytes()
+            fault = served.faults.pop(0) if name == ROWS and served.faults else None
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            time.sleep(2 if fault == "slow" else 0)
+            self.wfile.write({"cut": body[:1000], "corrupt": b"X" + body[1:]}.get(fault, body))
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
+        served.requests, served.faults = Counter(), []
+        threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("APTBENCH_ITEMS_URL", f"http://127.0.0.1:{served.server_port}")
+        yield served
+        served.shutdown()
+
+
+@pytest.fixture
+def cached(tmp_path):
+    return tmp_path / "cache" / official_manifest().commit
+
+
+def test_a_whole_download_is_made_once_and_can_be_copied_elsewhere(server, cached):
+    first = aptbench(*FETCH)
+    assert (first.code, first.out.strip()) == (0, str(cached))
+    assert "100%" in first.err
+    assert aptbench(*FETCH).code == 0
+    assert list(server.requests.values()) == [1, 1]
+    assert aptbench("items", "list", "--items", cached, "--json").lines[0]["rows"] == 1084
+
+
+@pytest.mark.parametrize("fault", ["cut", "corrupt"])
+def test_a_bad_download_is_tried_again(server, cached, fault):
+    server.faults = [fault]
+    assert aptbench(*FETCH).code == 0
+    assert (cached / ROWS).read_bytes() == outside(f"aptbench/{ROWS}").read_bytes()
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("cut", "closed"), ("corrupt", "pinned id")])
+def test_a_download_that_stays_bad_is_refused_and_leaves_nothing(server, cached, fault, cause):
+    server.faults = [fault] * 3
+    refused = aptbench(*FETCH)
+    assert refused.code == 2
+    assert cause in refused.err
+    assert "aptbench items fetch" in refused.err
+    assert list((cached / ROWS).parent.iterdir()) == []
+    assert aptbench(*FETCH).code == 0
+
+
+def test_files_that_are_pinned_with_crlf_pass_their_check(server):
+    assert b"\r\n" in outside("aptbench/data/deepresearch/plan_zh/input_data.jsonl").read_bytes()
+    assert aptbench("items", "fetch", "--tasks", "deepresearch/plan_zh").code == 0
+
+
+def test_a_mirrors_password_is_sent_and_never_logged(server, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setenv("APTBENCH_ITEMS_URL", f"http://me:hush@127.0.0.1:{server.server_port}")
+    outcome = aptbench(*FETCH)
+    assert server.login == "Basic bWU6aHVzaA=="
+    assert ROWS in caplog.text
+    assert "hush" not in caplog.text + outcome.err
+
+
+def test_a_password_that_breaks_the_url_is_not_quoted(monkeypatch):
+    monkeypatch.setenv("APTBENCH_ITEMS_URL", "unset://me:hush/more@nowhere")
+    outcome = aptbench(*FETCH)
+    assert "is no URL" in outcome.err and "hush" not in outcome.err
+
+
+def test_a_damaged_cache_is_mended(server, cached):
+    aptbench(*FETCH)
+    (cached / ROWS).write_text("{}")
+    assert aptbench(*FETCH).code == 0
+    assert server.requests[ROWS] == 2
+
+
+def test_missing_files_never_leave_a_smaller_set_in_their_place(server):
+    refused = aptbench("items", "list")
+    assert (refused.code, refused.out) == (2, "")
+    assert "HTTP 404" in refused.err
+
+
+def test_two_ranks_that_start_together_download_each_file_once(server, cached):
+    server.faults = ["slow"]
+    command = [sys.executable, "-m", "aptbench_callback", *FETCH]
+    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    assert [rank.communicate()[0].strip() for rank in ranks] == [str(cached)] * 2
+    assert list(server.requests.values()) == [1, 1]

@@ -1,0 +1,108 @@
+"""Pages as Chromium shows them, with no network."""
+
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+from simulated_runs import TASKS, World, on_disk
+from support import ROOT, aptbench, missing, show
+
+MARKUP = "</script></pre><img src=x onerror='window.ran=1'><b>{{ 7 * 7 }}"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+DRAWN = """() => [...document.querySelectorAll('.js-plotly-plot')].map(chart => ({
+    title: chart.querySelector('.gtitle').textContent,
+    shapes: chart.querySelectorAll('.scatterlayer path').length,
+    traces: chart.data.map(trace => ({y: trace.y, fill: trace.fill, name: trace.name})),
+}))"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        missing("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@contextmanager
+def opened(browser, path):
+    page, troubles = browser.new_context(offline=True).new_page(), []
+    page.on("pageerror", lambda error: troubles.append(error))
+    page.on("console", lambda line: line.type == "error" and troubles.append(line.text))
+    page.on("request", lambda sent: sent.url != path.as_uri() and troubles.append(sent.url))
+    page.goto(path.as_uri())
+    page.wait_for_selector(".scatterlayer path", state="attached")
+    yield page
+    assert troubles == []
+
+
+def test_the_report_draws_the_stored_curves_and_keeps_text_as_text(tmp_path, browser):
+    def mark_up(record):
+        record.output = MARKUP
+        record.metrics["chance"] = 0.25
+        return record.task != TASKS[0] or record.row < 30
+
+    world, path = World(np.random.default_rng(0)), tmp_path / "report.html"
+    for name, gap in (("a", 0), ("b", -0.3)):
+        for seed, run in enumerate(world.mix(2)):
+            on_disk(tmp_path / f"{name}{seed}", run[:4] + gap, edit=mark_up)
+    mixes = [f"<i>web={tmp_path}/a?", f"code={tmp_path}/b?"]
+    assert aptbench("report", *mixes, "--output", path).code == 0
+    with opened(browser, path) as page:
+        assert "code is the better mix" in page.inner_text(".verdict")
+        assert "<i>web" in page.inner_text("h1")
+        charts = {chart["title"].split()[0]: chart for chart in page.evaluate(DRAWN)}
+        assert {"training", "planning", "action_bpb", "atomic"} <= charts.keys()
+        assert all(chart["shapes"] for chart in charts.values())
+        band, line = charts["action_bpb"]["traces"][:2]
+        stored = show(tmp_path / "a0")
+        assert line["y"] == [result["scores"]["action_bpb"] for result in stored]
+        assert band["y"][:4] == [result["details"]["action_bpb"]["low"] for result in stored]
+        task = page.locator("table.tasks tr", has_text=TASKS[0]).first.inner_text()
+        assert "25.0" in task
+        assert "30/60 rows" in task
+        item = page.locator("details.item").first
+        item.locator("summary").click()
+        assert MARKUP in item.inner_text()
+        assert page.evaluate("window.ran") is None
+        assert page.locator("img, b").count() == 0
+
+
+def test_runs_that_cannot_be_compared_get_curves_and_no_verdict(tmp_path):
+    def other_prompt(record):
+        record.prompt_hash = "other"
+
+    [run], path = World(np.random.default_rng(0)).mix(1), tmp_path / "report.html"
+    a, b = on_disk(tmp_path / "a", run[:1]), on_disk(tmp_path / "b", run[:1], edit=other_prompt)
+    assert "No verdict" in aptbench("report", a, b, "-o", path).out
+    assert aptbench("report", a, "-o", path).code == 0
+    assert "must end in .html" in aptbench("report", a, "-o", tmp_path / "notes.txt").err
+
+
+def test_the_analysis_plots_each_key_against_the_downstream_score_and_size(tmp_path, browser):
+    path, table = tmp_path / "analysis.html", ROOT / "items/paper_scores.csv"
+    assert aptbench("analyze", table, "--against=swe_bench_verified", "-o", path).code == 0
+    with opened(browser, path) as page:
+        charts = [chart for chart in page.evaluate(DRAWN) if chart["title"].startswith("swe:")]
+        assert [chart["shapes"] for chart in charts] == [8, 14]
+
+
+def test_the_workspace_puts_loss_beside_keys_that_runs_log(tmp_path):
+    from aptbench_callback.store.run_folder import RunFolder
+    from aptbench_callback.trackers.metrics import to_row
+    from aptbench_callback.trackers.wandb.workspace import build_workspace
+
+    run = on_disk(tmp_path, World(np.random.default_rng(0)).mix(1)[0][:1])
+    logged = to_row(RunFolder(run).evaluations()[0], {})
+    for by, axis in (("step", "train/global_step"), ("tokens", "train/num_input_tokens_seen")):
+        built = build_workspace("team", "runs", by=by, loss="train/loss", loss_axis=None)
+        sent = built._to_model().spec.section.panel_bank_config.sections[0]
+        loss, *others = ((panel.config.x_axis, panel.config.metrics) for panel in sent.panels)
+        assert loss == (axis, ["train/loss"])
+        assert len(others) == 7
+        assert all(x == f"aptbench/{by}" and {x, *y} <= logged.keys() for x, y in others)
+    command = ["workspace", "--entity=team", "--project=runs"]
+    assert "aptbench/planning_bpb" in aptbench(*command, "--dry-run").out
+    assert "W&B is offline" in aptbench(*command).err

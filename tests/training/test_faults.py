@@ -1,0 +1,224 @@
+"""Each fault is injected into a real run, which must end normally and record the cause."""
+
+import errno
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+import wandb
+import wandb_file
+from support import (
+    FEW_ITEMS,
+    ROOT,
+    at_step,
+    descendants,
+    is_alive,
+    show,
+    statuses,
+    tiny_trainer,
+    wait_for,
+)
+
+from aptbench_callback import APTBenchCallback
+from aptbench_callback.base.processes import child_environment
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.sidecar import child
+from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.training import exporter
+from aptbench_callback.training.publisher import Publisher
+from aptbench_callback.training.trainer_info import TrainerInfo
+
+SIDECAR = "aptbench_callback.sidecar"
+
+
+def blocking(**sidecar):
+    return APTBenchCallback(FEW_ITEMS, every_steps=1, mode="blocking", sidecar=sidecar)
+
+
+def train(folder, callbacks, steps, **arguments):
+    assert tiny_trainer(folder, callbacks, steps=steps, **arguments).train().global_step == steps
+    assert descendants(SIDECAR) == []
+    return [result["reason"] or "ok" for result in show(folder)]
+
+
+def warned(caplog, text):
+    return sum(text in r.message for r in caplog.records if r.levelno == logging.WARNING)
+
+
+def test_a_sidecar_that_crashes_or_hangs_is_restarted_a_bounded_number_of_times(tmp_path, caplog):
+    callback = blocking(restarts=1)
+
+    def crash_while_scoring(model, control):
+        [worker] = descendants(SIDECAR)
+        worker.suspend()
+        threading.Timer(2, worker.kill).start()
+
+    def hang(model, control):
+        descendants(SIDECAR)[0].suspend()
+        callback._session._lead.collector.supervisor._child._timeout_s = 1  # not while it starts
+
+    reasons = train(tmp_path, [at_step(1, crash_while_scoring), at_step(3, hang), callback], 5)
+    assert reasons[0] == reasons[2] == "ok"
+    assert "SIGKILL" in reasons[1]
+    assert "hung" in reasons[3]
+    assert reasons[4] == reasons[5]
+    assert "stopped after 1 restarts" in reasons[4]
+    assert [warned(caplog, text) for text in ("SIGKILL", "stopped after")] == [1, 1]
+
+
+def test_a_sidecar_that_never_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr(child, "COMMAND", [sys.executable, "-c", "import not_installed"])
+    reasons = train(tmp_path, [blocking()], 2)
+    assert len(reasons) == 3
+    assert all("No module named 'not_installed'" in reason for reason in reasons)
+
+
+def test_faults_of_the_disk_and_the_weights(tmp_path, monkeypatch, caplog):
+    write, usage = exporter.write_slices, shutil.disk_usage
+
+    def write_badly(path, slices):
+        step = int(path.parent.name[5:14])
+        if step in (1, 2):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, slices[1:] if step == 5 else slices)
+        if step in (3, 4):
+            content = path.read_bytes()
+            path.write_bytes(content[:-64] + (b"" if step == 3 else bytes(64)))
+
+    def set_free_space(free):
+        def change(model, control):
+            monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+            wait_for(lambda: callback._session._lead.collector.free_bytes == free)
+
+        return change
+
+    def interrupt_the_file_system(model, control):
+        stale = mock.Mock(side_effect=OSError(errno.ESTALE, "Stale file handle"))
+        with mock.patch.object(shutil, "disk_usage", stale):
+            wait_for(lambda: stale.call_count > 1)
+
+    def poison(model, control):
+        model.model.norm.weight.data[0] = torch.nan
+
+    monkeypatch.setattr(exporter, "write_slices", write_badly)
+    callback = blocking(restarts=0)
+    faults = [
+        at_step(1, interrupt_the_file_system),
+        at_step(6, set_free_space(10**6)),
+        at_step(7, set_free_space(usage(tmp_path).free)),
+    ]
+    reasons = train(tmp_path, [*faults, at_step(8, poison), callback], 8)
+    causes = ["ok", "No space", "No space", "cannot be read", "checksum", "is missing", "too full"]
+    for reason, cause in zip(
+        reasons, [*causes, "ok", "NaN or infinity, in model.norm"], strict=True
+    ):
+        assert cause in reason
+    assert warned(caplog, "No space") == warned(caplog, "Stale file") == 1
+    assert list((tmp_path / "aptbench/spool").iterdir()) == []
+
+
+def test_a_snapshot_that_vanishes_does_not_keep_training_waiting(tmp_path, monkeypatch):
+    callback = blocking()
+
+    def lose_the_next(model, control):
+        monkeypatch.setattr(exporter.Exporter, "_write", lambda *_: None)
+        callback._session._lead.collector._timeout_s = 1
+
+    reasons = train(tmp_path, [at_step(1, lose_the_next), callback], 1)
+    assert reasons == ["ok", "The snapshot is not in the spool."]
+
+
+def test_wandb_raising_costs_one_warning_and_no_result(tmp_path, monkeypatch, caplog):
+    def refuse(*args, **kwargs):
+        raise wandb.Error("the service is gone")
+
+    with wandb.init() as run:
+        monkeypatch.setattr(run, "log", refuse)
+        assert train(tmp_path, [blocking()], 2) == ["ok"] * 3
+    assert warned(caplog, "the service is gone") == 1
+
+
+def test_a_stuck_wandb_service_holds_no_step_and_loses_no_result(tmp_path, caplog):
+    publisher = Publisher(RunFolder(tmp_path), [], Settings(), TrainerInfo())
+    with wandb.init():
+        [service] = descendants("wandb-core")
+        service.suspend()
+        try:
+            publisher.add(Evaluation(step=5, attempt=1, status="skipped"), {})
+            publisher.advance(5)
+            assert warned(caplog, "does not answer") == 1
+        finally:
+            service.resume()
+        wait_for(publisher._sink._asked.done)
+        publisher.flush()
+    [file] = wandb_file.files(tmp_path)
+    assert wandb_file.curve(file, "aptbench_health/skipped") == [(5, 1)]
+
+
+def test_an_exception_ends_the_sidecar_though_the_process_lives_on(tmp_path):
+    def fail(model, control):
+        assert descendants(SIDECAR)
+        raise MemoryError
+
+    callback = blocking()
+    with pytest.raises(MemoryError):
+        tiny_trainer(tmp_path, [at_step(1, fail), callback]).train()
+    wait_for(lambda: not descendants(SIDECAR), seconds=10)
+    assert statuses(tmp_path) == {0: "ok"}
+    callback._session.close()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_training_as_it_would_have_and_the_sidecar_too(ending, tmp_path):
+    command = [sys.executable, ROOT / "tests/jobs/until_stopped.py", tmp_path]
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}) as job:
+        try:
+            wait_for((tmp_path / "waiting").exists)
+            [worker] = descendants(SIDECAR, job.pid)
+        finally:
+            job.send_signal(ending)
+    assert job.returncode == -ending
+    wait_for(lambda: not is_alive(worker), seconds=10)
+    assert statuses(tmp_path) == {0: "ok"}
+
+
+def test_no_process_outlives_an_owner_that_is_killed(tmp_path):
+    """The child hangs, has a child of its own, and a fork of the owner holds the pipe open."""
+    script = ROOT / "tests/jobs/own_a_stubborn_child.py"
+    with subprocess.Popen(
+        [sys.executable, script, tmp_path / "log"], stdout=subprocess.PIPE
+    ) as owner:
+        fork = psutil.Process(int(owner.stdout.readline()))
+        wait_for(lambda: len(descendants("sleep 600", owner.pid)) == 3)
+        family = [p for p in psutil.Process(owner.pid).children(recursive=True) if p != fork]
+        owner.kill()
+    try:
+        wait_for(lambda: not any(map(is_alive, family)), seconds=10)
+    finally:
+        fork.kill()
+
+
+def test_the_launchers_variables_do_not_reach_the_sidecar(monkeypatch):
+    theirs = [
+        "RANK",
+        "LOCAL_RANK",
+        "WORLD_SIZE",
+        "MASTER_PORT",
+        "TORCHELASTIC_RUN_ID",
+        "WANDB_API_KEY",
+    ]
+    for name in [*theirs, "HF_HOME_OF_MINE", "CUDA_VISIBLE_DEVICES"]:
+        monkeypatch.setenv(name, "0")
+    environment = child_environment(["6", "7"])
+    assert environment.keys().isdisjoint(theirs)
+    assert (environment["CUDA_VISIBLE_DEVICES"], environment["HF_HOME_OF_MINE"]) == ("6,7", "0")

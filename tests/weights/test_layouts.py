@@ -1,0 +1,66 @@
+import json
+import os
+import time
+
+import pytest
+from layout_checks import assert_every_layout_exports_exactly, assert_export_equals
+from support import FEW_ITEMS, ROOT, aptbench, assert_same_records, flags, launch, show, tiny_model
+
+from aptbench_callback.store.results import Checkpoint
+from aptbench_callback.store.spool import Snapshot
+from aptbench_callback.training.distributed import Ranks
+from aptbench_callback.training.exporter import Exporter
+
+ON_CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+DEEPSEEK = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+DEEPSEEK |= {"first_k_dense_replace": 1, "moe_intermediate_size": 8, "q_lora_rank": 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("llama", {}), ("gpt2", {}), ("deepseek_v3", DEEPSEEK)]
+)
+def test_one_process_exports_the_weights_as_they_were_at_the_pause(kind, changes, tmp_path):
+    model = tiny_model(kind, **changes)
+    for name, buffer in model.named_buffers():
+        if "correction_bias" in name:  # a weight that is not a parameter
+            buffer.normal_()
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    exporter, snapshot = Exporter(model, Ranks(), gathers=False), Snapshot(0, 1, tmp_path)
+    exporter.export(snapshot, Checkpoint(step=0, attempt=1), time.monotonic())
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    exporter.close(timeout_s=60)
+    assert_export_equals(snapshot, expected)
+
+
+def test_every_layout_on_two_ranks_exports_the_frameworks_own_state_dict(tmp_path):
+    assert_every_layout_exports_exactly(tmp_path, ON_CPU)
+
+
+def test_a_zero3_run_is_bit_identical_outlasts_its_timeout_and_stops_early(tmp_path):
+    paths = os.pathsep.join(str(ROOT / name) for name in ("tests", "examples"))
+    environment = ON_CPU | {"PYTHONPATH": paths}
+    output = launch("tests/jobs/zero3_trainer.py", tmp_path, ranks=2, environment=environment)
+
+    def outcome(name):
+        saved = tmp_path / name / "checkpoint-4"
+        history = json.loads((saved / "trainer_state.json").read_text())["log_history"]
+        return [row["loss"] for row in history], (saved / "model.safetensors").read_bytes()
+
+    assert outcome("plain") == outcome("watched") == outcome("apart")
+    watched = show(tmp_path / "watched")
+    assert [result["status"] for result in watched] == ["ok", "ok", "failed", "ok", "ok"]
+    assert "Rank 1 could not export" in watched[2]["reason"]
+    assert output.count("training pauses for its writes") == 1
+    assert_same_records(show(tmp_path / "apart")[-1], watched[-1], bits=1e-4)
+
+    # Step 6 is the first with three results. Training had gone on by the time that one came.
+    assert [(tmp_path / f"rank-{rank}-stopped-at").read_text() for rank in (0, 1)] == ["8", "8"]
+    assert output.count("Training stops at step 8. At step 6, overall_bpb has reached its") == 1
+    [saved] = (tmp_path / "stopped").glob("checkpoint-*")
+    assert len(list(saved.glob("global_step8/*optim_states.pt"))) == 2
+    [loaded] = aptbench(
+        "eval", saved, "--output-dir", saved / "x", *flags(FEW_ITEMS), "--json"
+    ).lines
+    assert loaded["step"] == 8
+    assert_same_records(loaded, show(tmp_path / "stopped")[-1])
