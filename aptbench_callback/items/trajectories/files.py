@@ -9,7 +9,8 @@ from typing import Any
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import MIB, read_text
-from aptbench_callback.builder.readers import (
+from aptbench_callback.items.tasks import short_hash
+from aptbench_callback.items.trajectories import (
     atif,
     common,
     mini_swe_agent,
@@ -17,7 +18,6 @@ from aptbench_callback.builder.readers import (
     openhands,
     swe_agent,
 )
-from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.items.trajectories.common import Record, within
 from aptbench_callback.items.trajectories.trajectory import Trajectory
 
