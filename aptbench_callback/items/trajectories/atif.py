@@ -26,7 +26,7 @@ def read(record: Record) -> Trajectory:
     for entry in record["steps"]:
         message = text(entry.get("message"))
         if entry.get("source") == "user" and steps:
-            common.observe(steps[-1], f"User: {message}")
+            common.add_user_message(steps[-1], message)
         elif entry.get("source") == "user":
             requests.append(message)
         elif entry.get("source") == "agent":
@@ -40,7 +40,7 @@ def read(record: Record) -> Trajectory:
                 closing = common.closing_words(call["function_name"], call.get("arguments"))
     task = common.between(requests[0], *_TASK_BOUNDS) if requests else ""
     # A continuation's hand-over is history, so that all parts of a run have one task.
-    handover = [Step("", observation=f"User: {said}", copied=True) for said in requests[1:]]
+    handover = [Step("", user=said, copied=True) for said in requests[1:]]
     continued = bool(record.get("continued_trajectory_ref"))
     return Trajectory("atif", task, handover + steps, actions, closing=closing, continued=continued)
 
@@ -58,6 +58,7 @@ def _steps(entry: Record, message: str, message_is_thought: bool) -> list[Step]:
     for result in within(entry, "observation", "results") or []:
         step = by_id.get(result.get("source_call_id") or "", steps[-1])
         common.observe(step, text(result.get("content")))
+        step.refused = step.observation.startswith("Previous response had parsing errors")
     return steps
 
 

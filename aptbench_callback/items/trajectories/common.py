@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.items.trajectories.trajectory import Step
 
 Record = dict[str, Any]
@@ -80,8 +81,9 @@ def recorded_outcome(record: Mapping[str, Any]) -> bool | None:
             value = str(within(record, *place.split(), name)).lower()
             if value in ("true", "false", "1", "0", "1.0", "0.0"):
                 return value in ("true", "1", "1.0")
-    if 0 in (record.get("reward"), within(record, "info", "reward")):
-        return False
+    for reward in (record.get("reward"), within(record, "info", "reward")):
+        if reward in (0, 1):  # anything else is on a scale that we do not know
+            return bool(reward)
     # To submit is not to solve, but a run that stopped short of submitting has failed.
     status = text(within(record, "info", "exit_status") or record.get("exit_status"))
     return False if status and not status.lower().startswith("submitted") else None
@@ -92,12 +94,23 @@ def recorded_id(record: Mapping[str, Any]) -> str:
     return next((str(value) for value in found if isinstance(value, str | int)), "")
 
 
+def recorded_task(record: Mapping[str, Any], instructions: str) -> str:
+    """A number names a task only within its set, which the system message stands for."""
+    found = (record.get(name) for name in ("instance_id", "task_id"))
+    name = next((str(value) for value in found if isinstance(value, str | int)), "")
+    return f"{name}-{short_hash(instructions)}" if name.isdigit() else name
+
+
 def first_user_text(messages: Sequence[Record]) -> str:
     return next((text(m.get("content")) for m in messages if m.get("role") == "user"), "")
 
 
 def observe(step: Step, observation: str) -> None:
     step.observation = "\n".join(filter(None, (step.observation, observation)))
+
+
+def add_user_message(step: Step, said: str) -> None:
+    step.user = "\n".join(filter(None, (step.user, said)))
 
 
 def pair_results(waiting: list[tuple[Any, Step]], message: Record) -> Step | None:

@@ -13,17 +13,19 @@ from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.items.trajectories import (
     atif,
     common,
+    messages,
     mini_swe_agent,
     openai_chat,
     openhands,
+    openhands_v1,
     swe_agent,
 )
 from aptbench_callback.items.trajectories.common import Record, within
 from aptbench_callback.items.trajectories.trajectory import Trajectory
 
-_READERS = (atif, swe_agent, openhands, mini_swe_agent, openai_chat)
+_READERS = (atif, swe_agent, openhands_v1, openhands, mini_swe_agent, openai_chat)
 _LIMIT_MIB = 256  # for one JSON value: a file of JSON Lines can be any size
-_UNKNOWN = "not SWE-agent, mini-swe-agent, OpenHands, ATIF or OpenAI chat messages"
+_UNKNOWN = "not SWE-agent, mini-swe-agent, OpenHands, ATIF, tau-bench or chat messages"
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,21 @@ def read_runs(path: Path) -> Iterator[Trajectory | Unreadable]:
 
 
 def _read(place: str, record: Any) -> Trajectory | Unreadable:
+    if not isinstance(record, dict):
+        return Unreadable(place + _UNKNOWN)
     try:
-        for reader in _READERS if isinstance(record, dict) else ():
+        # mini-swe-agent's own files list the actions that it ran.
+        if not str(record.get("trajectory_format")).startswith("mini-swe-agent"):
+            record = messages.as_openai(record)
+        for reader in _READERS:
             if reader.recognises(record):
                 run: Trajectory = reader.read(record)
                 run.id = run.id or common.recorded_id(record)
                 run.success = common.recorded_outcome(record)
+                run.task_id = common.recorded_task(record, run.instructions)
                 return run
+    except messages.UnreadCallsError as error:
+        return Unreadable(f"{place}{error}")
     except KeyError as error:
         return Unreadable(f"{place}the field {error} is missing")
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
@@ -78,16 +88,18 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _is_entry(value: Any) -> bool:
-    return isinstance(value, dict) and (
-        bool({"role", "action", "observation"} & set(value))
-        and not {"messages", "history", "steps"} & set(value)
-    )
+    if not isinstance(value, dict) or {"messages", "history", "steps", "traj"} & set(value):
+        return False
+    is_event = str(value.get("kind")).endswith(("Event", "Observation", "Condensation"))
+    fields = {"role", "from", "action", "observation"}
+    return is_event or messages.is_item(value) or bool(fields & set(value))
 
 
 def _as_record(value: Any) -> Any:
     if not isinstance(value, list):
         return value
-    return {"messages" if any(within(entry, "role") for entry in value) else "history": value}
+    is_chat = any(within(entry, "role") or within(entry, "from") for entry in value)
+    return {"messages" if is_chat else "history": value}
 
 
 def _values(path: Path) -> Iterator[tuple[str, Any]]:
@@ -135,14 +147,15 @@ def _outdated_snapshots(path: Path) -> set[int]:
     whole: dict[str, list[int]] = {}
     beginnings: set[str] = set()
     for number, (_, record) in enumerate(_records(path)):
-        messages = within(record, "messages")
-        if isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages):
+        chat = within(record, "messages")
+        if isinstance(chat, list) and chat and all(isinstance(m, dict) for m in chat):
             start = repr(record.get("env_index"))
-            *earlier, last = accumulate(messages, _extend_hash, initial=start)
+            *earlier, last = accumulate(chat, _extend_hash, initial=start)
             whole.setdefault(last, []).append(number)
             beginnings.update(earlier)
     return {number for last in beginnings.intersection(whole) for number in whole[last]}
 
 
 def _extend_hash(so_far: str, message: Record) -> str:
-    return short_hash(so_far + repr([message.get(n) for n in ("role", "content", "tool_calls")]))
+    fields = ("role", "content", "tool_calls", "arguments", "output", "parts")
+    return short_hash(so_far + repr([message.get(name) for name in fields]))

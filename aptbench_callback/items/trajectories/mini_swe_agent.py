@@ -14,6 +14,8 @@ _BLOCK = re.compile(
 )
 _RETURN_CODE = re.compile(r"<returncode>(-?\d+)</returncode>")
 _OUTPUT = re.compile(r"<output>\n?(.*)</output>", re.DOTALL)
+_ENDS = re.compile(r"<output_head>\n?(.*)</output_head>.*?<output_tail>\n?(.*)</output_tail>", re.S)
+_COMPLAINTS = ("Please always provide EXACTLY ONE action", "Format error:")
 _TASK_BOUNDS = (
     (r"<pr_description>\s*(?:Consider the following PR description:)?", "</pr_description>"),
     ("Please solve this issue:", r"\nYou can execute bash commands"),
@@ -65,7 +67,7 @@ def _calls(message: Record) -> list[tuple[Any, Step]]:
         ]
     if actions is None:
         if len(blocks) != 1:  # the agent refuses such a reply, and runs nothing
-            return [(None, Step("", thought, failed=True))]
+            return [(None, Step("", thought, failed=True, refused=True))]
         actions = [{"command": blocks[0][1] or blocks[0][2]}]
     return [
         (action.get("tool_call_id"), Step(text(action["command"]), thought, batched=number > 0))
@@ -81,7 +83,19 @@ def _observe(step: Step, message: Record) -> None:
     content = text(message.get("content") or message.get("output"))
     code, output = _RETURN_CODE.search(content), _OUTPUT.search(content)
     raw = within(message, "extra", "raw_output")
-    step.observation = text(raw) if raw is not None else output[1] if output else content
+    if raw is not None:
+        step.observation = text(raw)
+    elif ends := _ENDS.search(content):  # a long output, without the advice that comes with it
+        step.observation = "[...]\n".join(ends.groups())
+    else:
+        step.observation = output[1] if output else content
+    if content.startswith(_COMPLAINTS):
+        step.failed = step.refused = True
+    elif content.startswith("The last command <command>"):
+        step.failed, step.observation = (
+            True,
+            f"The command timed out.\n{output[1] if output else ''}",
+        )
     status = int(code[1]) if code else within(message, "extra", "returncode")
     if status is not None:
         step.failed = status != 0 and bool(step.observation.strip())  # not grep finding nothing

@@ -1,10 +1,19 @@
-"""OpenAI chat messages: a bare list, or a record's `messages`."""
+"""OpenAI chat messages: a bare list, a record's `messages`, or tau-bench's `traj`."""
 
+import re
 from typing import Any
 
 from aptbench_callback.items.trajectories import common
 from aptbench_callback.items.trajectories.common import Record, text, within
+from aptbench_callback.items.trajectories.messages import UnreadCallsError
 from aptbench_callback.items.trajectories.trajectory import Step, Trajectory
+
+_CALL_IN_TEXT = re.compile(
+    r"<tool_call>|<function=|<function_calls>|<execute_\w+>|\[TOOL_CALLS\]|<\|python_tag\|>"
+    r"|^Action Input:",
+    re.MULTILINE,
+)
+_END_OF_CHAT = "###STOP###"  # tau-bench's simulated user
 
 
 def recognises(record: Record) -> bool:
@@ -18,7 +27,8 @@ def read(record: Record) -> Trajectory:
     waiting: list[tuple[Any, Step]] = []
     closing = instructions = ""
     for message in record["messages"]:
-        role, content = text(message.get("role")).lower(), text(message.get("content"))
+        role, content = message["role"], message["content"]
+        content = content.replace(_END_OF_CHAT, "") if role == "user" else content
         if role == "assistant" and (calls := _calls(message)):
             thought = content or text(message.get("reasoning_content") or message.get("reasoning"))
             waiting = [
@@ -29,25 +39,52 @@ def read(record: Record) -> Trajectory:
             closing = common.closing_words(*calls[-1][1:])
         elif role in ("system", "developer") and not steps:
             instructions = f"{instructions}\n{content}"
-        elif role in ("tool", "function"):
+        elif role == "tool":
             if step := common.pair_results(waiting, message):
-                step.observation = content
+                step.observation, step.failed = content, message.get("is_error") or None
         elif role in ("user", "assistant") and not steps:
             opening.append((role, content))
         elif role == "assistant" and content:
             steps.append(Step(content, kind="reply"))
             closing = content
         elif role == "user":
-            common.observe(steps[-1], f"User: {content}")
+            common.add_user_message(steps[-1], content)
+    if not steps:
+        _require_no_calls(record["messages"])
     turns = [f"{role.capitalize()}: {said}" for role, said in opening]
+    request, *replies = _as_steps(opening)
     return Trajectory(
-        format="openai-chat",
+        format="tau-bench" if "traj" in record else "openai-chat",
         task=opening[0][1] if len(opening) == 1 else "\n".join(turns),
         steps=steps,
         actions=sum(step.kind == "call" for step in steps),
         closing=closing,
         instructions=instructions,
+        request=request.user,
+        opening=replies,
     )
+
+
+def _as_steps(turns: list[tuple[str, str]]) -> list[Step]:
+    """The first step holds only what the user said before any reply."""
+    steps = [Step("")]
+    for role, said in turns:
+        if role == "user":
+            common.add_user_message(steps[-1], said)
+        else:
+            steps.append(Step(said, kind="reply"))
+    return steps
+
+
+def _require_no_calls(messages: list[Record]) -> None:
+    for message in messages:
+        if message["role"] == "assistant" and (mark := _CALL_IN_TEXT.search(message["content"])):
+            raise UnreadCallsError(f"calls written in the text, with `{mark[0]}`")
+    for message in messages:
+        if fields := [n for n, value in message.items() if value and re.search("(?i)calls?$", n)]:
+            raise UnreadCallsError(f"the field `{fields[0][:40]}`")
+        if message["role"] == "tool":
+            raise UnreadCallsError("tool results, and no `tool_calls` before them")
 
 
 def _calls(message: Record) -> list[tuple[Any, str, Any]]:
@@ -55,6 +92,8 @@ def _calls(message: Record) -> list[tuple[Any, str, Any]]:
     calls = []
     for call in message.get("tool_calls") or legacy:
         tool = call.get("function") or call.get("custom") or call
+        if "name" not in tool:
+            raise UnreadCallsError("`tool_calls` with no `name`")
         other = tool.get("input", tool.get("args"))
         calls.append((call.get("id"), tool["name"], tool.get("arguments", other)))
     return calls

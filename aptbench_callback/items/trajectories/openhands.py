@@ -23,7 +23,7 @@ _TASK_BOUNDS = (
 
 def recognises(record: Record) -> bool:
     return any(
-        isinstance(event.get("action"), str) and "role" not in event for event in _events(record)
+        isinstance(event.get("action"), str) and "role" not in event for event in events(record)
     )
 
 
@@ -32,7 +32,7 @@ def read(record: Record) -> Trajectory:
     steps: list[Step] = []
     by_id: dict[Any, Step] = {}
     closing, response = "", None
-    for event in _events(record):
+    for event in events(record):
         name, arguments = event.get("action"), event.get("args") or event
         if (name or event.get("observation")) in _BOOKKEEPING:
             continue
@@ -42,7 +42,7 @@ def read(record: Record) -> Trajectory:
         elif _is_users(event, requests, steps):
             said = text(arguments.get("content")) if name == "message" else ""
             if said and steps:
-                common.observe(steps[-1], f"User: {said}")
+                common.add_user_message(steps[-1], said)
             elif said:
                 requests.append(said)
         else:
@@ -53,6 +53,10 @@ def read(record: Record) -> Trajectory:
             if "id" in event:
                 by_id[event["id"]] = step
             closing = _closing(name, arguments)
+    return trajectory(record, requests, steps, closing)
+
+
+def trajectory(record: Record, requests: list[str], steps: list[Step], closing: str) -> Trajectory:
     request = "\n".join(requests) or text(record.get("instruction"))
     return Trajectory(
         format="openhands",
@@ -65,12 +69,12 @@ def read(record: Record) -> Trajectory:
     )
 
 
-def _events(record: Record) -> list[Record]:
-    history = record.get("history")
+def events(record: Record) -> list[Record]:
+    history = record.get("history") or record.get("events")
     entries = history if isinstance(history, list) else []
     # Older evaluations hold [action, observation] pairs.
-    events = (e for entry in entries for e in (entry if isinstance(entry, list) else [entry]))
-    return [event for event in events if isinstance(event, dict)]
+    flat = (e for entry in entries for e in (entry if isinstance(entry, list) else [entry]))
+    return [event for event in flat if isinstance(event, dict)]
 
 
 def _is_users(event: Record, requests: list[str], steps: list[Step]) -> bool:

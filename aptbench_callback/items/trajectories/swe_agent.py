@@ -26,6 +26,8 @@ def read(record: Record) -> Trajectory:
         Step(text(step.get("action")), text(step.get("thought")), text(step.get("observation")))
         for step in record.get("trajectory") or []
     ] or _from_history(history)
+    for step in steps:
+        step.refused = step.observation.startswith("Your output was not formatted correctly")
     last = steps[-1].observation if steps and steps[-1].action.strip() == "submit" else ""
     return Trajectory(
         format="swe-agent",

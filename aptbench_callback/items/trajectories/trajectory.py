@@ -9,11 +9,13 @@ from typing import Literal
 class Step:
     action: str  # a command, a call as `name(arguments)`, or the text of a reply
     thought: str = ""  # what the agent wrote before it acted
-    observation: str = ""
+    observation: str = ""  # the tool's result
     kind: Literal["call", "reply"] = "call"
     failed: bool | None = None  # None where the format does not say
     batched: bool = False  # chosen with the step before it, and so no decision of its own
     copied: bool = False  # carried over from an earlier part of the run
+    refused: bool = False  # the scaffold rejected the reply's format, and ran nothing
+    user: str = ""  # what the user said next
 
 
 @dataclass(slots=True)
@@ -28,6 +30,10 @@ class Trajectory:
     closing: str = ""  # the agent's last words to the user
     instructions: str = ""  # a system message, where it may hold the task or its rules
     continued: bool = False  # in another file, so that this part does not reach the end
+    task_id: str = ""  # shared by runs of one task, even if the user words it differently in each
+    # Where `task` is a conversation: its first message, and the replies before the first call.
+    request: str = ""
+    opening: list[Step] = field(default_factory=list)
     # What `intake` adds:
     source: str = ""
     key: str = ""  # a hash of the content
