@@ -1,4 +1,4 @@
-"""Fetches the pinned APTBench files into a cache that jobs and ranks may share."""
+"""Fetches pinned files into a cache that jobs and ranks may share."""
 
 import codecs
 import hashlib
@@ -15,6 +15,7 @@ from rich.progress import DownloadColumn, Progress
 from aptbench_callback.base.errors import UsageError
 
 _TRIES = 3
+_LINES_SHOWN = 8
 _TIMEOUT = httpx.Timeout(30, connect=10)
 
 
@@ -43,8 +44,8 @@ def _blob_id(content: bytes) -> str:
     return hashlib.sha1(header + content, usedforsecurity=False).hexdigest()
 
 
-def fetch(repository: str, commit: str, blob_ids: Mapping[str, str]) -> Path:
-    """Returns a folder that holds these files, each with its id."""
+def fetch(repository: str, commit: str, blob_ids: Mapping[str, str], advice: str) -> Path:
+    """Returns a folder that holds these files. If it cannot, the cause goes in `advice` at {}."""
     folder = cache_folder(commit)
     source = os.environ.get("APTBENCH_ITEMS_URL") or (
         f"https://raw.githubusercontent.com/{repository}/{commit}"
@@ -60,11 +61,7 @@ def fetch(repository: str, commit: str, blob_ids: Mapping[str, str]) -> Path:
     except httpx.InvalidURL:  # its message may quote a part of a password
         raise UsageError("APTBENCH_ITEMS_URL is no URL. Percent-encode its password.") from None
     except (OSError, _DownloadError) as error:
-        raise UnreachableError(
-            f"items=official: cannot download APTBench ({error}). On a machine with a network, run "
-            "`aptbench items fetch`, copy the folder that it prints, and set items to the copy's "
-            f"path. A git checkout of github.com/{repository} at {commit[:12]} works too."
-        ) from error
+        raise UnreachableError(advice.format(error)) from error
     return folder
 
 
@@ -81,6 +78,8 @@ def _download_all(source: str, folder: Path, blob_ids: Mapping[str, str]) -> Non
         for name, blob_id in blob_ids.items():
             if not has_blob_id(folder / name, blob_id):  # the lock's last holder may have it now
                 _download(client, f"{source}/{name}", folder / name, blob_id, bar)
+                for line in bar.task_ids[:-_LINES_SHOWN]:
+                    bar.remove_task(line)
 
 
 def _download(client: httpx.Client, url: str, path: Path, blob_id: str, bar: Progress) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_text
@@ -26,10 +26,18 @@ class Exclusions(Stored):
     model_config = ConfigDict(extra="forbid")
 
     tasks: dict[str, TaskExclusions]
+    runs: dict[str, list[str]] = Field(default_factory=dict)  # of `trajectories`, by their hash
 
 
 def digest(rows: Sequence[Item]) -> str:
     return short_hash("".join(short_hash(json.dumps([row.values, row.gold])) for row in rows))
+
+
+def read_exclusions(path: Path) -> Exclusions:
+    try:
+        return Exclusions.parse(json.loads(read_text(path, limit_mib=64)), path)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"exclude: {path} is not JSON ({error}). {_REMEDY}") from error
 
 
 def excluded_rows(setting: str | None, items: ItemSet) -> dict[str, frozenset[int]]:
@@ -38,10 +46,7 @@ def excluded_rows(setting: str | None, items: ItemSet) -> dict[str, frozenset[in
     if setting is None or not items.tasks:
         return excluded
     path = Path(setting)
-    try:
-        listed = Exclusions.parse(json.loads(read_text(path, limit_mib=64)), path).tasks
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UsageError(f"exclude: {path} is not JSON ({error}). {_REMEDY}") from error
+    listed = read_exclusions(path).tasks
 
     def other_items(cause: str) -> UsageError:
         return UsageError(f"exclude: {path} was made for other items: {cause}. {_REMEDY}")

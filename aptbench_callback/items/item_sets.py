@@ -112,7 +112,12 @@ def _open_official(patterns: Sequence[str] | None) -> ItemSet:
     if any(task.answer == "phrase" for task in tasks):
         names.append(manifest.rouge_tokenizer)
     blob_ids = {name: manifest.blob_ids[name] for name in names}
-    return ItemSet(manifest, fetch(manifest.repository, manifest.commit, blob_ids), tasks)
+    advice = (
+        "items=official: cannot download APTBench ({}). On a machine with a network, run "
+        "`aptbench items fetch`, copy the folder that it prints, and set items to the copy's path. "
+        f"A git checkout of github.com/{manifest.repository} at {manifest.commit[:12]} works too."
+    )
+    return ItemSet(manifest, fetch(manifest.repository, manifest.commit, blob_ids, advice), tasks)
 
 
 def _open_checkout(root: Path, patterns: Sequence[str] | None) -> ItemSet:

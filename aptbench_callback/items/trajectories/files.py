@@ -1,7 +1,8 @@
 """From a file to its runs, whose format is recognised from their content."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import MIB, read_text
+from aptbench_callback.base.folders import files_under
+from aptbench_callback.base.log import logger
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.items.trajectories import (
     atif,
@@ -24,6 +27,8 @@ from aptbench_callback.items.trajectories.common import Record, within
 from aptbench_callback.items.trajectories.trajectory import Trajectory
 
 _READERS = (atif, swe_agent, openhands_v1, openhands, mini_swe_agent, openai_chat)
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
+_OPENS_JSON = re.compile(rb'(?:\xef\xbb\xbf)?[\s\[]*\{\s*"')
 _LIMIT_MIB = 256  # for one JSON value: a file of JSON Lines can be any size
 _UNKNOWN = "not SWE-agent, mini-swe-agent, OpenHands, ATIF, tau-bench or chat messages"
 
@@ -31,6 +36,38 @@ _UNKNOWN = "not SWE-agent, mini-swe-agent, OpenHands, ATIF, tau-bench or chat me
 @dataclass(frozen=True)
 class Unreadable:
     cause: str
+
+
+def find_files(paths: Sequence[Path], not_runs: Sequence[Path]) -> list[tuple[Path, str]]:
+    """Each file that is named, and the JSON files in each folder, with its name in that folder."""
+    found: dict[Path, tuple[Path, str]] = {}
+    others, ignored = {path.resolve() for path in not_runs}, []
+    for path in paths:
+        for file in files_under(path):
+            real = file.resolve()
+            if file == path:
+                found.setdefault(real, (file, file.name))
+            elif real in others:
+                continue
+            elif _may_be_json(file):
+                found.setdefault(real, (file, file.relative_to(path).as_posix()))
+            else:
+                ignored.append(file)
+    if not found:
+        raise UsageError(f"{', '.join(map(str, paths))} holds no JSON or JSON Lines files.")
+    if ignored:
+        logger.info(f"Files that are not JSON are ignored: {len(ignored):,}, such as {ignored[0]}.")
+    return list(found.values())
+
+
+def _may_be_json(file: Path) -> bool:
+    if file.suffix.lower() in _SUFFIXES:
+        return True
+    try:
+        with file.open("rb") as content:
+            return bool(_OPENS_JSON.match(content.read(256)))
+    except OSError:
+        return True  # so that reading it says why it failed
 
 
 def read_runs(path: Path) -> Iterator[Trajectory | Unreadable]:
