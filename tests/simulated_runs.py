@@ -8,13 +8,12 @@ import numpy as np
 
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.tasks import ABILITIES, Task
-from aptbench_callback.stats.curves import Curve
-from aptbench_callback.stats.mixes import Mix
-from aptbench_callback.stats.readings import Column, ItemId
+from aptbench_callback.stats.curves import Curve, Mix
+from aptbench_callback.store.item_records import ItemColumns
 from aptbench_callback.store.results import Evaluation, ItemRecord, Method, Score
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.training_log import LogRow, append_log
-from aptbench_callback.suites.aggregates import score_aggregates, score_tasks
+from aptbench_callback.suites.aptbench.scores import score_aggregates, score_tasks
 
 LOOKS, EVERY = 20, 100
 STEPS = [EVERY * look for look in range(1, LOOKS + 1)]
@@ -26,6 +25,7 @@ METHOD = Method(
     fingerprint="f" * 16,
     items="official",
     note=None,
+    ladder=None,
     protocol="fit",
     window=512,
     backend="transformers",
@@ -73,17 +73,10 @@ def overall(run):
     return (run @ SIZES / SIZES.sum()).mean(axis=-1)
 
 
-def _ids(task, sizes):
-    rows = enumerate(zip(CLUSTERS, sizes, strict=True))
-    return tuple(ItemId(f"{task}{cluster}", row, "", "", size) for row, (cluster, size) in rows)
-
-
-_BITS_IDS = [_ids(task, SIZES) for task in TASKS]
-_ANSWER_IDS = [_ids(task, np.ones_like(SIZES)) for task in TASKS]
 _RIGHT_BELOW = 1.2
 _UNSCORED = {"low": None, "high": None, "scored": 0, "total": 0}
 _SCORES = {
-    key + end: Score(value=0, parts=[part + end for part in parts], **_UNSCORED)
+    key + end: Score(value=0, parts=tuple(part + end for part in parts), **_UNSCORED)
     for key, parts in {"overall": TASKS, **{task: [] for task in TASKS}}.items()
     for end in ("", "_bpb")
 }
@@ -94,18 +87,18 @@ _FOLDER.last_training().schedule = SCHEDULE
 
 def in_memory(run, with_values=False):
     """The product's view of a run, without the files that would make simulations slow."""
-    sheets, evaluations = {}, _EVALUATIONS
-    for evaluation, look in zip(evaluations, run, strict=True):
-        sheet = sheets[evaluation.name] = {}
-        for task, rates, bits, answers in zip(TASKS, look, _BITS_IDS, _ANSWER_IDS, strict=True):
-            sheet[task + "_bpb"] = Column("gold_bits", bits, rates * SIZES)
-            sheet[task] = Column("correct", answers, (rates < _RIGHT_BELOW).astype(float))
+    evaluations = _EVALUATIONS
     if with_values:
         evaluations = [
             e.model_copy(update={"scores": {"overall_bpb": Score(value=value, **_UNSCORED)}})
             for e, value in zip(evaluations, overall(run), strict=True)
         ]
-    return Curve(_FOLDER, evaluations, sheets)
+    curve, sizes = Curve(_FOLDER, evaluations), np.tile(SIZES, len(TASKS))
+    for evaluation, rates in zip(evaluations, run.reshape(len(run), -1), strict=True):
+        metrics = {"gold_bits": rates * sizes, "gold_bytes": sizes}
+        metrics["correct"] = (rates < _RIGHT_BELOW).astype(float)
+        curve.item_scores(evaluation).loaded = ItemColumns(_INDEX, metrics)
+    return curve
 
 
 def mixes_in_memory(mixes):
@@ -156,3 +149,6 @@ def _records(look):
                     "correct": rate < _RIGHT_BELOW,
                 },
             )
+
+
+_INDEX = ItemColumns.of(list(_records(np.ones((len(TASKS), len(SIZES)))))).index

@@ -8,7 +8,7 @@ import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.garbage import collect_less_often
-from aptbench_callback.cli import build, decide, items, score
+from aptbench_callback.cli import build, decide, items, ladder, score
 from aptbench_callback.cli.flags import JsonFlag, Layers, Run, Tokenizer, with_settings
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(items.app, name="items")
-for group in (score, decide, build):
+for group in (score, ladder, decide, build):
     app.add_typer(group.app)
 
 

@@ -1,21 +1,18 @@
-"""What `eval`, `show`, `watch` and `ladder` print of evaluations."""
+"""What `eval`, `show` and `watch` print of evaluations."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from aptbench_callback.cli.output import print_json, print_table, print_text
-from aptbench_callback.items.tasks import ABILITIES
-from aptbench_callback.store.results import Evaluation, ItemRecord
+from aptbench_callback.store.results import Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.suites.keys import BPB, LADDER, RELIABLE_TIER, UNREADABLE, is_ladder
-from aptbench_callback.trackers import ladder_table
-from aptbench_callback.trackers.console import log_line, number, score_details
+from aptbench_callback.suites.base import UNREADABLE, Key
+from aptbench_callback.suites.registry import featured_keys, key_info, suite_of, suites_of
+from aptbench_callback.trackers.console import log_line, score_details
 
-_CURVE_KEYS = (
-    *(name + metric for metric in ("", BPB) for name in (*ABILITIES, LADDER)),
-    "control" + BPB,
-    RELIABLE_TIER,
-)
+_MARKERS = "*+ox#"  # one for each curve of a chart
+_TABLE_COLUMNS = 100
 
 
 def print_log_line(run: RunFolder, evaluation: Evaluation) -> None:
@@ -26,16 +23,14 @@ def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bo
     """`plain_keys` is for a line that stands alone, which has no other series to be joined to."""
     series = "" if plain_keys else evaluation.series
     scores = {key + series: score for key, score in evaluation.scores.items()}
+    hidden = {"format", "scores", "method", *([] if evaluation.forecast else ["forecast"])}
     print_json(
         {
-            **evaluation.model_dump(exclude={"format", "scores", "method"}),
+            **evaluation.model_dump(exclude=hidden),
             **(evaluation.method.model_dump(exclude={"items"}) if evaluation.method else {}),
             "item_set": evaluation.method and evaluation.method.items,
             "scores": {key: score.value for key, score in scores.items()},
-            "details": {
-                key: score.model_dump(exclude={"value"}) | {"above_chance": score.above_chance}
-                for key, score in scores.items()
-            },
+            "details": {key: _details_json(score) for key, score in scores.items()},
             "items": [_item_json(item) for item in run.items(evaluation)],
         }
     )
@@ -43,36 +38,49 @@ def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bo
 
 def print_scores(evaluation: Evaluation) -> None:
     assert evaluation.method is not None
-    method = evaluation.method
+    method, scores = evaluation.method, evaluation.scores
     print_text(f"Step {evaluation.step}: {method.describe()}. Fingerprint {method.fingerprint}.")
-
-    def unreadable(key: str) -> str:
-        score = evaluation.scores.get(UNREADABLE if key == "overall" else f"{key}:{UNREADABLE}")
-        return f"{score.value:.0f}%" if score else ""
-
-    rows = [
-        [
-            key + evaluation.series,
-            number(key, score.value),
-            *score_details(key, score),
-            unreadable(key),
-        ]
-        for key, score in evaluation.scores.items()
-        if not key.endswith(UNREADABLE) and not (method.ladder and is_ladder(key))
-    ]
-    if rows:
-        print_table(["key", "score", "95% interval", "chance", "coverage", "unreadable"], rows)
+    tables = {suite: table for suite in suites_of(method) if (table := suite.table(scores))}
+    keys = [key_info(name, method) for name in scores if suite_of(name, method) not in tables]
+    keys = [key for key in keys if not key.diagnostic]
+    # Means have long coverage and tasks have long names, so one table would be too wide.
+    for is_mean in (True, False):
+        if shown := [key for key in keys if bool(scores[key.name].parts) == is_mean]:
+            _print_keys(evaluation, shown)
+    if any(scores[key.name].above_chance is False for key in keys):
+        print("* The score is no better than chance.")
     if method.comparable_with_paper:
         print("These scores are comparable with the paper's.")
     elif method.items == "official":
         print("Not comparable with the paper: that takes protocol=official and every row scored.")
     elif method.items != "none":
         print_text(method.note or "These are not APTBench scores.")
-    if method.ladder:
-        print()
-        headings = [LADDER + evaluation.series, *ladder_table.COLUMNS]
-        print_table(headings, list(ladder_table.rows(evaluation.scores)))
-        print(*ladder_table.remarks(evaluation.scores), sep="\n")
+    for suite in suites_of(method):
+        if table := tables.get(suite):
+            print()
+            print_table([table.headings[0] + evaluation.series, *table.headings[1:]], table.rows)
+        for line in filter(None, [*(table.remarks if table else []), suite.note]):
+            print_text(line)
+
+
+def _print_keys(evaluation: Evaluation, keys: Sequence[Key]) -> None:
+    rows = [["key", "score", "95% interval", "chance", "coverage", "unreadable"]]
+    for key in keys:
+        score = evaluation.scores[key.name]
+        interval, chance, coverage = score_details(key.name, score)
+        share = evaluation.scores.get(f"{key.name}:{UNREADABLE}".removeprefix("overall:"))
+        rows.append(
+            [
+                *(key.name + evaluation.series, key.format(score.value), interval),
+                chance.replace(" (no better)", "*"),
+                coverage if score.parts else coverage.removesuffix(" rows"),
+                f"{share.value:.0f}%" if share else "",
+            ]
+        )
+    used = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    headings, *cells = zip(*used, strict=True)
+    print_table(headings, cells)
+    print()
 
 
 def print_run(run: RunFolder) -> None:
@@ -93,31 +101,45 @@ def print_run(run: RunFolder) -> None:
 
 
 def _print_curves(evaluations: Sequence[Evaluation]) -> None:
+    """A chart and a table for each group of keys that share a unit and fit side by side."""
     from plotext import figure
 
-    # The ladder and the control text can be turned on or off in mid-run.
-    keys = [key for key in _CURVE_KEYS if any(key in e.scores for e in evaluations)]
-    series = evaluations[0].series
-    for title, plotted in (
-        ("accuracy (higher is better)", [key for key in keys if key in (*ABILITIES, LADDER)]),
-        ("bits per byte (lower is better)", [key for key in keys if key.endswith(BPB)]),
-    ):
+    series, groups = evaluations[0].series, list[list[Key]]()
+    # From every evaluation, since a suite can be turned on or off in mid-run.
+    keys = [*map(key_info, featured_keys(name for e in evaluations for name in e.scores))]
+    for kind in dict.fromkeys((key.unit, key.sign) for key in keys):
+        groups.append([])
+        for key in (key for key in keys if (key.unit, key.sign) == kind):
+            width = len("step 1000000") + sum(len(k.name + series) + 3 for k in (*groups[-1], key))
+            if groups[-1] and (len(groups[-1]) == len(_MARKERS) or width > _TABLE_COLUMNS):
+                groups.append([])
+            groups[-1].append(key)
+    for group in groups:
+        curves = {
+            key: {e.step: e.scores[key.name].value for e in evaluations if key.name in e.scores}
+            for key in group
+        }
         figure.clear()
-        markers = dict(zip(plotted, "*+ox#", strict=False))
-        for key, marker in markers.items():
-            values = {e.step: e.scores[key].value for e in evaluations if key in e.scores}
-            curve = figure.signal(list(values), list(values.values()), marker=marker)
-            figure.draw(curve.lines())
-        if plotted:
-            figure.title(title).plot_size(78, 18)
-            print(figure.build().string(colorless=True).rstrip())
-            print("    ", *(f"{marker} {key}{series}  " for key, marker in markers.items()), "\n")
-    rows = [
-        [str(e.step), *(number(k, e.scores[k].value) if k in e.scores else "" for k in keys)]
-        for e in evaluations
-    ]
-    print_table(["step", *(key + series for key in keys)], rows)
-    print()
+        for values, marker in zip(curves.values(), _MARKERS, strict=False):
+            figure.draw(figure.signal(list(values), list(values.values()), marker=marker).lines())
+        direction = "lower" if group[0].lower_is_better else "higher"
+        unit = group[0].unit.replace("%", "accuracy") or "score"
+        figure.title(f"{unit} ({direction} is better)").plot_size(78, 18)
+        print(figure.build().string(colorless=True).rstrip())
+        legend = (f"{marker} {k.name}{series}" for k, marker in zip(group, _MARKERS, strict=False))
+        print_text(f"    {'   '.join(legend)}\n")
+        rows = [
+            [str(e.step), *(k.format(v[e.step]) if e.step in v else "" for k, v in curves.items())]
+            for e in evaluations
+        ]
+        print_table(["step", *(key.name + series for key in group)], rows)
+        print()
+
+
+def _details_json(score: Score) -> dict[str, Any]:
+    details = asdict(score) | {"above_chance": score.above_chance}
+    del details["value"]
+    return details
 
 
 def _item_json(item: ItemRecord) -> dict[str, Any]:

@@ -1,17 +1,59 @@
-"""What `aptbench ladder` prints."""
+"""`aptbench ladder`, which scores one saved model on the ladder alone."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Any
 
-from aptbench_callback.cli.evaluations import print_scores
-from aptbench_callback.cli.output import print_json, print_table
-from aptbench_callback.store.results import Evaluation, ItemRecord
-from aptbench_callback.suites.keys import BPB, RELIABLE_TIER, tier_key
-from aptbench_callback.suites.ladder.episode import Failure
-from aptbench_callback.suites.ladder.tiers import TIERS
+import typer
+
+from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.cli.flags import JsonFlag, Layers, Tokenizer, with_settings
+from aptbench_callback.cli.score import Model, Step, score_model
+
+if TYPE_CHECKING:
+    from aptbench_callback.store.results import Evaluation, ItemRecord
+
+app = typer.Typer()
+_LADDER_ALONE = {"items": "none", "ladder": True, "control": None, "exclude": None}
 
 
-def print_tiers(evaluation: Evaluation, items: Sequence[ItemRecord], as_json: bool) -> None:
+@app.command()
+@with_settings("prompts", "model", without={*_LADDER_ALONE, "rows", "protocol", "rank_options"})
+def ladder(
+    model: Model,
+    layers: Layers,
+    output_dir: Annotated[
+        Path | None, typer.Option(help="A run folder, to keep the scores and transcripts.")
+    ] = None,
+    step: Step = None,
+    tokenizer: Tokenizer = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Have a model play whole tool-use tasks, in six tiers."""
+    from aptbench_callback.config.loading import load_settings
+    from aptbench_callback.store.run_folder import RunFolder
+
+    given = {"output_dir": output_dir} if output_dir else None
+    settings = load_settings(*layers, _LADDER_ALONE, given)
+    with TemporaryDirectory() as scratch:
+        folder = Path(settings.output_dir or scratch)
+        earlier = run.evaluations() if (run := RunFolder.find(folder)) else []
+        if any(e.method and e.method.items != "none" for e in earlier):
+            raise UsageError(
+                f"{folder} holds APTBench results, which the ladder alone would push out of its "
+                "reports. Name another folder, or score both with `aptbench eval --ladder`."
+            )
+        run, evaluation = score_model(model, folder, settings, tokenizer, step)
+        if evaluation.status != "ok":
+            raise EvaluationError(evaluation.reason)
+        _print_tiers(evaluation, run.items(evaluation), as_json)
+
+
+def _print_tiers(evaluation: "Evaluation", items: Sequence["ItemRecord"], as_json: bool) -> None:
+    from aptbench_callback.cli.evaluations import print_scores
+    from aptbench_callback.cli.output import print_json, print_table
+
     lines = list(_tier_lines(evaluation, items))
     if as_json:
         for line in lines:
@@ -29,7 +71,14 @@ def print_tiers(evaluation: Evaluation, items: Sequence[ItemRecord], as_json: bo
         )
 
 
-def _tier_lines(evaluation: Evaluation, items: Sequence[ItemRecord]) -> Iterator[dict[str, Any]]:
+def _tier_lines(
+    evaluation: "Evaluation", items: Sequence["ItemRecord"]
+) -> Iterator[dict[str, Any]]:
+    from aptbench_callback.suites.base import BPB
+    from aptbench_callback.suites.ladder.episode import Failure
+    from aptbench_callback.suites.ladder.scores import RELIABLE_TIER, tier_key
+    from aptbench_callback.suites.ladder.tiers import TIERS
+
     reliable = evaluation.scores.get(RELIABLE_TIER)
     for tier in TIERS:
         key = tier_key(tier)

@@ -1,8 +1,7 @@
-"""`aptbench eval` and `aptbench ladder`, which score one saved model."""
+"""`aptbench eval`, which scores one saved model."""
 
 import os
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,8 +17,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 Model = Annotated[str, typer.Argument(help="A checkpoint folder or hub model.")]
 Step = Annotated[int | None, typer.Option(min=0, help="Default: the checkpoint's own, or else 0.")]
-
-_LADDER_ALONE = {"items": "none", "ladder": True, "control": None, "exclude": None}
 
 
 @app.command("eval")
@@ -39,7 +36,7 @@ def evaluate(
     settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
     if settings.output_dir is None:
         raise UsageError("output_dir: name a run folder with --output-dir.")
-    run, evaluation = _score(model, Path(settings.output_dir), settings, tokenizer, step)
+    run, evaluation = score_model(model, Path(settings.output_dir), settings, tokenizer, step)
     if as_json:
         print_evaluation_json(run, evaluation, plain_keys=True)
     elif evaluation.status == "ok":
@@ -48,40 +45,7 @@ def evaluate(
         raise EvaluationError(evaluation.reason)
 
 
-@app.command()
-@with_settings("prompts", "model", without={*_LADDER_ALONE, "rows", "protocol", "rank_options"})
-def ladder(
-    model: Model,
-    layers: Layers,
-    output_dir: Annotated[
-        Path | None, typer.Option(help="A run folder, to keep the scores and transcripts.")
-    ] = None,
-    step: Step = None,
-    tokenizer: Tokenizer = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Have a model play whole tool-use tasks, in six tiers."""
-    from aptbench_callback.cli.ladder import print_tiers
-    from aptbench_callback.config.loading import load_settings
-    from aptbench_callback.store.run_folder import RunFolder
-
-    given = {"output_dir": output_dir} if output_dir else None
-    settings = load_settings(*layers, _LADDER_ALONE, given)
-    with TemporaryDirectory() as scratch:
-        folder = Path(settings.output_dir or scratch)
-        earlier = run.evaluations() if (run := RunFolder.find(folder)) else []
-        if any(e.method and e.method.items != "none" for e in earlier):
-            raise UsageError(
-                f"{folder} holds APTBench results, which the ladder alone would push out of its "
-                "reports. Name another folder, or score both with `aptbench eval --ladder`."
-            )
-        run, evaluation = _score(model, folder, settings, tokenizer, step)
-        if evaluation.status != "ok":
-            raise EvaluationError(evaluation.reason)
-        print_tiers(evaluation, run.items(evaluation), as_json)
-
-
-def _score(
+def score_model(
     model: str, folder: Path, settings: Settings, tokenizer: str | None, step: int | None
 ) -> tuple["RunFolder", "Evaluation"]:
     from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar

@@ -7,29 +7,25 @@ from pathlib import Path
 from aptbench_callback.base.errors import describe
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.items.item_sets import ItemSet
-from aptbench_callback.items.prompts import render
+from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.stats.baseline import latest_differences
 from aptbench_callback.stats.caveats import unlike_engines
 from aptbench_callback.stats.curves import Curve
 from aptbench_callback.stats.stopping import decide
-from aptbench_callback.store.questions import Questions, questions_file, shortened
 from aptbench_callback.store.results import Evaluation, ItemRecord
 from aptbench_callback.store.run_folder import RunFolder
 
-_QUESTION_CHARACTERS = 1500
-
 
 class Reviewer:
-    def __init__(self, run: RunFolder, settings: Settings, items: ItemSet) -> None:
-        self._run, self._settings, self._items = run, settings, items
+    def __init__(self, run: RunFolder, settings: Settings, plan: EvalPlan) -> None:
+        self._run, self._settings, self._plan = run, settings, plan
         self._curve = Curve(run, [])
         self._baselines: dict[str, Curve] = {}
 
     def review(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
         """Adds to the evaluation. A fault here becomes a remark, and never loses the scores."""
         with _or_remark(evaluation, "The questions are not stored"):
-            self._store_questions(evaluation, records)
+            self._plan.store_questions(self._run)
         with _or_remark(evaluation, "Early stopping is on hold"):
             settings = self._settings_for(evaluation)
             if settings.baseline or settings.early_stop.rule:
@@ -62,19 +58,6 @@ class Reviewer:
             self._baselines[path] = Curve(RunFolder.open(Path(path)), [])
         self._baselines[path].refresh(like=evaluation)  # it may still be training
         return self._baselines[path]
-
-    def _store_questions(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
-        if not self._items.tasks or (path := questions_file(self._run, evaluation)).exists():
-            return
-        asked, questions = {(r.task, r.row) for r in records if r.metrics}, Questions()
-        for task in self._items.tasks:
-            template = self._items.template(task)
-            questions.by_task[task.name] = {
-                item.row: shortened(render(template, item, 0), _QUESTION_CHARACTERS)
-                for item in self._items.rows(task)
-                if (task.name, item.row) in asked
-            }
-        questions.write(path)
 
 
 @contextmanager

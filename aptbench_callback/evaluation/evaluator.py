@@ -37,7 +37,7 @@ class Evaluator:
         heads = getattr(config.get_text_config(), "num_attention_heads", None)
         runtime = choose_runtime(settings, gpus, heads)
         plan = EvalPlan(settings, window, tokenizer, config.get_text_config().vocab_size)
-        self._suites, self._reviewer = plan.suites, Reviewer(run, settings, plan.items)
+        self._suites, self._reviewer = plan.suites, Reviewer(run, settings, plan)
         self._backend: Backend = (
             VllmBackend(settings, runtime, window, run.logs / "vllm.log")
             if runtime.backend == "vllm"

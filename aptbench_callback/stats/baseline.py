@@ -4,14 +4,13 @@ import math
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.stats.curves import Curve, line_up
+from aptbench_callback.stats.curves import Curve, Mix, line_up
 from aptbench_callback.stats.estimates import ERROR_RATE, NOISE_SPAN
-from aptbench_callback.stats.mixes import Mix
-from aptbench_callback.stats.panel import KeyPanel, read_panel
+from aptbench_callback.stats.paired import KeyPanel, read_panels
 from aptbench_callback.store.results import Difference, Evaluation, Schedule
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.training_log import read_log
-from aptbench_callback.suites.keys import is_headline
+from aptbench_callback.suites.registry import key_info
 
 _SAME_RATE_WITHIN = 1e-3
 _SAME_BATCH_WITHIN = 0.1  # mixes differ in their padding
@@ -35,7 +34,7 @@ def beside(
     curve: Curve, baseline: Curve, lined: list[list[Evaluation]], key: str
 ) -> KeyPanel | None:
     """The run is mix 0, and the baseline mix 1."""
-    return read_panel([Mix("run", [curve]), Mix("baseline", [baseline])], lined, key)
+    return read_panels([Mix("run", [curve]), Mix("baseline", [baseline])], lined, [key]).get(key)
 
 
 def latest_differences(curve: Curve, baseline: Curve, settings: Settings) -> dict[str, Difference]:
@@ -45,12 +44,12 @@ def latest_differences(curve: Curve, baseline: Curve, settings: Settings) -> dic
         return {}
     differences = {}
     for key in latest.scores:
-        wanted = is_headline(key) or key == settings.early_stop.key
+        wanted = key_info(key, latest.method).headline or key == settings.early_stop.key
         if wanted and (panel := beside(curve, baseline, lined, key)):
             estimate = panel.difference(1, 0, [len(lined) - 1]).as_far_as_known()
-            value, reach = estimate.value, estimate.margin(ERROR_RATE / 2)
+            value, margin = estimate.value, estimate.margin(ERROR_RATE / 2)
             differences[key] = Difference(
-                value=value, low=value - reach, high=value + reach, rows=panel.readings.rows
+                value=value, low=value - margin, high=value + margin, rows=panel.items.rows
             )
     if not differences:
         raise UsageError(f"{baseline.run.path} scored no item under the same prompt as this run.")

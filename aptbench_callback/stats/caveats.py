@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from aptbench_callback.stats.curves import Axis, Curve, saw_as_many_tokens
-from aptbench_callback.stats.mixes import Mix
-from aptbench_callback.stats.panel import KeyPanel
+from aptbench_callback.stats.curves import Axis, Curve, Mix, saw_as_many_tokens
+from aptbench_callback.stats.paired import KeyPanel, sizes_of
 from aptbench_callback.store.results import Evaluation
-from aptbench_callback.suites.keys import BPB
+from aptbench_callback.suites.registry import key_info
 
 _Lined = Sequence[Sequence[Evaluation]]
 
@@ -65,10 +64,13 @@ def _items_left_out(
 ) -> Iterator[str]:
     rows: dict[str, set[int]] = {}
     for curve, evaluation in zip(curves, point, strict=True):
-        for key, column in curve.sheet(evaluation).items():
-            if ":" not in key or key.endswith(BPB):
-                rows.setdefault(key, set()).update(item.row for item in column.items)
-    lost = {k: len(rows[k]) - (panels[k].readings.rows if k in panels else 0) for k in rows}
+        keys = [key_info(name, evaluation.method) for name in evaluation.scores]
+        # A task's other metrics, such as ROUGE, are on the rows of its first.
+        distinct = {(key.task, key.per): key for key in reversed(keys) if key.metric}
+        for key in (key for key in keys if distinct.get((key.task, key.per)) is key):
+            items = sizes_of(key, curve.item_scores(evaluation).columns)
+            rows.setdefault(key.name, set()).update(item.row for item in items)
+    lost = {k: len(rows[k]) - (panels[k].items.rows if k in panels else 0) for k in rows}
     if counts := ", ".join(f"{n:,} of {len(rows[k]):,} in {k}" for k, n in lost.items() if n):
         yield (
             f"Rows left out, as not every run scored them under the same prompt: {counts}. "

@@ -1,5 +1,6 @@
 """Verdicts between runs or mixes. All those of one comparison share one error rate."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,15 +8,24 @@ from functools import cached_property
 from itertools import combinations
 from typing import Literal
 
+import numpy as np
+
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.stats.caveats import caveats, why_no_items, why_no_points
-from aptbench_callback.stats.curves import Axis, line_up, require_tokens
-from aptbench_callback.stats.estimates import ERROR_RATE, NOISE_SPAN
-from aptbench_callback.stats.mixes import Mix
-from aptbench_callback.stats.panel import read_panel
-from aptbench_callback.suites.keys import BPB, UNREADABLE, better_sign
+from aptbench_callback.stats.curves import Axis, Mix, line_up, require_tokens
+from aptbench_callback.stats.estimates import ERROR_RATE, NOISE_SPAN, Estimate, neighbours
+from aptbench_callback.stats.paired import KeyPanel, NetPanel, Panel, read_panels
+from aptbench_callback.store.item_records import ItemId
+from aptbench_callback.store.results import ItemRecord
+from aptbench_callback.suites.registry import all_suites, key_info
 
-_PRIMARY_KEYS = ("overall" + BPB, "overall", "ladder" + BPB)
+Winner = Literal["a", "b", "unclear"]
+Scope = Literal["mixes", "runs", "checkpoints"]
+
+_POINTS_IN_MEMORY = 16
+_LARGEST_LOGARITHM = 700  # beyond it a float overflows
+# A gain is general if the interval shows that at most this share of it is specific.
+_MOST_SPECIFIC_SHARE = 0.5
 # Of the error rate, by whether the key is the primary one. Tests of one kind divide their share.
 _SHARES = {
     ("recent", True): 0.5,
@@ -32,6 +42,17 @@ class IncomparableError(UsageError):
 
 
 @dataclass(frozen=True)
+class Net:
+    """B/A of a key minus B/A of its control. The numbers are None where that has no meaning."""
+
+    control: str
+    difference: float | None = None
+    low: float | None = None
+    high: float | None = None
+    verdict: Winner = "unclear"
+
+
+@dataclass(frozen=True)
 class Verdict:
     key: str
     a: float
@@ -40,11 +61,20 @@ class Verdict:
     low: float
     high: float
     detectable: float
-    verdict: Literal["a", "b", "unclear"]
-    about: Literal["mixes", "runs", "checkpoints"]  # what the evidence allows it to speak of
+    verdict: Winner
+    about: Scope  # what the evidence allows it to speak of
     rows: int
     tasks: int
     possible_tasks: int
+    net: Net | None = None  # where the key has a control
+
+
+@dataclass(frozen=True)
+class Change:
+    a: float  # the item's score, in the mean over seeds
+    b: float
+    contribution: float  # to the key's difference
+    records: tuple[ItemRecord, ItemRecord]  # of each mix's first seed
 
 
 @dataclass(frozen=True)
@@ -58,9 +88,17 @@ class Standing:
 
 
 class Comparison:
-    def __init__(self, mixes: Sequence[Mix], *, by: Axis, key: str | None, last: int) -> None:
+    def __init__(
+        self,
+        mixes: Sequence[Mix],
+        *,
+        by: Axis,
+        key: str | None,
+        last: int,
+        net_of: str | None = None,
+    ) -> None:
         self.mixes, self._by = mixes, by
-        curves = [curve for mix in mixes for curve in mix.seeds]
+        self.curves = curves = [curve for mix in mixes for curve in mix.seeds]
         require_tokens(curves, by)
         self.lined = line_up(curves, by)
         if not self.lined:
@@ -70,15 +108,17 @@ class Comparison:
             self.lined = self.lined[-max(last, NOISE_SPAN) :]
         trained = [index for index, point in enumerate(self.lined) if point[0].step] or [0]
         self.recent_points = trained[-last:]
-        keys = dict.fromkeys(name for evaluation in self.lined[-1] for name in evaluation.scores)
-        self.panels = {
-            name: panel
-            for name in keys
-            if not name.endswith(UNREADABLE) and (panel := read_panel(mixes, self.lined, name))
-        }
+        keys = {name: key_info(name, e.method) for e in self.lined[-1] for name in e.scores}
+        compared = [name for name, key in keys.items() if not key.diagnostic]
+        self.panels = read_panels(mixes, self.lined, compared)
         if not self.panels:
             raise IncomparableError(why_no_items(curves))
-        self.key = self._primary(key)
+        defaults = [name for suite in all_suites() for name in suite.primary_keys]
+        default = next(name for name in (*defaults, *self.panels) if name in self.panels)
+        self.key = default if key is None else self._find("--key", key)
+        self.net_of = None if net_of is None else self._find("--net-of", net_of)
+        self._controls: dict[tuple[str, int, int], str | None] = {}
+        self._net_panels: dict[tuple[str, str], NetPanel] = {}
         self._refuse_copies()
 
     @property
@@ -90,18 +130,23 @@ class Comparison:
 
     def recent(self) -> list[Verdict]:
         """Of two mixes: each key, over the last few points."""
-        return self._judge_keys(self.recent_points)
+        points = self.recent_points
+        return [self._judge(key, 0, 1, points, self._rate(key, points)) for key in self.panels]
 
-    def by_point(self) -> list[list[Verdict]]:
-        """Of two mixes: each key, at each point."""
-        return [self._judge_keys([point]) for point in range(len(self.lined))]
+    def by_point(self, keys: Sequence[str] | None = None) -> list[list[Verdict]]:
+        """Of two mixes: at each point, each of these keys, or every key."""
+        return self._judge_points(keys or list(self.panels), None)
+
+    def over_time(self, key: str) -> list[Verdict]:
+        """Of two mixes, for a chart: each point has its own 95% interval."""
+        return [verdict for [verdict] in self._judge_points([key], ERROR_RATE)]
 
     def ranking(self) -> list[Standing]:
         """The best first, on the primary key."""
         count, points = len(self.mixes), self.recent_points
         rate = ERROR_RATE / (count * (count - 1) / 2)
         scores = [self.panels[self.key].score(mix, points) for mix in range(count)]
-        order = sorted(range(count), key=lambda mix: -better_sign(self.key) * scores[mix])
+        order = sorted(range(count), key=lambda mix: -self.panels[self.key].key.sign * scores[mix])
         return [
             Standing(
                 self.mixes[b],
@@ -115,66 +160,184 @@ class Comparison:
             for b in order
         ]
 
-    def _judge_keys(self, points: list[int]) -> list[Verdict]:
-        return [self._judge(key, 0, 1, points, self._rate(key, points)) for key in self.panels]
+    def kind_of_gain(self, verdict: Verdict) -> Literal["specific", "general", "unclear"] | None:
+        """Of a verdict of `recent` or `ranking`. None where the key has no control.
+
+        Failing to show a specific gain is no evidence of a general one, so that needs its own.
+        """
+        if (net := verdict.net) is None:
+            return None
+        if verdict.verdict == "unclear" or net.low is None or net.high is None:
+            return "unclear"
+        if net.verdict == verdict.verdict:
+            return "specific"
+        change = verdict.difference / verdict.a
+        most_specific = max(net.low / change, net.high / change)
+        return "general" if most_specific <= _MOST_SPECIFIC_SHARE else "unclear"
+
+    def _judge_points(self, keys: Sequence[str], rate: float | None) -> list[list[Verdict]]:
+        """Holds only a few points' items in memory at a time."""
+        verdicts: list[list[Verdict]] = [[] for _ in self.lined]
+        steps, released = self.panels[self.key].steps, 0
+        for start in range(0, len(steps), _POINTS_IN_MEMORY):
+            points = needed = range(start, min(start + _POINTS_IN_MEMORY, len(steps)))
+            if len(self.curves) == 2:  # without seeds, neighbouring points measure the noise
+                first, last = neighbours(steps, start), neighbours(steps, points[-1])
+                needed = range(min(start, first.start), max(points.stop, last.stop))
+            for point in self.lined[released : needed.start]:
+                for curve, evaluation in zip(self.curves, point, strict=True):
+                    curve.item_scores(evaluation).loaded = None
+            released = needed.start
+            for key in keys:
+                net = self._net_panel(key, 0, 1)
+                panels = [self.panels[key], *([net, net.control] if net else [])]
+                for panel in panels:
+                    panel.load(needed)
+                for index in points:
+                    own_rate = rate or self._rate(key, [index])
+                    verdicts[index].append(self._judge(key, 0, 1, [index], own_rate))
+                for panel in panels:
+                    panel.unload()
+        return verdicts
 
     def _rate(self, key: str, points: list[int]) -> float:
         counts = self._test_counts
-        kind = self._kind(self.panels[key].readings.parts, points)
+        kind = self._kind(self.panels[key].items.parts, points)
         return ERROR_RATE * _SHARES[kind] / sum(_SHARES[made] for made in counts) / counts[kind]
 
     @cached_property
     def _test_counts(self) -> Counter[tuple[str, bool]]:
         """Keys that are means of the same tasks are one test."""
-        tests = {panel.readings.parts for panel in self.panels.values()}
+        tests = {panel.items.parts for panel in self.panels.values()}
         spans = {tuple(self.recent_points), *((point,) for point in range(len(self.lined)))}
         return Counter(self._kind(parts, list(span)) for parts in tests for span in spans)
 
     def _kind(self, parts: tuple[str, ...], points: list[int]) -> tuple[str, bool]:
         span = "final" if points == [len(self.lined) - 1] else "earlier"
-        is_primary = parts == self.panels[self.key].readings.parts
+        is_primary = parts == self.panels[self.key].items.parts
         return "recent" if points == self.recent_points else span, is_primary
 
     def _judge(self, key: str, a: int, b: int, points: Sequence[int], rate: float) -> Verdict:
         panel = self.panels[key]
-        estimate = panel.difference(a, b, points)
-        about: Literal["mixes", "runs", "checkpoints"]
-        about = "mixes" if panel.has_seeds(a, b) else "runs"
-        if not (panel.has_seeds(a) or panel.has_seeds(b)):
-            about = "runs" if estimate.knows_scatter else "checkpoints"
-            estimate = estimate.as_far_as_known()
-        reach, gain = estimate.margin(rate / 2), better_sign(key) * estimate.value
+        estimate, about = _estimate(panel, a, b, points)
+        margin = estimate.margin(rate / 2)
         return Verdict(
             key=key,
             a=panel.score(a, points),
             b=panel.score(b, points),
             difference=estimate.value,
-            low=estimate.value - reach,
-            high=estimate.value + reach,
+            low=estimate.value - margin,
+            high=estimate.value + margin,
             detectable=estimate.detectable(rate / 2),
-            verdict="unclear" if abs(gain) <= reach else "b" if gain > 0 else "a",
+            verdict=_winner(panel.key.sign * estimate.value, margin),
             about=about,
-            rows=panel.readings.rows,
-            tasks=len({part.partition(":")[0] for part in panel.readings.parts}),
-            possible_tasks=max(1, *(e.scores[key].task_counts[1] for e in self.lined[-1])),
+            rows=panel.items.rows,
+            tasks=len({task.key.task for task in panel.items.tasks}),
+            possible_tasks=self._possible_tasks[key],
+            net=self._net(key, a, b, points, rate),
         )
 
-    def _primary(self, wanted: str | None) -> str:
-        if wanted is None:
-            return next(key for key in (*_PRIMARY_KEYS, *self.panels) if key in self.panels)
+    @cached_property
+    def _possible_tasks(self) -> dict[str, int]:
+        return {
+            key: max(1, *(e.scores[key].task_counts[1] for e in self.lined[-1] if key in e.scores))
+            for key in self.panels
+        }
+
+    def _net(self, key: str, a: int, b: int, points: Sequence[int], rate: float) -> Net | None:
+        if (control := self._control(key, a, b)) is None:
+            return None
+        if control == key:
+            return Net(control, 0.0, 0.0, 0.0)
+        if (panel := self._net_panel(key, a, b)) is None:
+            return Net(control)
+        estimate, _ = _estimate(panel, a, b, points)
+        value, margin = estimate.value, estimate.margin(rate / 2)
+        if not abs(value) + margin < _LARGEST_LOGARITHM:  # or NaN, from a score of zero
+            return Net(control)
+        ratio = panel.control.score(b, points) / panel.control.score(a, points)
+        difference, low, high = (ratio * math.expm1(value + n * margin) for n in (0, -1, 1))
+        return Net(control, difference, low, high, _winner(panel.own.key.sign * value, margin))
+
+    def _net_panel(self, key: str, a: int, b: int) -> NetPanel | None:
+        control = self._control(key, a, b)
+        if control in (None, key) or not _same_unit(self.panels[key], self.panels[control or ""]):
+            return None
+        assert control is not None
+        if (key, control) not in self._net_panels:
+            self._net_panels[key, control] = NetPanel(self.panels[key], self.panels[control])
+        return self._net_panels[key, control]
+
+    def _control(self, key: str, a: int, b: int) -> str | None:
+        """The one named, or the key's matched one, or else the one that explains the most."""
+
+        def change(name: str) -> float:
+            before, after = (self.panels[name].score(mix, self.recent_points) for mix in (a, b))
+            return (after - before) / (before or 1)
+
+        own = self.panels[key]
+        if self.net_of or own.key.is_control:
+            return self.net_of
+        if own.key.control in self.panels:
+            return own.key.control
+        if (key, a, b) not in self._controls:
+            found = [n for n, p in self.panels.items() if p.key.is_control and _same_unit(own, p)]
+            best = max(found, key=lambda name: change(name) * change(key), default=None)
+            self._controls[key, a, b] = best
+        return self._controls[key, a, b]
+
+    def _find(self, flag: str, wanted: str) -> str:
         if found := [key for key in self.panels if key.lower() == wanted.strip().lower()]:
-            return found[0]
+            return wanted if wanted in found else found[0]
         raise UsageError(
-            f"--key: these runs share no items of {wanted!r}. They do of {', '.join(self.panels)}."
+            f"{flag}: these runs share no items of {wanted!r}. They do of {', '.join(self.panels)}."
         )
 
     def _refuse_copies(self) -> None:
         """Copies of one run would show no noise between seeds, and so make any gap a verdict."""
-        panel = next((p for key, p in self.panels.items() if key.endswith(BPB)), None)
-        for mix, table in zip(self.mixes, panel.mixes if panel else [], strict=False):
-            for one, other in combinations(range(len(table)), 2):
-                if (table[one] == table[other]).all():
+        panel = next((panel for panel in self.panels.values() if panel.key.per), None)
+        means = panel.means(self.recent_points) if panel else []
+        for mix, seeds in zip(self.mixes, means, strict=False):
+            for one, other in combinations(range(len(seeds)), 2):
+                if (seeds[one] == seeds[other]).all():
                     raise UsageError(
                         f"{mix.seeds[one].run.path} and {mix.seeds[other].run.path} have the same "
                         f"results, so they are not two seeds of {mix.name}."
                     )
+
+
+def largest_changes(comparison: Comparison, count: int) -> list[Change]:
+    """The items on which two mixes differ most: on the primary key, at the last common point."""
+    runs = list(zip(comparison.curves, comparison.lined[-1], strict=True))
+    split, changes = len(comparison.mixes[0].seeds), []
+    first, second = (
+        {ItemId.of(record): record for record in curve.run.items(evaluation)}
+        for curve, evaluation in (runs[0], runs[split])
+    )
+    tasks = comparison.panels[comparison.key].items.tasks
+    for task in tasks:
+        amounts = task.key.scale * task.amounts([curve.item_scores(e) for curve, e in runs])
+        means = (np.mean(side, axis=0).tolist() for side in (amounts[:split], amounts[split:]))
+        whole = sum(task.sizes.values()) * len(tasks)
+        for (item, size), a, b in zip(task.sizes.items(), *means, strict=True):
+            if not math.isclose(a, b):
+                changes.append(
+                    Change(a / size, b / size, (b - a) / whole, (first[item], second[item]))
+                )
+    return sorted(changes, key=lambda change: -abs(change.contribution))[:count]
+
+
+def _estimate(panel: Panel, a: int, b: int, points: Sequence[int]) -> tuple[Estimate, Scope]:
+    estimate = panel.difference(a, b, points)
+    if panel.has_seeds(a) or panel.has_seeds(b):
+        return estimate, "mixes" if panel.has_seeds(a, b) else "runs"
+    return estimate.as_far_as_known(), "runs" if estimate.knows_noise else "checkpoints"
+
+
+def _winner(gain: float, margin: float) -> Winner:
+    return "unclear" if abs(gain) <= margin else "b" if gain > 0 else "a"
+
+
+def _same_unit(one: KeyPanel, other: KeyPanel) -> bool:
+    """A percentage of accuracy is no measure of a percentage of bits per byte."""
+    return (one.key.unit, one.key.sign) == (other.key.unit, other.key.sign)

@@ -1,10 +1,15 @@
-"""A run's like evaluations in step order, and how those of several runs line up."""
+"""A run's like evaluations in step order, runs grouped into mixes, and how they line up."""
 
+import glob
+import os
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.stats.readings import ItemScores, to_sheet
+from aptbench_callback.store.item_records import ItemColumns
 from aptbench_callback.store.results import Evaluation, ItemRecord
 from aptbench_callback.store.run_folder import RunFolder
 
@@ -12,11 +17,33 @@ Axis = str  # "step", "tokens", or "final" for each run's last evaluation wherev
 _SAME_TOKENS_WITHIN = 0.01
 
 
+@dataclass(eq=False)
+class ItemScores:
+    """An evaluation's item metrics, which are read when they are first needed."""
+
+    run: RunFolder
+    evaluation: Evaluation
+    loaded: ItemColumns | None = None
+
+    @property
+    def columns(self) -> ItemColumns:
+        if self.loaded is None:
+            self.loaded = self.run.item_columns(self.evaluation)
+        return self.loaded
+
+    @cached_property
+    def layout(self) -> int:
+        """Equal where one run scored the same items, so that one evaluation can stand for all."""
+        method, scores = self.evaluation.method, self.evaluation.scores
+        counts = ((key, score.scored) for key, score in scores.items())
+        return hash((self.run.path, *(method.suites.values() if method else ()), *counts))
+
+
 @dataclass
 class Curve:
     run: RunFolder
     evaluations: list[Evaluation]
-    _sheets: dict[str, ItemScores] = field(default_factory=dict)
+    _item_scores: dict[str, ItemScores] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: RunFolder, like: Evaluation | None = None) -> "Curve":
@@ -34,14 +61,66 @@ class Curve:
 
     def end_with(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
         """The curve as it stands once this evaluation, which is not stored yet, is added."""
-        self._sheets[evaluation.name] = to_sheet(records)
+        self.item_scores(evaluation).loaded = ItemColumns.of(records)
         earlier = [e for e in self.run.evaluations() if e.method and e.step < evaluation.step]
         self.evaluations = [*(e for e in earlier if e.series == evaluation.series), evaluation]
 
-    def sheet(self, evaluation: Evaluation) -> ItemScores:
-        if evaluation.name not in self._sheets:
-            self._sheets[evaluation.name] = to_sheet(self.run.items(evaluation))
-        return self._sheets[evaluation.name]
+    def item_scores(self, evaluation: Evaluation) -> ItemScores:
+        known = self._item_scores.get(evaluation.name)
+        if known is None or known.evaluation is not evaluation:  # it may have been scored again
+            known = self._item_scores[evaluation.name] = ItemScores(self.run, evaluation)
+        return known
+
+    sheet = item_scores  # goes once nothing uses it
+
+
+@dataclass(frozen=True)
+class Mix:
+    name: str
+    seeds: list[Curve]
+
+
+def open_mixes(arguments: Sequence[str]) -> list[Mix]:
+    """Each argument is a run folder, or NAME=GLOB for the seeds of one mix."""
+    groups: list[tuple[str | None, list[RunFolder]]] = []
+    for argument in arguments:
+        name, equals, pattern = argument.partition("=")
+        if not (name and equals) or "/" in name or Path(argument).exists():
+            groups.append((None, [RunFolder.open(Path(argument))]))
+        elif (runs := dict(groups).get(name)) is None:
+            groups.append((name, _matching(pattern)))
+        else:
+            runs += _matching(pattern)
+    _refuse_repeats(groups)
+    names = iter(run_names([runs[0] for name, runs in groups if name is None]))
+    everyone = [run for _, runs in groups for run in runs]
+    curves = iter(like_curves(everyone))
+    return [Mix(name or next(names), [next(curves) for _ in runs]) for name, runs in groups]
+
+
+def like_curves(runs: Sequence[RunFolder]) -> list[Curve]:
+    """Where runs hold several series: the newest that all have, or else each one's newest."""
+    scored = [[e for e in run.evaluations() if e.method] for run in runs]
+    for run, evaluations in zip(runs, scored, strict=True):
+        if not evaluations:
+            raise UsageError(f"{run.path} holds no evaluation that was scored.")
+    methods = [{repr(e.method): e.method for e in own if e.method}.values() for own in scored]
+    shared = [m for m in methods[0] if all(any(map(m.is_like, own)) for own in methods)]
+    fingerprints = set.intersection(*({m.fingerprint for m in own} for own in methods))
+    shared = shared or [m for m in methods[0] if m.fingerprint in fingerprints]
+    like = next((e for e in reversed(scored[0]) if e.method in shared), None)
+    return [Curve.of(run, like) for run in runs]
+
+
+def run_names(runs: Sequence[RunFolder]) -> list[str]:
+    """Each folder's name, with as much of its path as tells it from the others."""
+    paths = [Path(os.path.normpath(run.path)) for run in runs]
+    paths = [path.parent if path.name == "aptbench" else path for path in paths]
+    for depth in range(1, max((len(path.parts) for path in paths), default=0) + 1):
+        names = ["/".join(path.parts[-depth:]) for path in paths]
+        if len(set(names)) == len(set(paths)):
+            return names
+    return []
 
 
 def parts_of(key: str, evaluations: Sequence[Evaluation]) -> list[str]:
@@ -91,13 +170,41 @@ def _by_step(first: Curve, other: Curve) -> _Matcher:
 
 
 def _by_tokens(first: Curve, other: Curve) -> _Matcher:
-    def nearest(curve: Curve, to: Evaluation) -> Evaluation:
-        return min(curve.evaluations, key=lambda e: abs((e.tokens or 0) - (to.tokens or 0)))
+    ours, theirs = _nearest_in(first), _nearest_in(other)
 
     def match(evaluation: Evaluation) -> Evaluation | None:
-        found = nearest(other, evaluation)
-        mutual = nearest(first, found) is evaluation
+        found = theirs(evaluation)
+        mutual = ours(found) is evaluation
         known = evaluation.tokens is not None
         return found if known and mutual and saw_as_many_tokens(evaluation, found) else None
 
     return match
+
+
+def _nearest_in(curve: Curve) -> Callable[[Evaluation], Evaluation]:
+    by_tokens = {e.tokens or 0: e for e in reversed(curve.evaluations)}
+    counts = sorted(by_tokens)
+
+    def nearest(to: Evaluation) -> Evaluation:
+        place = bisect_left(counts, tokens := to.tokens or 0)
+        return by_tokens[min(counts[max(0, place - 1) : place + 1], key=lambda n: abs(n - tokens))]
+
+    return nearest
+
+
+def _matching(pattern: str) -> list[RunFolder]:
+    path = Path(pattern).expanduser()
+    if not pattern or path.exists():
+        return [RunFolder.open(path)]
+    folders = sorted(filter(Path.is_dir, map(Path, glob.glob(str(path)))))  # noqa: PTH207
+    if not folders:
+        raise UsageError(f"No folder matches {pattern}.")
+    return [RunFolder.open(folder) for folder in folders]
+
+
+def _refuse_repeats(groups: Sequence[tuple[str | None, list[RunFolder]]]) -> None:
+    everyone = [run.path.resolve() for _, runs in groups for run in runs]
+    for name, runs in groups:
+        for run in runs if name else []:
+            if everyone.count(run.path.resolve()) > 1:
+                raise UsageError(f"{run.path} is named twice. Each seed must be a run of its own.")

@@ -1,5 +1,6 @@
 """What each item asked, kept once a run so that people can read answers beside it."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import Field
@@ -7,6 +8,8 @@ from pydantic import Field
 from aptbench_callback.store.results import Evaluation, ItemRecord
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.versioned import Stored
+
+_CHARACTERS = 1500
 
 
 class Questions(Stored):
@@ -16,14 +19,25 @@ class Questions(Stored):
         return self.by_task.get(record.task, {}).get(record.row, "")
 
 
-def questions_file(run: RunFolder, evaluation: Evaluation) -> Path:
-    assert evaluation.method is not None
-    return run.path / "questions" / f"{evaluation.method.fingerprint}.json"
+def store_questions(
+    run: RunFolder, fingerprint: str, questions: Callable[[], dict[str, dict[int, str]]]
+) -> None:
+    """Of one suite. Calls `questions` only if they are not stored yet."""
+    if not (path := _file(run, fingerprint)).exists() and (found := questions()):
+        by_task = {
+            task: {row: shortened(text, _CHARACTERS) for row, text in rows.items()}
+            for task, rows in found.items()
+        }
+        Questions(by_task=by_task).write(path)
 
 
 def read_questions(run: RunFolder, evaluation: Evaluation) -> Questions:
-    path = questions_file(run, evaluation)
-    return (Questions.read_unless_damaged(path) if path.is_file() else None) or Questions()
+    assert evaluation.method is not None
+    questions = Questions()
+    for path in (_file(run, fingerprint) for fingerprint in evaluation.method.suites.values()):
+        if path.is_file() and (found := Questions.read_unless_damaged(path)):
+            questions.by_task |= found.by_task
+    return questions
 
 
 def shortened(text: str, limit: int) -> str:
@@ -32,3 +46,7 @@ def shortened(text: str, limit: int) -> str:
         return text
     start, end = text[: limit // 3], text[limit // 3 - limit :]
     return f"{start}\n[… {len(text) - limit:,} characters …]\n{end}"
+
+
+def _file(run: RunFolder, fingerprint: str) -> Path:
+    return run.path / "questions" / f"{fingerprint}.json"

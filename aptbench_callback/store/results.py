@@ -1,12 +1,16 @@
 """The stored outcome of a launch, of an evaluation, and of each item."""
 
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from aptbench_callback.store.versioned import Stored
 
+APTBENCH = "aptbench"
 Schedule = dict[str, str]  # the settings that decide the learning rate at each step
 
 
@@ -41,12 +45,13 @@ class ItemRecord(BaseModel):
     gold: str | None = None
     output: str | None = None
     prediction: str | None = None
-    failure: str | None = None  # why a ladder episode failed
+    failure: str | None = None  # why an episode failed
     metrics: dict[str, float] = {}
     skips: dict[str, str] = {}  # why a metric is absent
 
 
-class Score(BaseModel):
+@dataclass(slots=True)  # a quarter of a model's memory, and a long comparison holds a million
+class Score:
     value: float
     low: float | None  # the 95% interval; none with a single cluster
     high: float | None
@@ -54,9 +59,9 @@ class Score(BaseModel):
     total: int  # rows in the tasks that were scored
     row_share: float = 0  # of a task's rows, in the mean over those tasks
     chance: float | None = None
-    parts: list[str] = []  # for an aggregate: the keys that it is the mean of,
-    missing: list[str] = []  # those that it lacks,
-    without: list[str] = []  # and its tasks that have no such metric
+    parts: tuple[str, ...] = ()  # for an aggregate: the keys that it is the mean of,
+    missing: tuple[str, ...] = ()  # those that it lacks,
+    without: tuple[str, ...] = ()  # and its tasks that have no such metric
 
     @property
     def above_chance(self) -> bool | None:
@@ -79,6 +84,15 @@ class Difference(BaseModel):
     rows: int
 
 
+class EndForecast(BaseModel):
+    """Where a score will be at the end of the schedule, with a 95% interval."""
+
+    step: int
+    value: float
+    low: float | None  # none where the interval is open on that side
+    high: float | None
+
+
 class StopDecision(BaseModel):
     """A stop rule has fired."""
 
@@ -88,30 +102,41 @@ class StopDecision(BaseModel):
 
 
 class Method(BaseModel):
-    """How the scores of an evaluation were made."""
+    """How the scores of an evaluation were made.
 
-    fingerprint: str
-    control: str | None = None  # the fingerprint of the control text
-    ladder: str | None = None  # the fingerprint of the ladder
+    Each suite but APTBench adds a field of its own name: its fingerprint, or None if it was off.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    fingerprint: str  # APTBench's, or under items=none the first suite's
     chat: bool = False
-    items: str
-    note: str | None
+    items: str = "none"
+    note: str | None = None
     protocol: str
     window: int
     backend: str
     dtype: str
-    comparable_with_paper: bool
+    comparable_with_paper: bool = False
+
+    @property
+    def suites(self) -> dict[str, str]:
+        """The fingerprint of each suite that ran."""
+        others = {name: value for name, value in (self.model_extra or {}).items() if value}
+        return others if self.items == "none" else {APTBENCH: self.fingerprint} | others
 
     def is_like(self, other: "Method") -> bool:
         """Whether each key that both have means the same."""
-        controls = {self.control, other.control} - {None}
-        ladders = {self.ladder, other.ladder} - {None}
-        return self.fingerprint == other.fingerprint and max(len(controls), len(ladders)) <= 1
+        theirs = other.suites
+        return self.fingerprint == other.fingerprint and all(
+            theirs.get(name, fingerprint) == fingerprint
+            for name, fingerprint in self.suites.items()
+        )
 
     def describe(self) -> str:
         suites = [] if self.items == "none" else [f"{self.items} items, {self.protocol} protocol"]
-        if self.ladder:
-            suites.append(f"the ladder {'as a chat' if self.chat else 'in plain text'}")
+        suites += [name for name in self.suites if name != APTBENCH]
+        suites += ["chat template"] if self.chat else []
         return f"{', '.join(suites)}, {self.window:,}-token window, {self.backend} in {self.dtype}"
 
 
@@ -129,6 +154,7 @@ class Checkpoint(BaseModel):
 
 
 class Evaluation(Stored, Checkpoint):
+    format: int = 2  # its items are in Parquet
     status: Literal["ok", "failed", "skipped"]
     reason: str | None = None
     method: Method | None = None
@@ -137,9 +163,33 @@ class Evaluation(Stored, Checkpoint):
     scores: dict[str, Score] = {}
     health: dict[str, float] = {}
     baseline: dict[str, Difference] = {}
+    forecast: dict[str, EndForecast] = {}
     stop: StopDecision | None = None
     remarks: list[str] = []
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, **outcome: Any) -> "Evaluation":
         return cls(**checkpoint.model_dump(), **outcome)
+
+
+def series_name(method: Method, evaluations: Iterable[Evaluation]) -> str:
+    """What to add to this method's keys, in a run that holds these evaluations.
+
+    A name is never shared by methods that differ in any suite's fingerprint.
+    """
+    known: dict[str, list[Method]] = {}
+    for evaluation in evaluations:
+        if evaluation.method:
+            known.setdefault(evaluation.series, []).append(evaluation.method)
+    for series, methods in known.items():
+        if all(map(method.is_like, methods)):
+            return series
+    if not known:
+        return ""
+    if all(earlier.window != method.window for methods in known.values() for earlier in methods):
+        name = f"@{method.window}"
+    else:
+        name = f"@{method.fingerprint[:8]}{method.suites.get('control', '')[:4]}"
+    while name in known:
+        name += "-" + hashlib.sha256(ascii(sorted(method.suites.items())).encode()).hexdigest()[:6]
+    return name

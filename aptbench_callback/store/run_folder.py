@@ -7,8 +7,8 @@ from importlib import metadata
 from pathlib import Path
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import write_atomically
 from aptbench_callback.config.settings import Settings
+from aptbench_callback.store.item_records import ItemColumns, read_columns, read_items, write_items
 from aptbench_callback.store.lineage import find_parent, rolled_back
 from aptbench_callback.store.results import (
     Attempt,
@@ -17,6 +17,7 @@ from aptbench_callback.store.results import (
     Method,
     Progress,
     Schedule,
+    series_name,
 )
 
 _PACKAGES = ("aptbench-callback", "torch", "transformers", "accelerate", "deepspeed")
@@ -101,18 +102,14 @@ class RunFolder:
         self._attempt_file(attempt.number).unlink(missing_ok=True)
 
     def write(self, evaluation: Evaluation, items: Iterable[ItemRecord] = ()) -> None:
-        if lines := "".join(item.model_dump_json() + "\n" for item in items):
-            write_atomically(self._items_file(evaluation), lines)
+        write_items(self._results / evaluation.name, list(items))
         evaluation.write(self._results / f"{evaluation.name}.json")
 
     def items(self, evaluation: Evaluation) -> list[ItemRecord]:
-        if evaluation.status != "ok":
-            return []
-        try:
-            lines = self._items_file(evaluation).read_bytes().splitlines()
-            return [ItemRecord.model_validate_json(line) for line in lines]
-        except (OSError, ValueError) as error:
-            raise UsageError(f"{self._items_file(evaluation)} is missing or damaged.") from error
+        return read_items(self._results / evaluation.name) if evaluation.status == "ok" else []
+
+    def item_columns(self, evaluation: Evaluation) -> ItemColumns:
+        return read_columns(self._results / evaluation.name)
 
     def stored(self) -> list[Evaluation]:
         """Every result on disk, those that were rolled back too."""
@@ -136,21 +133,10 @@ class RunFolder:
         return sorted([*scored.values(), *unscored.values()], key=lambda e: (e.step, e.attempt))
 
     def series_for(self, method: Method) -> str:
-        known = [(e.series, e.method) for e in self.evaluations() if e.method]
-        for series in dict(known):
-            if all(method.is_like(earlier) for name, earlier in known if name == series):
-                return series
-        if not known:
-            return ""
-        if all(earlier.window != method.window for _, earlier in known):
-            return f"@{method.window}"
-        return f"@{method.fingerprint[:8]}{(method.control or '')[:4]}"
+        return series_name(method, self.evaluations())
 
     def _attempt_file(self, number: int) -> Path:
         return self.model_folder(number).with_name("attempt.json")
-
-    def _items_file(self, evaluation: Evaluation) -> Path:
-        return self._results / f"{evaluation.name}.items.jsonl"
 
 
 def _create(folder: Path) -> bool:

@@ -1,25 +1,98 @@
+"""What a suite is. A suite declares its keys, and everything else reads that declaration."""
+
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from aptbench_callback.backends.base import Request, Response
+from aptbench_callback.config.settings import Settings
 from aptbench_callback.store.results import ItemRecord, Score
+from aptbench_callback.suites.scoring import Key, score_keys
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+__all__ = ["BPB", "UNREADABLE", "Ask", "Key", "Suite", "SuiteTable", "bits"]
+
+BPB = "_bpb"
+UNREADABLE = "unreadable"
 
 Ask = Callable[[Sequence[Request]], list[Response]]
 
 
-class Suite(Protocol):
-    """A set of questions, prepared once a run."""
+class SuiteTable(NamedTuple):
+    headings: list[str]
+    rows: list[list[str]]
+    remarks: list[str]
 
+
+class Suite(ABC):
+    """A set of questions. The class describes it, and an instance is prepared once a run."""
+
+    name: ClassVar[str]  # also the JSON field that holds its fingerprint
+    order: ClassVar[int] = 50  # suites run, and are shown, from the lowest
+    keys: ClassVar[Sequence[Key]] = ()
+    primary_keys: ClassVar[Sequence[str]] = ()  # what `compare` decides on by default
+    note: ClassVar[str | None] = None  # said wherever its scores are shown
+
+    warnings: Sequence[str] = ()
+
+    @classmethod
+    @abstractmethod
+    def enabled(cls, settings: Settings) -> bool: ...
+
+    @classmethod  # noqa: B027
+    def check(cls, settings: Settings) -> None:
+        """Runs before training, without a tokenizer. Raises UsageError."""
+
+    @classmethod
+    def key(cls, name: str) -> Key | None:
+        """Override this and `expected_keys` where the names depend on the settings."""
+        return next((key for key in cls.keys if key.name == name), None)
+
+    @classmethod
+    def expected_keys(cls, settings: Settings) -> list[str]:
+        return [key.name for key in cls.keys]
+
+    @classmethod
+    def table(cls, scores: Mapping[str, Score]) -> SuiteTable | None:
+        """A table of its own, in place of a row for each of its keys."""
+        return None
+
+    @classmethod
+    def detail(cls, name: str, scores: Mapping[str, Score]) -> str:
+        """A few words beside this key in the training log."""
+        return ""
+
+    @abstractmethod
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int): ...
+
+    @abstractmethod
     def identity(self) -> Iterator[bytes]:
-        """All that its scores depend on, apart from the weights."""
+        """All that its scores depend on, apart from the weights. Its fingerprint hashes this."""
 
+    @abstractmethod
     def requests(self) -> list[Request]:
         """Those that are known before any response."""
 
+    @abstractmethod
     def run(self, ask: Ask) -> list[ItemRecord]: ...
 
-    def scores(self, records: Sequence[ItemRecord]) -> dict[str, Score]: ...
+    def scores(self, records: Sequence[ItemRecord]) -> dict[str, Score]:
+        return score_keys(self.keys, records)
+
+    def summary(self) -> str:
+        """What it scores, as a clause for the log."""
+        return f"{self.name} has {len(self.requests()):,} prompts"
+
+    def questions(self) -> dict[str, dict[int, str]]:
+        """What reports show beside each answer, by task and row."""
+        return {}
+
+    def method_fields(self) -> dict[str, Any]:
+        """The fields of `Method` that this suite decides."""
+        return {}
 
 
 def bits(logprobs: Sequence[float]) -> float:

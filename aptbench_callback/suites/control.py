@@ -1,62 +1,91 @@
-"""Bits per byte of a fixed text, which tells an agentic gain from a general one."""
+"""Bits per byte of fixed texts, which tell an agentic gain from a general one."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aptbench_callback.backends.base import Request
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_text
+from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import ItemRecord, Score
-from aptbench_callback.suites.aggregates import score_tasks
-from aptbench_callback.suites.base import Ask, bits
+from aptbench_callback.suites.base import BPB, Ask, Key, Suite, bits
 from aptbench_callback.suites.codec import Codec
+from aptbench_callback.suites.scoring import score_keys
 
-_NAME = "control"
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _PASSAGE_CHARACTERS = 2000
 
 
-def read_control(path: str) -> str:
-    try:
-        text = read_text(Path(path), limit_mib=1).strip()
-    except UsageError as error:
-        raise UsageError(f"control: {error}") from error
-    if not text:
-        raise UsageError(f"control: {path} holds no text.")
-    return text
+class ControlSuite(Suite):
+    """Scores each whole text in passages, each after a newline and nothing else."""
 
+    name = "control"
+    order = 90
 
-class ControlSuite:
-    """Scores the whole text in passages, each after a newline and nothing else."""
+    @classmethod
+    def enabled(cls, settings: Settings) -> bool:
+        return bool(settings.control)
 
-    def __init__(self, text: str, codec: Codec, window: int) -> None:
-        self._codec = codec
-        [self._prompt] = codec.prompts(["\n"])
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        for path in _files(settings).values():
+            _read(path)
+
+    @classmethod
+    def key(cls, name: str) -> Key | None:
+        if not re.fullmatch(rf"control(/.+)?{BPB}", name):
+            return None
+        task = name.removesuffix(BPB)
+        return Key.bits_per_byte(name, task, headline=True, featured=True, is_control=True)
+
+    @classmethod
+    def expected_keys(cls, settings: Settings) -> list[str]:
+        return [task + BPB for task in _files(settings)]
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
+        self._codec = Codec(tokenizer)
+        [self._prompt] = self._codec.prompts(["\n"])
         self._room = window - len(self._prompt)
-        self._passages = list(self._split(text))
+        self._passages = {
+            task: list(self._split(_read(path))) for task, path in _files(settings).items()
+        }
+
+    def summary(self) -> str:
+        return f"the control has {len(self.requests()):,} passages"
 
     def identity(self) -> Iterator[bytes]:
-        yield ascii((_NAME, self._prompt, self._passages)).encode()
+        for task, passages in sorted(self._passages.items()):
+            yield ascii((task, self._prompt, passages)).encode()
 
     def requests(self) -> list[Request]:
-        return [Request(self._prompt, (tokens,)) for _, tokens in self._passages]
+        return [
+            Request(self._prompt, (tokens,))
+            for passages in self._passages.values()
+            for _, tokens in passages
+        ]
 
     def run(self, ask: Ask) -> list[ItemRecord]:
-        responses = ask(self.requests())
+        costs = (bits(response.logprobs[0]) for response in ask(self.requests()))
         return [
             ItemRecord(
-                suite=_NAME,
-                task=_NAME,
+                suite=self.name,
+                task=task,
                 row=row,
                 cluster=short_hash(text),
                 prompt_hash=short_hash(text),
-                metrics={"gold_bits": bits(response.logprobs[0]), "gold_bytes": len(text.encode())},
+                metrics={"gold_bits": next(costs), "gold_bytes": len(text.encode())},
             )
-            for row, ((text, _), response) in enumerate(zip(self._passages, responses, strict=True))
+            for task, passages in self._passages.items()
+            for row, (text, _) in enumerate(passages)
         ]
 
     def scores(self, records: Sequence[ItemRecord]) -> dict[str, Score]:
-        return score_tasks(records, {_NAME: len(self._passages)})
+        return score_keys((Key.bits_per_byte(task + BPB, task) for task in self._passages), records)
 
     def _split(self, text: str) -> Iterator[tuple[str, tuple[int, ...]]]:
         if len(text) <= _PASSAGE_CHARACTERS:
@@ -71,3 +100,22 @@ class ControlSuite:
         cut = cut if cut > 0 else middle
         yield from self._split(text[:cut])
         yield from self._split(text[cut:])
+
+
+def _files(settings: Settings) -> dict[str, str]:
+    """Each text's path, by the name of its task."""
+    controls = getattr(settings, "controls", None) or {"": settings.control or ""}
+    return {f"control/{name}".rstrip("/"): path for name, path in controls.items()}
+
+
+def _read(path: str) -> str:
+    try:
+        text = read_text(Path(path), limit_mib=1).strip()
+    except UsageError as error:
+        raise UsageError(f"control: {error}") from error
+    if not text:
+        raise UsageError(f"control: {path} holds no text.")
+    return text
+
+
+read_control = _read  # until the coordinator calls check_settings

@@ -1,15 +1,15 @@
 """An evaluation as named numbers, in the sections that dashboards show."""
 
 from aptbench_callback.store.results import Evaluation, Score
-from aptbench_callback.suites.keys import FAILURE_PREFIX, UNREADABLE, is_headline
+from aptbench_callback.suites.registry import key_info
 
 AXIS, TOKENS = "aptbench/step", "aptbench/tokens"
 
 
 def deserves_a_chart(name: str) -> bool:
     """Not an axis, nor the bounds and coverage of each single task."""
-    is_detail = name.count("/") > 1 and not name.startswith(
-        ("aptbench_tasks/", "aptbench_baseline/")
+    is_detail = name.count("/") > 1 and name.startswith(
+        ("aptbench_coverage/", "aptbench_intervals/")
     )
     return not is_detail and name not in (AXIS, TOKENS)
 
@@ -19,24 +19,22 @@ def to_row(evaluation: Evaluation, health: dict[str, float]) -> dict[str, float]
     if evaluation.tokens is not None:
         row[TOKENS] = evaluation.tokens
     for key, score in evaluation.scores.items():
-        name = key + evaluation.series
-        if key.endswith(UNREADABLE):
-            row[f"aptbench_{'health' if key == UNREADABLE else 'tasks'}/{name}"] = score.value
-        else:
-            row[f"aptbench{'' if is_headline(key) else '_tasks'}/{name}"] = score.value
-            row |= {} if key.startswith(FAILURE_PREFIX) else _beside(name, score)
-    for key, difference in evaluation.baseline.items():
-        name = f"aptbench_baseline/{key}{evaluation.series}"
-        row |= {
-            name: difference.value,
-            f"{name}_low": difference.low,
-            f"{name}_high": difference.high,
-        }
+        name, info = key + evaluation.series, key_info(key, evaluation.method)
+        section = "" if info.headline else "_tasks"
+        if info.diagnostic and "/" not in key:  # of the whole evaluation
+            section = "_health"
+        row[f"aptbench{section}/{name}"] = score.value
+        row |= {} if info.diagnostic else _interval_and_coverage(name, score)
+    for section, found in (("baseline", evaluation.baseline), ("forecast", evaluation.forecast)):
+        for key, estimate in found.items():
+            name = f"aptbench_{section}/{key}{evaluation.series}"
+            values = {"": estimate.value, "_low": estimate.low, "_high": estimate.high}
+            row |= {name + end: value for end, value in values.items() if value is not None}
     health = health | {status: evaluation.status == status for status in ("failed", "skipped")}
     return row | {f"aptbench_health/{name}": float(value) for name, value in health.items()}
 
 
-def _beside(name: str, score: Score) -> dict[str, float]:
+def _interval_and_coverage(name: str, score: Score) -> dict[str, float]:
     scored, possible = score.task_counts
     values = {
         f"aptbench_coverage/{name}_rows": score.row_share,

@@ -103,7 +103,7 @@ def test_tiers_that_do_not_fit_are_skipped_whole_and_never_scored_as_zero(tokeni
     records = suite.run(scripted(suite, []))
     scores = suite.scores(records)
     assert scores["ladder"].value == 100
-    assert scores["ladder"].parts == ["ladder/tier1", "ladder/tier2"]
+    assert scores["ladder"].parts == ("ladder/tier1", "ladder/tier2")
     assert len(scores["ladder"].missing) == len(suite.warnings) - 1 == 4
     for record in records[10:]:
         assert not record.metrics and "the window is 850" in record.skips["accuracy"]
@@ -207,7 +207,7 @@ def test_the_ladder_leaves_aptbenchs_scores_and_curves_alone(model, tmp_path):
     assert not both.method.is_like(both.method.model_copy(update={"ladder": "another"}))
     assert "action_bpb" in (line := log_line(both, {})) and "ladder 0.0 (tier 1: 0, 2: 0," in line
     printed = aptbench("show", tmp_path).out
-    assert "x ladder" in printed and "overall" in printed and printed.count("2: one call") == 2
+    assert "# ladder" in printed and "overall" in printed and printed.count("2: one call") == 2
 
 
 @pytest.mark.parametrize("key", ["ladder_tier", "ladder/tier7", "overall_bpb"])

@@ -68,7 +68,7 @@ def test_tasks_without_real_rows_work_with_their_real_templates(name, tmp_path):
         gold, output = "ls", "ls\n```"
     row = {field: f" made-up {field} $CHOICES$\n" for field in FIELDS[name]}
     row |= {"choices": "(A) one\n(B) two", "answer": gold}
-    items = open_items(checkout_with(tmp_path, name, [row]), None)
+    items = open_items(folder := checkout_with(tmp_path, name, [row]), None)
     [task] = items.tasks
     template = items.template(task)
     parts = PLACEHOLDER.split((tmp_path / task.template).read_text(encoding="utf-8"))
@@ -77,7 +77,7 @@ def test_tasks_without_real_rows_work_with_their_real_templates(name, tmp_path):
     assert render(template, items.rows(task)[0], len(template.shots)) == "".join(parts)
 
     tokenizer = tiny_tokenizer()
-    suite = APTBenchSuite(items, Codec(tokenizer), load_settings(), window=4096)
+    suite = APTBenchSuite(tokenizer, load_settings({"items": folder}), window=4096)
     said = tokenizer.encode(output)
     [record] = suite.run(
         lambda asked: [Response(said, [[-1.0] * len(c) for c in r.continuations]) for r in asked]

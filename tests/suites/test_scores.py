@@ -7,12 +7,13 @@ from support import outside
 
 from aptbench_callback.items.item_sets import official_manifest, open_items
 from aptbench_callback.store.results import ItemRecord
-from aptbench_callback.suites.aggregates import score_aggregates, score_tasks
-from aptbench_callback.suites.intervals import Sample, interval
+from aptbench_callback.suites.aptbench.scores import score_aggregates, score_tasks
+from aptbench_callback.suites.scoring import Key, Sample, interval
 from aptbench_callback.trackers.console import coverage
 
 TASKS = official_manifest().tasks
 TOTALS = {task.name: 100 for task in TASKS}
+ACCURACY, BITS = Key.accuracy("accuracy"), Key.bits_per_byte("bits")
 
 
 def record(task, row=0, **metrics):
@@ -34,7 +35,7 @@ def test_aggregates_reproduce_the_paper():
         scores = paper_aggregates(row)
         for key in ("swe", "dr"):
             assert scores[key].value == pytest.approx(float(row[key]), abs=0.00501), row["model"]
-            assert scores[key].missing == []
+            assert scores[key].missing == ()
     rows = [row for row in rows if row["swe_bench_verified"]]
     agents = [float(row["swe_bench_verified"]) for row in rows]
     for key, expected in {"swe": 0.69, "swe_short": 0.84, "dr": 0.78, "dr_short": 0.87}.items():
@@ -76,7 +77,7 @@ def test_a_choice_task_is_marked_when_it_is_no_better_than_chance(right, above_c
 
 
 def test_a_score_of_zero_has_a_width():
-    low, high = interval([Sample([0] * 40, [1] * 40, list(map(str, range(40))))], proportion=True)
+    low, high = interval([Sample([0] * 40, [1] * 40, list(map(str, range(40))))], ACCURACY)
     assert low == pytest.approx(0, abs=1e-12)
     assert 0.05 < high < 0.15
 
@@ -87,8 +88,8 @@ def real_sizes(task, clusters):
     return np.array(list(sizes.values())[:clusters])
 
 
-def covered(truth, draw, *, proportion, trials=1000):
-    bounds = [interval(draw(), proportion=proportion) for _ in range(trials)]
+def covered(truth, draw, key, trials=1000):
+    bounds = [interval(draw(), key) for _ in range(trials)]
     share = np.mean([low <= truth <= high for low, high in bounds])
     print(f"covered {share:.1%}")
     return share
@@ -115,7 +116,7 @@ def test_intervals_cover_a_true_accuracy(task, clusters, accuracy, correlation):
         right = random.random(len(names)) < np.repeat(rates, sizes)
         return [Sample(right.tolist(), [1] * len(names), names)]
 
-    assert 0.92 <= covered(accuracy, draw, proportion=True) <= 0.99
+    assert 0.92 <= covered(accuracy, draw, ACCURACY) <= 0.99
 
 
 def test_intervals_cover_the_bits_per_byte_of_two_tasks_that_share_clusters():
@@ -131,4 +132,4 @@ def test_intervals_cover_the_bits_per_byte_of_two_tasks_that_share_clusters():
             for rate, own, size in zip((1, 2), noise, lengths, strict=True)
         ]
 
-    assert 0.92 <= covered(1.5, draw, proportion=False) <= 0.99
+    assert 0.92 <= covered(1.5, draw, BITS) <= 0.99

@@ -12,8 +12,8 @@ from aptbench_callback.items.exclusions import excluded_rows
 from aptbench_callback.items.item_sets import ItemSet
 from aptbench_callback.items.tasks import ABILITIES, Item, Task, short_hash
 from aptbench_callback.suites.aptbench.fitting import OFFICIAL_LONGEST, Fit, Fitter
+from aptbench_callback.suites.base import BPB
 from aptbench_callback.suites.codec import Codec
-from aptbench_callback.suites.keys import BPB
 
 
 @dataclass(frozen=True)

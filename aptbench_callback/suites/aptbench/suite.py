@@ -2,28 +2,71 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from scipy.special import softmax
 
 from aptbench_callback.backends.base import Request, Response
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.answers import extract, is_correct
-from aptbench_callback.items.item_sets import ItemSet
-from aptbench_callback.store.results import ItemRecord, Score
-from aptbench_callback.suites.aggregates import score_aggregates, score_tasks
+from aptbench_callback.items.item_sets import official_manifest, open_items, select
+from aptbench_callback.items.prompts import render
+from aptbench_callback.store.results import APTBENCH, ItemRecord, Score
 from aptbench_callback.suites.aptbench.fitting import Fit, scored_text
-from aptbench_callback.suites.aptbench.plan import PlannedItem, plan_tasks, require_some_fit
-from aptbench_callback.suites.base import Ask, bits
+from aptbench_callback.suites.aptbench.plan import (
+    PlannedItem,
+    plan_tasks,
+    require_some_fit,
+    thin_coverage,
+)
+from aptbench_callback.suites.aptbench.scores import (
+    describe_key,
+    possible_keys,
+    score_aggregates,
+    score_tasks,
+)
+from aptbench_callback.suites.base import BPB, Ask, Key, Suite, bits
 from aptbench_callback.suites.codec import Codec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Raise this whenever the same responses would give other scores.
 _SCORING_VERSION = 1
 
 
-class APTBenchSuite:
-    def __init__(self, items: ItemSet, codec: Codec, settings: Settings, window: int) -> None:
+class APTBenchSuite(Suite):
+    name = APTBENCH
+    order = 0
+    primary_keys = ("overall" + BPB, "overall")
+
+    @classmethod
+    def enabled(cls, settings: Settings) -> bool:
+        return settings.items != "none"
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        if (settings.mode, settings.items) != ("export", "official"):  # then `watch` downloads
+            open_items(settings.items, settings.tasks)
+
+    @classmethod
+    def key(cls, name: str) -> Key:
+        return describe_key(name)
+
+    @classmethod
+    def expected_keys(cls, settings: Settings) -> list[str]:
+        if settings.items == "official":  # known without the download
+            names = possible_keys(select(official_manifest().tasks, settings.tasks))
+        else:
+            names = possible_keys(open_items(settings.items, settings.tasks).tasks)
+        likelihoods = (BPB, ":gold_prob", ":rank")
+        return [n for n in names if n.endswith(likelihoods) or not settings.likelihood_only]
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
+        items, codec = open_items(settings.items, settings.tasks), Codec(tokenizer)
         self.plans = plan_tasks(items, codec, settings, window)
         require_some_fit(self.plans)
+        self.warnings = thin_coverage(self.plans)
         self._items, self._codec = items, codec
         self._planned = [item for plan in self.plans for item in plan.items]
         official = settings.protocol == "official"
@@ -49,6 +92,18 @@ class APTBenchSuite:
             f"{left_out}{len(shots):,} are scored for accuracy{kept} and "
             f"{sum(item.fit.has_bpb for item in self._planned):,} for bits per byte"
         )
+
+    def method_fields(self) -> dict[str, Any]:
+        manifest, comparable = self._items.manifest, self.comparable_with_paper
+        return {"items": manifest.name, "note": manifest.note, "comparable_with_paper": comparable}
+
+    def questions(self) -> dict[str, dict[int, str]]:
+        found = {}
+        for plan in self.plans:
+            template = self._items.template(plan.task)
+            asked = (planned.fit.item for planned in plan.items if planned.requests)
+            found[plan.task.name] = {item.row: render(template, item, 0) for item in asked}
+        return found
 
     def identity(self) -> Iterator[bytes]:
         yield f"aptbench {_SCORING_VERSION} {self._rouge and self._rouge.name}".encode()
@@ -77,7 +132,7 @@ class APTBenchSuite:
     def _record(self, planned: PlannedItem, responses: dict[str, Response]) -> ItemRecord:
         fit, item = planned.fit, planned.fit.item
         record = ItemRecord(
-            suite="aptbench",
+            suite=self.name,
             task=item.task.name,
             row=item.row,
             cluster=item.cluster,

@@ -1,7 +1,7 @@
 """The ladder as a suite: episodes advance together, one batch of requests a step."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import TYPE_CHECKING
@@ -11,11 +11,19 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import ItemRecord, Score
-from aptbench_callback.suites.base import Ask, bits
+from aptbench_callback.suites.base import BPB, Ask, Suite, SuiteTable, bits
 from aptbench_callback.suites.codec import Codec
-from aptbench_callback.suites.keys import LADDER, RELIABLE_TIER, tier_key
 from aptbench_callback.suites.ladder.episode import Episode, Failure
-from aptbench_callback.suites.ladder.scores import FEWEST_EPISODES, score_ladder
+from aptbench_callback.suites.ladder.scores import (
+    FEWEST_EPISODES,
+    KEYS,
+    LADDER,
+    NOTE,
+    RELIABLE_TIER,
+    score_ladder,
+    tier_key,
+    tier_table,
+)
 from aptbench_callback.suites.ladder.tiers import SPARE_STEPS, TIERS, Problem, Turn, problem_at
 from aptbench_callback.suites.ladder.transcript import (
     ChatTranscript,
@@ -45,10 +53,31 @@ class _Row:
     tokens: int  # the most that the episode may take. No window changes this, or so any score.
 
 
-class LadderSuite:
-    def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int
-    ) -> None:
+class LadderSuite(Suite):
+    name = LADDER
+    order = 10
+    keys = KEYS
+    primary_keys = (LADDER + BPB,)
+    note = NOTE
+
+    @classmethod
+    def enabled(cls, settings: Settings) -> bool:
+        return settings.ladder
+
+    @classmethod
+    def expected_keys(cls, settings: Settings) -> list[str]:
+        return [key.name for key in KEYS if key.name.endswith(BPB) or not settings.likelihood_only]
+
+    @classmethod
+    def table(cls, scores: Mapping[str, Score]) -> SuiteTable:
+        return tier_table(scores)
+
+    @classmethod
+    def detail(cls, name: str, scores: Mapping[str, Score]) -> str:
+        tiers = [f"{t}: {scores[tier_key(t)].value:.0f}" for t in TIERS if tier_key(t) in scores]
+        return f"tier {', '.join(tiers)}" if name == LADDER else ""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
         self._codec = codec = Codec(tokenizer)
         self._chat, self._plays = settings.chat, not settings.likelihood_only
         self._transcript: Transcript = (
@@ -72,16 +101,16 @@ class LadderSuite:
             if tokens > window
         }
         self._fitting = [row for row in self._rows if row.tier not in self._skipped]
-        self.warnings = [
+        self.warnings = warnings = [
             f"Ladder tier {t} is skipped: it {why}." for t, why in self._skipped.items()
         ]
         if self._plays and episodes < FEWEST_EPISODES:
-            self.warnings.append(
+            warnings.append(
                 f"{RELIABLE_TIER} is left out: it takes a limit of {FEWEST_EPISODES} or more."
             )
 
     def summary(self) -> str:
-        how = "played" if self._plays else "scored for bits per byte"
+        how = "played (at more tokens for each step)" if self._plays else "scored for bits per byte"
         return f"{len(self._fitting):,} of {len(self._rows):,} ladder episodes are {how}"
 
     def identity(self) -> Iterator[bytes]:

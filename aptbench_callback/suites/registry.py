@@ -1,0 +1,88 @@
+"""Finds the suites in this package: each is a module NAME.py, or NAME/suite.py."""
+
+import difflib
+import inspect
+import pkgutil
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib import import_module
+
+from aptbench_callback import suites
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.store.results import Method, Score
+from aptbench_callback.suites.aptbench.suite import APTBenchSuite
+from aptbench_callback.suites.base import Key, Suite
+
+
+@cache
+def all_suites() -> list[type[Suite]]:
+    found: list[type[Suite]] = []
+    for entry in pkgutil.iter_modules(suites.__path__, f"{suites.__name__}."):
+        module = import_module(f"{entry.name}.suite" if entry.ispkg else entry.name)
+        for _, member in inspect.getmembers(module, inspect.isclass):
+            if (
+                member.__module__ == module.__name__
+                and member is not Suite
+                and issubclass(member, Suite)
+            ):
+                found.append(member)
+    return sorted(found, key=lambda suite: (suite.order, suite.name))
+
+
+def enabled_suites(settings: Settings) -> list[type[Suite]]:
+    if enabled := [suite for suite in all_suites() if suite.enabled(settings)]:
+        return enabled
+    others = ", ".join(suite.name for suite in all_suites() if suite is not APTBenchSuite)
+    raise UsageError(f"items=none leaves nothing to score. Use it with one of: {others}.")
+
+
+def suites_of(method: Method | None) -> list[type[Suite]]:
+    """The suites that an evaluation ran. Without a method, all of them."""
+    return [suite for suite in all_suites() if method is None or suite.name in method.suites]
+
+
+def suite_of(name: str, method: Method | None = None) -> type[Suite]:
+    """Users name their own tasks, so a key that no other suite has is APTBench's."""
+    others = (suite for suite in suites_of(method) if suite is not APTBenchSuite)
+    return next((suite for suite in others if suite.key(name)), APTBenchSuite)
+
+
+def key_info(name: str, method: Method | None = None) -> Key:
+    key = suite_of(name, method).key(name)
+    assert key is not None
+    return key
+
+
+def key_detail(name: str, scores: Mapping[str, Score]) -> str:
+    return suite_of(name).detail(name, scores)
+
+
+def featured_keys(names: Iterable[str]) -> list[str]:
+    """Suite by suite, and within one, accuracies before bits per byte."""
+    featured = [name for name in dict.fromkeys(names) if key_info(name).featured]
+    return sorted(featured, key=lambda name: (suite_of(name).order, key_info(name).lower_is_better))
+
+
+def expected_keys(settings: Settings) -> dict[str, Key]:
+    """The keys that a run with these settings may have."""
+    found: dict[str, Key] = {}
+    for suite in enabled_suites(settings):
+        for name in suite.expected_keys(settings):
+            if name in found:
+                raise UsageError(f"{suite.name}: these items use the name {name} too. Rename them.")
+            if key := suite.key(name):
+                found[name] = key
+    return found
+
+
+def check_settings(settings: Settings) -> None:
+    """All that can be refused before training. APTBench's download comes last."""
+    names = [name for name, key in expected_keys(settings).items() if key.stoppable]
+    wanted = settings.early_stop.key
+    if settings.early_stop.rule and wanted not in names:
+        near = difflib.get_close_matches(wanted.lower(), names, n=1, cutoff=0)
+        hint = f" Did you mean {near[0]}?" if near else ""
+        raise UsageError(f"early_stop.key: this run will have no {wanted!r} to stop on.{hint}")
+    for suite in reversed(enabled_suites(settings)):
+        suite.check(settings)
