@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import count, islice
 
 import pytest
 from support import SMOLLM, aptbench, outside, tiny_tokenizer
@@ -160,6 +161,47 @@ def test_only_official_cuts_a_prompt_and_only_past_120000_tokens(tmp_path):
     )
     [fit] = plan(125_000, items=folder)
     assert fit.items[0].requests == {}
+
+
+def long_log(characters):
+    lines = (f"line {n * 7919} of the log: {'ok' if n % 3 else 'é failed'}\n" for n in count())
+    return "".join(islice(lines, characters // 25))[:characters]
+
+
+@pytest.mark.parametrize("protocol", ["fit", "official"])
+@pytest.mark.parametrize("field", ["repo_info", "choices"])
+def test_a_10_mb_row_is_skipped_without_tokenising_it(tmp_path, protocol, field):
+    row = {"repo_info": "x", "choices": "(A) one (B) two", "answer": "B"}
+    folder = checkout_with(tmp_path, "env_setup/plan", [row | {field: row[field] + "x" * 10**7}])
+    settings = load_settings({"items": folder, "protocol": protocol})
+    codec, lengths = Codec(tiny_tokenizer()), []
+
+    class Counting(Codec):
+        def prompts(self, texts):
+            lengths.extend(map(len, texts))
+            return codec.prompts(texts)
+
+        def continuation(self, text):
+            lengths.append(len(text))
+            return codec.continuation(text)
+
+    [task] = plan_tasks(open_items(folder, None), Counting(tiny_tokenizer()), settings, 4096)
+    [planned] = task.items
+    assert not planned.requests
+    assert planned.fit.skips["accuracy"].startswith("needs at least ")
+    assert max(lengths) < 100_000
+
+
+@pytest.mark.parametrize("style", ["bos", "sentencepiece"])
+def test_official_cuts_a_very_long_row_as_if_it_had_read_all_of_it(tmp_path, style):
+    rows = [{"trajs": long_log(1_050_000), "answer": "ls"}]
+    items = open_items(folder := checkout_with(tmp_path, "issue_fix/action", rows), None)
+    [task], tokenizer = items.tasks, tiny_tokenizer(style)
+    whole = tokenizer.encode(render(items.template(task), items.rows(task)[0], 3))
+    expected = tokenizer.decode(whole[:60_000] + whole[-60_000:], skip_special_tokens=True)
+    [planned] = plan(131_072, style, items=folder, protocol="official")[0].items
+    assert planned.cut_prompt == expected
+    assert planned.requests["prompt"].prompt.tolist() == tokenizer.encode(expected)
 
 
 def test_a_limit_is_nested_spread_over_clusters_and_among_rows_that_fit():

@@ -1,5 +1,6 @@
 """Which rows of a task fit the window, with how many shots, and what to ask about each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from aptbench_callback.backends.base import Request, Tokens
@@ -12,6 +13,9 @@ from aptbench_callback.suites.codec import Codec
 OFFICIAL_LONGEST = 120_000
 # Shots and query are counted apart. Tokens can merge where they meet, by far fewer than this.
 _SEAM = 16
+# Tokenising takes 200 bytes a character, so of a longer text only as much is read as is needed.
+_LONG_CHARACTERS = 1_000_000
+_SPARE_TOKENS = 1000  # read beyond those, since the tokens near a cut differ from the whole text's
 
 Continuations = dict[str, tuple[int, ...]]
 
@@ -58,19 +62,26 @@ class Fitter:
         self._shot_lengths = [length - lengths[0] for length in lengths]
 
     def fit(self, items: list[Item]) -> list[Fit]:
-        queries = self._codec.prompts([render(self._template, item, 0) for item in items])
+        longest = min(self._window, OFFICIAL_LONGEST) if self._official else self._window
+        texts = [self._start(render(self._template, item, 0), longest) for item in items]
+        queries = self._codec.prompts(texts)
         fits = [self._fit(item, len(query)) for item, query in zip(items, queries, strict=True)]
         if self._task.answer == "letter" and self._task.has_bpb:
-            texts = [render_without_options(self._template, item) for item in items]
+            texts = [
+                self._start(render_without_options(self._template, item), self._window)
+                for item in items
+            ]
             for fit, prompt in zip(fits, self._codec.prompts(texts), strict=True):
                 self._fit_options(fit, prompt)
         return fits
 
     def prompt(self, item: Item, shots: int) -> tuple[str, Tokens]:
         text = render(self._template, item, shots)
-        [tokens] = self._codec.prompts([text])
+        half = OFFICIAL_LONGEST // 2
+        [tokens] = self._codec.prompts(
+            [self._without_middle(text, half) if self._official else text]
+        )
         if self._official and len(tokens) > OFFICIAL_LONGEST:
-            half = OFFICIAL_LONGEST // 2
             text = self._codec.decode(tokens[:half] + tokens[-half:])  # as the reference does
             [tokens] = self._codec.prompts([text])
         return text, tokens
@@ -82,6 +93,25 @@ class Fitter:
             max_new_tokens=self._task.budget if fit.has_accuracy else 0,
             stop=self._codec.stop(self._task.answer),
         )
+
+    def _start(self, text: str, tokens: int) -> str:
+        """The text, or if it is very long, a start of it that has more than this many tokens."""
+        return text[: self._characters(text, tokens, lambda count: text[:count])]
+
+    def _without_middle(self, text: str, tokens: int) -> str:
+        """A text that starts and ends with the same tokens, this many at each end."""
+        start = self._start(text, tokens)
+        end = len(text) - self._characters(text, tokens, lambda count: text[-count:])
+        end = max(text.rfind(gap, 0, end) for gap in " \n")  # a word's tokens depend on its start
+        return start + text[end:] if end > len(start) else text
+
+    def _characters(self, text: str, tokens: int, part: Callable[[int], str]) -> int:
+        count = 2 * (tokens + _SPARE_TOKENS)
+        while len(text) > max(count, _LONG_CHARACTERS):
+            if len(self._codec.prompts([part(count)])[0]) > tokens + _SPARE_TOKENS:
+                return count
+            count *= 2
+        return len(text)
 
     def _fit(self, item: Item, query_length: int) -> Fit:
         def needs(shots: int, more: int) -> int:
@@ -124,7 +154,10 @@ class Fitter:
         if self._task.answer == "letter" and fit.item.gold not in fit.options:
             fit.skips[metric] = "the gold letter is not among the options"
             return {}
-        spelled = {name: self._codec.continuation(text) or () for name, text in texts.items()}
+        spelled = {
+            name: self._codec.continuation(self._start(text, self._window)) or ()
+            for name, text in texts.items()
+        }
         if not all(spelled.values()):
             fit.skips[metric] = "the tokenizer cannot spell the answer"
             return {}
@@ -132,5 +165,7 @@ class Fitter:
 
     def _require(self, fit: Fit, metric: str, tokens: int) -> bool:
         if tokens > self._window:
-            fit.skips[metric] = f"needs {tokens:,} tokens, and the window is {self._window:,}"
+            texts = (self._template.query, scored_text(fit.item), *fit.item.values.values())
+            needs = "needs at least" if sum(map(len, texts)) > _LONG_CHARACTERS else "needs"
+            fit.skips[metric] = f"{needs} {tokens:,} tokens, and the window is {self._window:,}"
         return tokens <= self._window
