@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +28,12 @@ class APTBenchCallback(TrainerCallback):
         output_dir = self._settings.output_dir or str(Path(args.output_dir, "aptbench").absolute())
         tokenizer = kwargs.get("processing_class") if self._tokenizer is None else self._tokenizer
         self._session = start_session(
-            replace(self._settings, output_dir=output_dir),
+            self._settings.model_copy(update={"output_dir": output_dir}),
             kwargs["model"],
             tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer,
             state.global_step,
             _tokens(args, state),
-            trainer_info(args, state),
+            trainer_info(args, state, kwargs.get("optimizer")),
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

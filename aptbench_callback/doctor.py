@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
@@ -127,7 +127,7 @@ def _scoring(settings: Settings, model: str | None) -> _Outcome:
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer)
     sizes = {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 8}
     config = LlamaConfig(vocab_size=256, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
-    tiny, sidecar = LlamaForCausalLM(config), asdict(settings.sidecar) | {"restarts": 0}
+    tiny, sidecar = LlamaForCausalLM(config), settings.sidecar.model_dump() | {"restarts": 0}
     if sidecar["share"] and torch.cuda.is_available():
         tiny.cuda()
     engine = {"backend": settings.backend, "dtype": settings.dtype, "sidecar": sidecar}

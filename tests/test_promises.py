@@ -14,7 +14,7 @@ from support import FEW_ITEMS, ROOT, aptbench, flags, save_checkpoint, tiny_mode
 
 import aptbench_callback
 from aptbench_callback.cli.app import app
-from aptbench_callback.config.settings import Settings, walk
+from aptbench_callback.config.settings import walk
 from aptbench_callback.doctor import Check
 
 PROMISED = json.loads(Path(__file__).with_name("promises.json").read_text(encoding="utf-8"))
@@ -47,7 +47,7 @@ def commands(group=None, prefix=""):
 
 
 def settings():
-    return {name: value for name, _, value in walk(Settings())}
+    return {name: field.default for name, field in walk()}
 
 
 def json_fields(folder):

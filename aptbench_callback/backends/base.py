@@ -3,13 +3,14 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 # An array, because whole-benchmark prompts would take gigabytes as lists.
 if TYPE_CHECKING:
+    from aptbench_callback.weights.sources import Weights
+
     Tokens = array[int]
 else:
     Tokens = array
@@ -55,7 +56,10 @@ class Response:
 
 
 class Backend(Protocol):
-    def load(self, checkpoint: Path) -> None:
+    name: str
+    dtype: str
+
+    def load(self, weights: "Weights", progress: Callable[[], None]) -> None:
         """Returns once these weights are shown to be live, and older caches are gone."""
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:

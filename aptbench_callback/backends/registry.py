@@ -3,9 +3,12 @@
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from aptbench_callback.backends.base import Backend
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import Settings
 
@@ -18,6 +21,18 @@ class Runtime:
     dtype: str
     gpus: int
     python: str
+
+
+def open_backend(settings: Settings, config: Any, window: int, gpus: int, logs: Path) -> Backend:
+    """Checks the settings against the machine. Nothing starts before the first `load`."""
+    from aptbench_callback.backends.hf.backend import TransformersBackend
+    from aptbench_callback.backends.vllm.backend import VllmBackend
+
+    heads = getattr(config.get_text_config(), "num_attention_heads", None)
+    runtime = choose_runtime(settings, gpus, heads)
+    if runtime.backend == "vllm":
+        return VllmBackend(settings, runtime, window, logs / "vllm.log")
+    return TransformersBackend(settings, runtime, window)
 
 
 def choose_runtime(settings: Settings, gpus: int, heads: int | None) -> Runtime:

@@ -2,6 +2,7 @@ import os
 import re
 import uuid
 from importlib.resources import files
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from aptbench_callback.base.errors import UsageError
 
 MIB = 1 << 20
 _YAML_LEVELS = 32
+# YAML would make 367 of 6:7, 8 of 0_10, 1.1 of 1.10, and false of no.
+_CHANGED_BY_YAML = re.compile(r"(?!(0|[1-9]\d*)$)[-+.]*\d[\w:.+-]*|yes|no|on|off", re.I)
 
 
 def shipped(folder: str) -> Path:
@@ -31,14 +34,14 @@ def read_text(path: Path, limit_mib: int) -> str:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    from omegaconf import OmegaConf  # its loader refuses repeated keys, and reads 1e9 as a number
+def read_yaml(path: Path, untyped: str | None = None) -> dict[str, Any]:
+    """Values stay text for their own types to read, apart from those under the key `untyped`."""
+    from omegaconf import OmegaConf  # its loader refuses repeated keys and runaway aliases
     from omegaconf.errors import OmegaConfBaseException
 
     text = read_text(path, limit_mib=1)
     try:
-        _require_plain_mapping(text)
-        content: Any = OmegaConf.to_container(OmegaConf.create(text))
+        content: Any = OmegaConf.to_container(OmegaConf.create(_quoted(text, untyped)))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path}{line} is not valid YAML: {error.problem}") from error
@@ -47,20 +50,28 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
-def _require_plain_mapping(text: str) -> None:
-    depth = 0
+def _quoted(text: str, untyped: str | None) -> str:
+    depth, key, spans = 0, "", []
+    untyped_from = None  # the depth
+    event: Any
     for event in yaml.parse(text):
-        line = event.start_mark.line + 1 if event.start_mark else 1
-        is_text = isinstance(event, yaml.ScalarEvent) and event.value
-        if not depth and (is_text or isinstance(event, yaml.SequenceStartEvent)):
+        value = event.value if isinstance(event, yaml.ScalarEvent) else ""
+        if not depth and (value or isinstance(event, yaml.SequenceStartEvent)):
+            line = event.start_mark.line + 1
             raise ValueError(f"line {line} is not `name: value`, with a plain space between.")
-        bare = event.value if isinstance(event, yaml.ScalarEvent) and not event.style else ""
-        if re.fullmatch(r"0[0-7]+", bare):
-            raise ValueError(f"line {line}: {bare} is octal in YAML. Drop the zero, or quote it.")
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+            if untyped and not untyped_from and key.lower().replace("-", "_").endswith(untyped):
+                untyped_from = depth
+        elif isinstance(event, yaml.CollectionEndEvent):
+            untyped_from, depth = None if depth == untyped_from else untyped_from, depth - 1
+        elif not untyped_from and _CHANGED_BY_YAML.fullmatch(value) and not event.style:
+            spans.append((event.end_mark.index - len(value), event.end_mark.index))
         if depth > _YAML_LEVELS:
             raise ValueError(f"it is nested past the limit of {_YAML_LEVELS} levels.")
+        key = value
+    cuts = [0, *chain.from_iterable(spans), len(text)]
+    return '"'.join(text[start:stop] for start, stop in pairwise(cuts))
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

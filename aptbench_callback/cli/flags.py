@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from dataclasses import Field
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
 
-from aptbench_callback.config.settings import Settings, walk
+from aptbench_callback.config.settings import walk
 
 Command = Callable[..., None]
 Layers = list[Any]  # what `load_settings` takes
@@ -25,8 +25,8 @@ def with_settings(*scopes: str, without: Collection[str] = ()) -> Callable[[Comm
     """The command receives `--config` and the flags that were given as its `layers` argument."""
     settings = {
         name: field
-        for name, field, _ in walk(Settings())
-        if field.metadata["scope"] in scopes and name not in without
+        for name, field in walk()
+        if field.json_schema_extra in [{"scope": scope} for scope in scopes] and name not in without
     }
 
     def decorate(command: Command) -> Command:
@@ -53,20 +53,26 @@ def _parameter(name: str, annotation: Any) -> inspect.Parameter:
     return inspect.Parameter(name.replace(".", "_"), kind, default=None, annotation=annotation)
 
 
-def _annotation(name: str, field: Field[Any]) -> Any:
+def _annotation(name: str, field: FieldInfo) -> Any:
     dotted = "--" + name.replace("_", "-")
-    flag, help = dotted.replace(".", "-"), field.metadata["help"]
-    if field.type is bool:
+    flag, help = dotted.replace(".", "-"), field.description or ""
+    if field.annotation is bool:
         option = typer.Option(f"{flag}/--no-{flag[2:]}", help=help, rich_help_panel="Settings")
         return Annotated[bool | None, option]
-    if choices := field.metadata.get("choices"):
+    if choices := [word for kind in _types(field.annotation, Literal) for word in get_args(kind)]:
         help += f" One of: {', '.join(choices)}."
     if field.default is not None:
         help += f" Default: {field.default}."
     spellings = dict.fromkeys([flag, dotted])
     option = typer.Option(*spellings, help=help, metavar="VALUE", rich_help_panel="Settings")
-    repeatable = field.type in (list[int] | None, list[str] | None)
+    repeatable = name == "control" or _types(field.annotation, list)
     return Annotated[list[str] | None if repeatable else str | None, option]
+
+
+def _types(annotation: Any, origin: Any) -> list[Any]:
+    if get_origin(annotation) is origin:
+        return [annotation]
+    return [found for part in get_args(annotation) for found in _types(part, origin)]
 
 
 def _parse(name: str, value: Any) -> Any:

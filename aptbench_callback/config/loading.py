@@ -3,37 +3,40 @@
 import difflib
 import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_text, read_yaml, shipped
-from aptbench_callback.config.settings import FIT_WINDOW, Settings, validate, walk
+from aptbench_callback.config.settings import FIT_WINDOW, Settings, walk
 
 FORMAT = 1
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
-_DEFINITIONS = {name: definition for name, definition, _ in walk(Settings())}
-_GROUPS = {name.rpartition(".")[0] for name in _DEFINITIONS} - {""}
+_DEFAULTS = {name: field.default for name, field in walk()}
+_GROUPS = {name.rpartition(".")[0] for name in _DEFAULTS} - {""}
 
 
 def load_settings(*layers: Config) -> Settings:
     """Later layers override earlier ones."""
-    merged = OmegaConf.structured(Settings)
+    values: dict[str, Any] = {}
+    origins: dict[str, Config] = {}
+    for layer in layers:
+        for name, value in _flatten(_read(layer), layer):
+            values[name], origins[name] = value, layer
     try:
-        for layer in layers:
-            _apply(merged, layer)
-        settings = cast(Settings, OmegaConf.to_object(merged))
+        return Settings.model_validate(_nest(_interpolate(values)))
     except OmegaConfBaseException as error:
-        raise UsageError(_cause(error)) from error
-    validate(settings)
-    _make_paths_absolute(settings)
-    return settings
+        name = error.full_key or ""
+        cause = f"{name}: {str(error).splitlines()[0]}"
+    except ValidationError as error:
+        name, cause = _explain(error)
+    raise UsageError(_place(origins.get(name), name) + cause)
 
 
 def choose_window(settings: Settings, model_window: int | None, kept: int | None = None) -> int:
@@ -54,22 +57,40 @@ def choose_window(settings: Settings, model_window: int | None, kept: int | None
     return model_window
 
 
-def _apply(merged: DictConfig, layer: Config) -> None:
-    values = _read(layer)
-    try:
-        for name, value in _flatten(values):
-            OmegaConf.update(merged, name, _as_typed(name, value), merge=False)
-    except (UsageError, OmegaConfBaseException) as error:
-        cause = _cause(error)
-        raise UsageError(_place(layer, cause.split()[0].rstrip(":")) + cause) from error
+def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        group, _, own = name.rpartition(".")
+        (nested.setdefault(group, {}) if group else nested)[own] = value
+    return nested
 
 
-def _cause(error: Exception) -> str:
-    if not isinstance(error, OmegaConfBaseException):
-        return str(error)
-    if "is not Optional" in (first_line := str(error).splitlines()[0]):
-        return f"{error.full_key} is empty. Leave it out to get the default."
-    return f"{error.full_key}: {first_line}"
+def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
+    if "${" not in str(values):
+        return values
+    config = OmegaConf.create(_nest(_DEFAULTS | values), flags={"allow_objects": True})
+    return {name: _plain(OmegaConf.select(config, name)) for name in values}
+
+
+def _plain(value: Any) -> Any:
+    is_config = isinstance(value, DictConfig | ListConfig)
+    return OmegaConf.to_container(value, resolve=True) if is_config else value
+
+
+def _explain(error: ValidationError) -> tuple[str, str]:
+    """The first wrong setting, and what is wrong with it."""
+    first = error.errors()[0]
+    where = ".".join(map(str, first["loc"])) + "."
+    name = next((name for name in _DEFAULTS if where.startswith(name + ".")), "")
+    message = first["msg"].removeprefix("Value error, ")
+    if not name:  # a rule about several settings, whose message names them
+        return message.split()[0], message
+    if first["input"] is None or first["type"].endswith("too_short"):
+        return name, f"{name} is empty. Leave it out to get the default."
+    if first["type"] == "value_error":
+        return name, f"{name} {message}."
+    wanted = message.removeprefix("Input ").partition(", unable")[0]
+    return name, f"{name} {wanted}, not {first['input']!r:.80}."
 
 
 def _place(layer: Config, setting: str) -> str:
@@ -91,59 +112,24 @@ def _read(config: Config) -> Mapping[str, Any]:
     path = presets.get(str(config), Path(config).expanduser())
     if not path.is_file():
         raise UsageError(f"config: {config} is no file, and no preset ({', '.join(presets)}).")
-    content = read_yaml(path)
+    content = read_yaml(path, untyped="vllm_args")
     if str(content.pop("format", FORMAT)) != str(FORMAT):
         raise UsageError(f"{path} is not in format {FORMAT}. Upgrade aptbench-callback.")
     return content
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(
+    values: Mapping[str, Any], layer: Config, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         name = prefix + str(key).strip().lower().replace("-", "_")
-        if name in _DEFINITIONS:
-            yield name, value
+        if name in _DEFAULTS:
+            yield name, _plain(value)
         elif name not in _GROUPS:
-            near = difflib.get_close_matches(name, [*_DEFINITIONS, *_GROUPS], n=1)
+            near = difflib.get_close_matches(name, [*_DEFAULTS, *_GROUPS], n=1)
             hint = f" Did you mean {near[0]}?" if near else ""
-            raise UsageError(f"{name} is not a setting.{hint}")
+            raise UsageError(f"{_place(layer, name)}{name} is not a setting.{hint}")
         elif isinstance(value, Mapping | None):
-            yield from _flatten(value or {}, f"{name}.")
+            yield from _flatten(value or {}, layer, f"{name}.")
         else:
-            raise UsageError(f"{name} must be a mapping of settings, not {value!r}.")
-
-
-def _as_typed(name: str, value: Any) -> Any:
-    """Accepts what people write: a path object, 1e9, one task for a list, "6,7", "Blocking"."""
-    definition = _DEFINITIONS[name]
-    if isinstance(value, DictConfig | ListConfig):
-        value = OmegaConf.to_container(value, resolve=True)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if definition.type == int | None and re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", str(value)):
-        value = float(value)
-    if name == "sidecar.vllm_args" and not isinstance(value, Mapping | None):
-        raise UsageError(f"{name} must be a mapping, such as '{{max_num_seqs: 64}}'.")
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if "choices" in definition.metadata and isinstance(value, str):
-        return value.strip().lower()
-    if definition.type in (list[int] | None, list[str] | None) and value is not None:
-        entries = value if isinstance(value, list | tuple | range) else [value]
-        return [part.strip() for entry in entries for part in str(entry).split(",") if part.strip()]
-    return value
-
-
-def _make_paths_absolute(settings: Settings) -> None:
-    """Stored settings are read again from other working folders."""
-
-    def absolute(path: str) -> str:
-        return str(Path(path).expanduser().absolute())  # not resolved: a venv's python is a link
-
-    if settings.items not in ("official", "builtin", "none"):
-        settings.items = absolute(settings.items)
-    settings.control = settings.control and absolute(settings.control)
-    settings.baseline = settings.baseline and absolute(settings.baseline)
-    settings.exclude = settings.exclude and absolute(settings.exclude)
-    settings.output_dir = settings.output_dir and absolute(settings.output_dir)
-    if python := settings.sidecar.python:
-        settings.sidecar.python = absolute(shutil.which(python) or python)
+            raise UsageError(f"{_place(layer, name)}{name} must be a mapping, not {value!r}.")

@@ -1,12 +1,23 @@
-"""Every setting, with its default, its help text and its bounds."""
+"""Every setting, with its type, its default and its help text. pydantic validates them."""
 
 import math
+import os
 import re
-from collections.abc import Iterator
-from dataclasses import Field, dataclass, field, fields, is_dataclass
-from typing import Any
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from aptbench_callback.base.errors import UsageError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    field_validator,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
 
 DEFAULT_EVERY_STEPS = 1000
 FIT_WINDOW = 4096
@@ -18,89 +29,186 @@ _RESERVED_VLLM_ARGS = frozenset(
 )
 
 
-def _setting(default: Any, help: str, *, scope: str, **bounds: Any) -> Any:
+def _whole_number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {value}")
+    return float(value) if re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", str(value)) else value
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _comma_list(value: Any) -> list[str]:
+    parts = (part.strip() for entry in _as_list(value) for part in str(entry).split(","))
+    return [part for part in parts if part]
+
+
+def _path(*names: str) -> BeforeValidator:
+    """Absolute, since stored settings are read again from other folders. `names` are no paths."""
+
+    def absolute(value: Any) -> str:
+        if value == "" or isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
+            raise ValueError(f"must be a path, not {value!r}")
+        # Not resolved: a virtual environment's python is a link.
+        path = Path(os.path.expanduser(str(value))).absolute()  # noqa: PTH111 (pathlib's raises)
+        return str(value if value in names else path)
+
+    return BeforeValidator(absolute)
+
+
+def _named_files(value: Any) -> Any:
+    """`NAME=PATH` entries, or a mapping. Plain paths are named after their files, unless alone."""
+    if isinstance(value, Mapping):
+        return value
+    entries, named = _as_list(value), {}
+    for entry in entries:
+        name, path = "" if len(entries) == 1 else Path(str(entry)).stem, entry
+        if (found := re.fullmatch(r"([\w.-]+)=(.+)", str(entry))) and not Path(found[0]).exists():
+            name, path = found.groups()
+        if name in named:
+            raise ValueError(f"names two files {name!r}. Write each as NAME=PATH")
+        named[name] = path
+    return named
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
+PositiveCount = Annotated[int, Field(gt=0), BeforeValidator(_whole_number)]
+Amount = Annotated[float, Field(ge=0)]
+PositiveAmount = Annotated[float, Field(gt=0)]
+FilePath = Annotated[str, _path()]
+TrajectorySource = Annotated[str, _path("swe-verified", "tau-airline")]
+ControlName = Annotated[str, Field(pattern=r"^[^:@/]*$")]  # these signs divide keys
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OneOrMore, CommaList = BeforeValidator(_as_list), BeforeValidator(_comma_list)
+NotEmpty = Field(min_length=1)
+
+
+def _setting(default: Any, help: str, *, scope: str) -> Any:
     """`scope` groups the settings that one kind of command takes as flags."""
-    return field(default=default, metadata={"help": help, "scope": scope, **bounds})
+    return Field(default, description=help, json_schema_extra={"scope": scope})
 
 
-@dataclass
-class SidecarSettings:
-    devices: list[int] | None = _setting(
+class _Group(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+
+class SidecarSettings(_Group):
+    devices: Annotated[list[NonNegativeInt], NotEmpty, CommaList] | None = _setting(
         None, "GPUs to score on, numbered as in CUDA_VISIBLE_DEVICES.", scope="model"
     )
-    python: str | None = _setting(
+    python: FilePath | None = _setting(
         None, "The interpreter of another environment that holds vLLM.", scope="model"
     )
     vllm_args: dict[str, Any] | None = _setting(
         None, "More options for `vllm serve`, such as {max_num_seqs: 64}.", scope="model"
     )
-    memory_gb: float | None = _setting(
-        None, "Memory for scoring, beyond the weights.", scope="model", above=0
+    memory_gb: PositiveAmount | None = _setting(
+        None, "Memory for scoring, beyond the weights.", scope="model"
     )
-    timeout_s: float = _setting(
-        1200.0, "Seconds without progress after which scoring is hung.", scope="model", above=0
+    timeout_s: PositiveAmount = _setting(
+        1200.0, "Seconds without progress after which scoring is hung.", scope="model"
     )
-    restarts: int = _setting(
-        3, "Restarts of a failed sidecar before giving up.", scope="sidecar", above=-1
+    restarts: Count = _setting(3, "Restarts of a failed sidecar before giving up.", scope="sidecar")
+    share: Annotated[float, Field(gt=0, lt=1)] | None = _setting(
+        None, "Share a training GPU, using this fraction of its memory.", scope="training"
     )
-    share: float | None = _setting(
-        None, "Share a training GPU, using this fraction of its memory.", scope="training", above=0
-    )
-    final_wait_s: float = _setting(
-        600.0, "Seconds to wait for results after the last step.", scope="training", above=-1
+    final_wait_s: Amount = _setting(
+        600.0, "Seconds to wait for results after the last step.", scope="training"
     )
 
+    @field_validator("python", mode="before")
+    @classmethod
+    def _find_on_path(cls, python: Any) -> Any:
+        return (isinstance(python, str) and shutil.which(python)) or python
 
-@dataclass
-class EarlyStopSettings:
-    rule: str | None = _setting(
-        None, "What ends the run early.", scope="stop", choices=("plateau", "target", "futility")
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.devices and len(set(self.devices)) < len(self.devices):
+            raise ValueError(f"sidecar.devices must be distinct GPU numbers, not {self.devices}.")
+        for name in self.vllm_args or {}:
+            if name.lstrip("-").replace("-", "_") in _RESERVED_VLLM_ARGS:
+                raise ValueError(
+                    f"sidecar.vllm_args cannot set {name}. We choose the server's address and "
+                    "model, and max_context, dtype and trust_remote_code are settings of their own."
+                )
+        return self
+
+
+class EarlyStopSettings(_Group):
+    rule: Annotated[Literal["plateau", "target", "futility", "forecast"], AnyCase] | None = (
+        _setting(None, "What ends the run early.", scope="stop")
     )
-    key: str = _setting("overall_bpb", "The score that the rule reads.", scope="stop")
+    key: Annotated[str, NotEmpty] = _setting(
+        "overall_bpb", "The score that the rule reads.", scope="stop"
+    )
     min_delta: float | None = _setting(
-        None, "The least gain a window, or gap to the baseline, that matters.", scope="stop"
+        None, "The smallest gain, or gap to the baseline, that matters.", scope="stop"
     )
     target: float | None = _setting(None, "The score to reach.", scope="stop")
-    patience: int = _setting(5, "Evaluations in a window.", scope="stop", above=0)
-    warmup_steps: int = _setting(
-        0, "Evaluations up to this step are ignored.", scope="stop", above=-1
-    )
+    patience: PositiveCount = _setting(5, "Evaluations that a rule looks at.", scope="stop")
+    warmup_steps: Count = _setting(0, "Evaluations up to this step are ignored.", scope="stop")
     warn_only: bool = _setting(False, "Raise an alert, and go on training.", scope="training")
 
+    @property
+    def needs_baseline(self) -> bool:
+        return self.rule == "futility" or (self.rule == "forecast" and self.target is None)
 
-@dataclass
-class Settings:
-    every_steps: int | None = _setting(
-        None, "Steps between evaluations.", scope="training", above=0
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rule is None:
+            if self.min_delta is not None or self.target is not None:
+                raise ValueError("early_stop.rule is missing: plateau, target, futility, forecast.")
+            return self
+        if self.rule == "forecast" and (self.target is None) == (self.min_delta is None):
+            raise ValueError(
+                "The forecast rule needs either early_stop.target, or early_stop.min_delta and "
+                "a baseline."
+            )
+        needed = "min_delta" if self.rule == "plateau" or self.needs_baseline else "target"
+        if (value := getattr(self, needed)) is None:
+            raise ValueError(
+                f"The {self.rule} rule needs early_stop.{needed}, in units of {self.key}."
+            )
+        if not math.isfinite(value) or value < 0 or (self.rule == "plateau" and not value):
+            raise ValueError(f"early_stop.{needed} must be a positive number, not {value}.")
+        return self
+
+
+class Settings(_Group):
+    every_steps: PositiveCount | None = _setting(
+        None, "Steps between evaluations.", scope="training"
     )
-    every_tokens: int | None = _setting(
-        None, "Tokens between evaluations.", scope="training", above=0
+    every_tokens: PositiveCount | None = _setting(
+        None, "Tokens between evaluations.", scope="training"
     )
-    tokens_per_step: int | None = _setting(
-        None, "Tokens in one optimizer step, over all ranks.", scope="model", above=0
+    tokens_per_step: PositiveCount | None = _setting(
+        None, "Tokens in one optimizer step, over all ranks.", scope="model"
     )
-    items: str = _setting("official", "official, builtin, none, or a folder.", scope="items")
-    tasks: list[str] | None = _setting(
+    items: Annotated[str, _path("official", "builtin", "none")] = _setting(
+        "official", "official, builtin, none, or a folder.", scope="items"
+    )
+    tasks: Annotated[list[str], NotEmpty, CommaList] | None = _setting(
         None, "Task names, globs, abilities or domains. Default: all.", scope="items"
     )
-    exclude: str | None = _setting(
+    trajectories: Annotated[list[TrajectorySource], NotEmpty, OneOrMore] | None = _setting(
+        None, "Agent runs to score: swe-verified, tau-airline, files or folders.", scope="items"
+    )
+    outcomes: Annotated[list[FilePath], NotEmpty, OneOrMore] | None = _setting(
+        None, "Files that say which of those runs succeeded.", scope="items"
+    )
+    exclude: FilePath | None = _setting(
         None, "A file of items to leave out, as `items audit` writes.", scope="prompts"
     )
-    limit: int | None = _setting(
-        None, "At most this many items a task, or episodes a tier.", scope="prompts", above=0
+    limit: PositiveCount | None = _setting(
+        None, "At most this many items a task, episodes a tier, or windows.", scope="prompts"
     )
     rows: str | None = _setting(None, "START:STOP, a slice of each task's rows.", scope="prompts")
-    protocol: str = _setting(
-        "fit",
-        "The paper's prompts, or as many shots as the window holds.",
-        scope="prompts",
-        choices=("fit", "official"),
+    protocol: Annotated[Literal["fit", "official"], AnyCase] = _setting(
+        "fit", "As many shots as the context holds, or the paper's prompts.", scope="prompts"
     )
-    max_context: int | None = _setting(
-        None,
-        "The window. Default: the model's; under fit, at most 4,096.",
-        scope="prompts",
-        above=0,
+    max_context: PositiveCount | None = _setting(
+        None, "The context length. Default: the model's; under fit, at most 4,096.", scope="prompts"
     )
     rank_options: bool = _setting(
         False, "Also rank each row's options by bits per byte.", scope="prompts"
@@ -111,31 +219,31 @@ class Settings:
     ladder: bool = _setting(False, "Also score the tool-use ladder.", scope="model")
     chat: bool = _setting(False, "Play the ladder through the chat template.", scope="model")
     trust_remote_code: bool = _setting(False, "Let the model's own code run.", scope="prompts")
-    control: str | None = _setting(
-        None, "A text file whose bits per byte is scored too.", scope="model"
+    control: (
+        Annotated[dict[ControlName, FilePath], NotEmpty, BeforeValidator(_named_files)] | None
+    ) = _setting(None, "A text file to score too, as PATH or NAME=PATH.", scope="model")
+    backend: Annotated[Literal["auto", "vllm", "transformers"], AnyCase] = _setting(
+        "auto", "What runs the model.", scope="model"
     )
-    backend: str = _setting(
-        "auto", "What runs the model.", scope="model", choices=("auto", "vllm", "transformers")
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], AnyCase] = _setting(
+        "auto", "The precision of scoring.", scope="model"
     )
-    dtype: str = _setting(
-        "auto", "The precision of scoring.", scope="model", choices=("auto", "float32", "bfloat16")
+    mode: Annotated[Literal["async", "blocking", "export"], AnyCase] = _setting(
+        "async", "Whether training goes on, waits, or only exports.", scope="training"
     )
-    mode: str = _setting(
-        "async",
-        "Whether training goes on, waits for each result, or only exports.",
-        scope="training",
-        choices=("async", "blocking", "export"),
+    export_limit_gb: PositiveAmount = _setting(
+        200.0, "The most that unscored exports may take on disk.", scope="training"
     )
-    export_limit_gb: float = _setting(
-        200.0, "The most that unscored exports may take on disk.", scope="training", above=0
+    min_free_gb: Amount | None = _setting(
+        None, "Disk space that snapshots must leave free.", scope="training"
     )
-    min_free_gb: float | None = _setting(
-        None, "Disk space that snapshots must leave free.", scope="training", above=-1
+    output_dir: FilePath | None = _setting(None, "The run folder.", scope="training")
+    baseline: FilePath | None = _setting(
+        None, "A run folder to measure this run against.", scope="stop"
     )
-    output_dir: str | None = _setting(None, "The run folder.", scope="training")
-    baseline: str | None = _setting(None, "A run folder to measure this run against.", scope="stop")
-    sidecar: SidecarSettings = field(default_factory=SidecarSettings)
-    early_stop: EarlyStopSettings = field(default_factory=EarlyStopSettings)
+    forecast: bool = _setting(False, "Log where the run will end, live.", scope="training")
+    sidecar: SidecarSettings = Field(default_factory=SidecarSettings)
+    early_stop: EarlyStopSettings = Field(default_factory=EarlyStopSettings)
 
     @property
     def row_slice(self) -> slice:
@@ -143,72 +251,37 @@ class Settings:
         return slice(int(start) if start else None, int(stop) if stop else None)
 
     @property
+    def controls(self) -> dict[str, str]:
+        """Each control text's path, by name. A single file that was given no name has ""."""
+        return self.control or {}
+
+    @property
     def blocks(self) -> bool:
         return self.mode == "blocking" or self.sidecar.share is not None
 
-
-def walk(settings: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
-    """The dotted name, definition and value of each setting."""
-    for definition in fields(settings):
-        value = getattr(settings, definition.name)
-        if is_dataclass(value):
-            yield from walk(value, f"{prefix}{definition.name}.")
-        else:
-            yield prefix + definition.name, definition, value
-
-
-def validate(settings: Settings) -> None:
-    for name, definition, value in walk(settings):
-        choices, above = definition.metadata.get("choices"), definition.metadata.get("above")
-        if choices and value is not None and value not in choices:
-            raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-        if above is not None and value is not None and not value > above:
-            bound = "more than 0" if above == 0 else "0 or more"
-            raise UsageError(f"{name} must be {bound}, not {value}.")
-        if value in ([], ""):
-            raise UsageError(f"{name} is empty. Leave it out to get the default.")
-    if settings.every_steps and settings.every_tokens:
-        raise UsageError("Set every_steps or every_tokens, not both.")
-    if settings.rows is not None and not re.fullmatch(r"\d*:\d*", settings.rows):
-        raise UsageError(
-            f'rows must be START:STOP, not {settings.rows!r}. In YAML, quote it: "10:20".'
-        )
-    if settings.items == "none" and not settings.ladder:
-        raise UsageError("items=none leaves nothing to score. It is for use with ladder.")
-    if settings.chat and not settings.ladder:
-        raise UsageError("chat applies only to the ladder: APTBench's prompts are plain text.")
-    _validate_sidecar(settings)
-    _validate_early_stop(settings)
-
-
-def _validate_early_stop(settings: Settings) -> None:
-    stop = settings.early_stop
-    if stop.rule is None:
-        if stop.min_delta is not None or stop.target is not None:
-            raise UsageError("early_stop.rule is missing: plateau, target or futility.")
-        return
-    needed = "target" if stop.rule == "target" else "min_delta"
-    value = getattr(stop, needed)
-    if value is None:
-        raise UsageError(f"The {stop.rule} rule needs early_stop.{needed}, in units of {stop.key}.")
-    if not math.isfinite(value) or value < 0 or (stop.rule == "plateau" and not value):
-        raise UsageError(f"early_stop.{needed} must be a positive number, not {value}.")
-    if stop.rule == "futility" and settings.baseline is None:
-        raise UsageError("The futility rule needs baseline, the folder of a run to keep up with.")
-
-
-def _validate_sidecar(settings: Settings) -> None:
-    sidecar = settings.sidecar
-    devices = sidecar.devices or []
-    if len(set(devices)) < len(devices) or min(devices, default=0) < 0:
-        raise UsageError(f"sidecar.devices must be distinct GPU numbers, not {devices}.")
-    if sidecar.share is not None and sidecar.share >= 1:
-        raise UsageError(f"sidecar.share is a fraction below 1, such as 0.2, not {sidecar.share}.")
-    if sidecar.share is not None and settings.mode == "export":
-        raise UsageError("sidecar.share has no meaning with mode=export, which scores nothing.")
-    for name in sidecar.vllm_args or {}:
-        if name.lstrip("-").replace("-", "_") in _RESERVED_VLLM_ARGS:
-            raise UsageError(
-                f"sidecar.vllm_args cannot set {name}: the server's address and model are ours to "
-                "choose, and max_context, dtype and trust_remote_code are settings of their own."
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.every_steps and self.every_tokens:
+            raise ValueError("Set every_steps or every_tokens, not both.")
+        if self.rows is not None and not re.fullmatch(r"\d*:\d*", self.rows):
+            raise ValueError(f"rows must be START:STOP, not {self.rows!r}.")
+        if self.outcomes and not self.trajectories:
+            raise ValueError("outcomes has no meaning without trajectories.")
+        if self.chat and not self.ladder:
+            raise ValueError("chat applies only to the ladder: APTBench's prompts are plain text.")
+        if self.sidecar.share is not None and self.mode == "export":
+            raise ValueError("sidecar.share has no meaning with mode=export, which scores nothing.")
+        if self.early_stop.needs_baseline and self.baseline is None:
+            raise ValueError(
+                f"The {self.early_stop.rule} rule needs baseline, a run folder to keep up with."
             )
+        return self
+
+
+def walk(group: type[BaseModel] = Settings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """The dotted name and the definition of each setting."""
+    for name, field in group.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, _Group):
+            yield from walk(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field

@@ -1,14 +1,12 @@
 """The one path that scores a training snapshot, a saved checkpoint and a hub model."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from aptbench_callback.backends.base import Backend
-from aptbench_callback.backends.hf.backend import TransformersBackend
-from aptbench_callback.backends.registry import choose_runtime
-from aptbench_callback.backends.vllm.backend import VllmBackend
+from aptbench_callback.backends.registry import open_backend
 from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
@@ -18,7 +16,8 @@ from aptbench_callback.evaluation.request_runner import Progress, RequestRunner
 from aptbench_callback.evaluation.response_cache import ResponseCache
 from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder, versions
-from aptbench_callback.weights.loading import load_config, model_window
+from aptbench_callback.weights.loading import model_window
+from aptbench_callback.weights.sources import SavedWeights, Weights
 
 
 class Evaluator:
@@ -34,16 +33,10 @@ class Evaluator:
         gpus: int,
     ) -> None:
         self._run, self._settings = run, settings
-        heads = getattr(config.get_text_config(), "num_attention_heads", None)
-        runtime = choose_runtime(settings, gpus, heads)
+        self._backend = backend = open_backend(settings, config, window, gpus, run.logs)
         plan = EvalPlan(settings, window, tokenizer, config.get_text_config().vocab_size)
         self._suites, self._reviewer = plan.suites, Reviewer(run, settings, plan)
-        self._backend: Backend = (
-            VllmBackend(settings, runtime, window, run.logs / "vllm.log")
-            if runtime.backend == "vllm"
-            else TransformersBackend(settings, runtime, window)
-        )
-        self.method = method = plan.method(runtime.backend, runtime.dtype)
+        self.method = method = plan.method(backend.name, backend.dtype)
         self.summary = f"{method.describe()}: {plan.summary}. {method.note or ''}".strip()
         self.warnings = list(plan.warnings)
         if series := run.series_for(self.method):
@@ -57,32 +50,34 @@ class Evaluator:
     ) -> Evaluation:
         """Keeps each answer on disk until the result is stored, and asks for none of them twice."""
         sidecar = self._settings.sidecar
+        weights = SavedWeights(folder, self._settings.trust_remote_code)
         engine = (sidecar.python, sidecar.vllm_args, self._settings.trust_remote_code, versions())
         with closing(
             ResponseCache(self._run.unfinished, folder, (self.method, *engine))
         ) as journal:
             if len(journal):
                 logger.info(f"Continuing an interrupted evaluation, from {len(journal):,} answers.")
-            evaluation = self.evaluate(folder, checkpoint, progress, {}, journal)
+            evaluation = self.evaluate(weights, checkpoint, progress, {}, journal)
         journal.discard()
         return evaluation
 
     def evaluate(
         self,
-        folder: Path,
+        weights: Weights,
         checkpoint: Checkpoint,
         progress: Progress,
         health: dict[str, float],
         journal: ResponseCache | None = None,
+        loading: Callable[[], None] = lambda: None,
     ) -> Evaluation:
-        """Scores the checkpoint folder, and stores the result."""
+        """Scores the weights, and stores the result."""
         started = time.monotonic()
-        window = model_window(load_config(folder, self._settings.trust_remote_code))
+        window = model_window(weights.config)
         if window and window < self.method.window:
             raise EvaluationError(
                 f"This model's window of {window:,} is below the run's {self.method.window:,}."
             )
-        self._backend.load(folder)
+        self._backend.load(weights, loading)
         records: list[ItemRecord] = []
         scores: dict[str, Score] = {}
         by_suite = RequestRunner(self._backend, progress, journal).run(self._suites)

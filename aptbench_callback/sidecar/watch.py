@@ -4,7 +4,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -139,7 +138,7 @@ def _supervising(
     job = Job(
         run=str(run.path),
         attempt=attempt,
-        settings=asdict(settings),
+        settings=settings.model_dump(),
         window=window,
         devices=[str(device) for device in devices] if devices else None,
     )

@@ -1,11 +1,10 @@
 """The sidecar process: prepares the items, then scores each snapshot that it is told to."""
 
-import shutil
 import sys
 import time
 import traceback
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import torch
 from transformers.utils.logging import disable_progress_bar
@@ -16,9 +15,9 @@ from aptbench_callback.evaluation.evaluator import Evaluator
 from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.sidecar.messages import Event, Job
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.spool import Layout, Snapshot, snapshots
-from aptbench_callback.weights.assemble import assemble, layout_problem, skeleton
-from aptbench_callback.weights.loading import load_config, load_tokenizer
+from aptbench_callback.store.spool import snapshots
+from aptbench_callback.weights.live_model import open_model
+from aptbench_callback.weights.sources import SavedWeights, snapshot_weights
 
 
 class Worker:
@@ -48,9 +47,7 @@ class Worker:
 
     def _prepare(self) -> Evaluator | None:
         job, trusted = self._job, self._settings.trust_remote_code
-        config = load_config(self._model_folder, trusted)
-        warnings = self._check_live_model(config)
-        tokenizer = load_tokenizer(self._model_folder, trusted)
+        config, tokenizer, warnings = open_model(self._model_folder, trusted)
         if job.only_check:
             if self._settings.items != "official":  # which is for `watch` to download
                 vocabulary = config.get_text_config().vocab_size
@@ -63,37 +60,21 @@ class Worker:
         self._send(Event(kind="ready", message=evaluator.summary, warnings=warnings))
         return evaluator
 
-    def _check_live_model(self, config: Any) -> list[str]:
-        if not (path := self._model_folder / "layout.json").is_file():
-            return []
-        live = Layout.read(path)
-        try:
-            model = skeleton(config, self._settings.trust_remote_code)
-            problem = layout_problem(model, live.shapes)
-        except ValueError as error:
-            problem = str(error).partition("\n")[0]
-        if problem:
-            raise UsageError(
-                f"This model cannot be exported rightly: {problem}. The sidecar rebuilds a causal "
-                "language model from its config, so adapters, added heads, and pipeline or expert "
-                "parallelism are not supported. Save checkpoints, and run `aptbench watch` on them."
-            )
-        if not live.model_class.endswith(built := type(model).__name__):
-            return [
-                f"{live.model_class} is scored as a {built}: code that it overrides is not run."
-            ]
-        return []
-
     def _score(self, evaluator: Evaluator, name: str) -> Event:
         try:
             [snapshot] = [s for s in snapshots(self._run.spool) if s.path.name == name]
             manifest = snapshot.manifest()
             assert manifest is not None
-            health = {}
+            health, trusted = {}, self._settings.trust_remote_code
             if manifest.checkpoint.source is None:
-                self._assemble(snapshot)
+                described = self._run.model_folder(snapshot.attempt)
+                weights = snapshot_weights(snapshot, described, trusted, self._progress)
                 health = {"pause_s": manifest.pause_s}
-            evaluator.evaluate(snapshot.model, manifest.checkpoint, self._progress, health)
+            else:
+                weights = SavedWeights(snapshot.model, trusted)
+            evaluator.evaluate(
+                weights, manifest.checkpoint, self._progress, health, loading=self._progress
+            )
         except Exception as error:
             traceback.print_exc()
             # After any other error, such as one from CUDA, this process may be of no more use.
@@ -101,19 +82,6 @@ class Worker:
             broken = isinstance(error, BackendError) or not harmless
             return Event(kind="broken" if broken else "failed", message=describe(error))
         return Event(kind="scored")
-
-    def _assemble(self, snapshot: Snapshot) -> None:
-        trusted = self._settings.trust_remote_code
-        described = self._run.model_folder(snapshot.attempt)
-        # The attempt's config knows where a model's own code is. The snapshot's has today's values.
-        first = load_config(described, trusted)
-        values, _ = first.get_config_dict(snapshot.path)
-        if hasattr(first, "auto_map"):
-            values["auto_map"] = first.auto_map
-        config = type(first).from_dict(values, name_or_path=str(described))
-        assemble(snapshot.slices_files(), skeleton(config, trusted), snapshot.model, self._progress)
-        for file in described.glob("*.py"):
-            shutil.copy(file, snapshot.model)
 
     def _progress(self, *_: int) -> None:
         if time.monotonic() - self._last_event > 0.5:

@@ -1,7 +1,7 @@
 """The stop rules. Each look sees only the evaluations up to it, so a replay decides the same."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ def decide(curve: Curve, settings: Settings, baseline: Curve | None) -> StopDeci
 
 def rule_of(settings: Settings) -> dict[str, Any]:
     futile = settings.early_stop.rule == "futility"
-    return asdict(settings.early_stop) | {"baseline": settings.baseline if futile else None}
+    return settings.early_stop.model_dump() | {"baseline": settings.baseline if futile else None}
 
 
 def looks(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
@@ -73,7 +72,7 @@ class RunFolder:
             start_step=start_step,
             parent=find_parent(earlier, reached, start_step or 0),
             window=window,
-            settings=asdict(settings),
+            settings=settings.model_dump(),
             schedule=schedule,
             versions=versions(),
         )

@@ -18,13 +18,6 @@ class SnapshotManifest(Stored):
     pause_s: float
 
 
-class Layout(Stored):
-    """The live model of a training attempt, which the sidecar must be able to rebuild."""
-
-    model_class: str
-    shapes: dict[str, tuple[int, ...]]
-
-
 @dataclass(frozen=True, order=True)
 class Snapshot:
     """Slices from each rank, the model's config, and a marker from each rank when it has ended."""

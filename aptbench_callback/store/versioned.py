@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import write_atomically
@@ -17,6 +17,8 @@ class NewerFormatError(UsageError):
 
 class Stored(BaseModel):
     """A record that is a file. A subclass raises `format` when its layout changes."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
 
     format: int = 1
 

@@ -1,15 +1,10 @@
 """What rank 0 does beyond the other ranks: it opens the run, and owns the sidecar and the sinks."""
 
-import copy
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from transformers.dynamic_module_utils import custom_object_save
-
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.base.files import write_atomically
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import choose_window
 from aptbench_callback.config.settings import Settings
@@ -20,7 +15,7 @@ from aptbench_callback.sidecar.supervisor import SpoolTakenError, Supervisor, lo
 from aptbench_callback.store.lineage import rolled_back
 from aptbench_callback.store.results import Checkpoint, Evaluation
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.spool import Layout, snapshots
+from aptbench_callback.store.spool import snapshots
 from aptbench_callback.suites.control import read_control
 from aptbench_callback.training.collector import Collector
 from aptbench_callback.training.publisher import Publisher
@@ -31,6 +26,7 @@ from aptbench_callback.training.stop_setup import (
     warn_of_new_cadence,
 )
 from aptbench_callback.training.trainer_info import TrainerInfo
+from aptbench_callback.weights.live_model import describe_model
 from aptbench_callback.weights.loading import model_window
 from aptbench_callback.weights.shards import Shard
 
@@ -67,7 +63,7 @@ class Coordinator:
         self.attempt = run.begin_attempt(settings, self.window, step, host.schedule)
         try:
             number = self.attempt.number
-            _describe_model(run.model_folder(number), model, tokenizer, shards)
+            describe_model(run.model_folder(number), model, tokenizer, shards, host.optimizer)
             self.collector = Collector(run, number, settings.sidecar.timeout_s, host.is_training)
             kept = run.evaluations()
             self.publisher = Publisher(run, kept, settings, host)
@@ -106,8 +102,8 @@ class Coordinator:
 
     def _check_settings(self, *, resuming: bool) -> None:
         settings = self._settings
-        if settings.control:
-            read_control(settings.control)
+        for path in settings.controls.values():
+            read_control(path)
         if settings.mode == "export" and not self._within_export_limit(2):
             raise UsageError(
                 f"export_limit_gb is {settings.export_limit_gb:g}, but it must hold at least two "
@@ -135,7 +131,7 @@ class Coordinator:
         job = Job(
             run=str(self.run.path),
             attempt=self.attempt.number,
-            settings=asdict(self._settings),
+            settings=self._settings.model_dump(),
             window=self.window,
             devices=devices,
             only_check=lock is None,
@@ -166,14 +162,3 @@ def disk_reserve(settings: Settings, parameters: int) -> int:
     if settings.min_free_gb is None:
         return _CHECKPOINT_BYTES_A_PARAMETER * parameters
     return int(settings.min_free_gb * 1e9)
-
-
-def _describe_model(folder: Path, model: Any, tokenizer: Any, shards: Sequence[Shard]) -> None:
-    shapes = {shard.name: shard.shape for shard in shards}
-    Layout(model_class=type(model).__name__, shapes=shapes).write(folder / "layout.json")
-    config = copy.deepcopy(model.config)
-    for owner in (model, config):
-        if getattr(owner, "_auto_class", None):  # it has code of its own
-            custom_object_save(owner, folder, config)
-    write_atomically(folder / "config.json", config.to_json_string())
-    tokenizer.save_pretrained(folder)

@@ -23,10 +23,11 @@ class TrainerInfo:
     tensorboard: Path | None = None
     uses_all_gpus: bool = False
     schedule: Schedule | None = None
+    optimizer: Any = None
     is_training: Callable[[], bool] = lambda: True
 
 
-def trainer_info(args: Any, state: Any) -> TrainerInfo:
+def trainer_info(args: Any, state: Any, optimizer: Any) -> TrainerInfo:
     reports_to = args.report_to or []
     boards = getattr(args, "logging_dir", None) or os.environ.get("TENSORBOARD_LOGGING_DIR")
     boards = Path(boards or Path(args.output_dir, "runs")).expanduser().absolute()
@@ -35,6 +36,7 @@ def trainer_info(args: Any, state: Any) -> TrainerInfo:
         tensorboard=boards / "aptbench" if "tensorboard" in reports_to else None,
         uses_all_gpus=args.n_gpu > 1,
         schedule=_schedule(args, state.max_steps),
+        optimizer=optimizer,
         is_training=_while_in_train(),
     )
 

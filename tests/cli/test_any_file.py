@@ -1,7 +1,6 @@
 """Whatever a user's file holds, it is read rightly, or refused with its name."""
 
 import json
-from dataclasses import asdict
 
 import pytest
 import yaml
@@ -69,7 +68,7 @@ def test_any_bytes_are_read_or_refused_with_a_cause(path, content):
 
 
 @settings(max_examples=200)
-@given(st.sampled_from([name for name, _, _ in walk(Settings())]), VALUES, SAVING)
+@given(st.sampled_from([name for name, _ in walk()]), VALUES, SAVING)
 def test_any_value_of_a_setting_is_refused_by_name_or_survives_being_stored(
     path, name, value, saving
 ):
@@ -78,7 +77,7 @@ def test_any_value_of_a_setting_is_refused_by_name_or_survives_being_stored(
     except UsageError as error:
         assert name.rpartition(".")[2] in str(error) or "early_stop" in str(error)
     else:
-        assert load_settings(json.loads(json.dumps(asdict(loaded)))) == loaded
+        assert load_settings(json.loads(json.dumps(loaded.model_dump()))) == loaded
 
 
 @pytest.mark.parametrize(

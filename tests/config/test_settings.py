@@ -58,14 +58,30 @@ def test_settings_are_taken_as_people_write_them(tmp_path):
     )
 
 
+def test_each_setting_reads_its_own_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text(
+        "sidecar: {vllm_args: {hf_overrides: {eps: 1e-5}}, restarts: +010}\n"
+        "limit: 0_10\nbaseline: 1.10\nrows: 10:20\ntasks: [no, 0x1]\nladder: yes\n"
+        "every_steps: ${limit}\ncontrol: [web=a.txt, code.txt]"
+    )
+    settings = load_settings("mine.yaml")
+    assert settings.sidecar.vllm_args == {"hf_overrides": {"eps": 1e-5}}
+    assert (settings.sidecar.restarts, settings.limit, settings.every_steps) == (10, 10, 10)
+    assert (settings.baseline, settings.rows) == (str(tmp_path / "1.10"), "10:20")
+    assert (settings.tasks, settings.ladder) == (["no", "0x1"], True)
+    assert settings.controls == {"web": f"{tmp_path}/a.txt", "code": f"{tmp_path}/code.txt"}
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("limit: [", "line 1"),
         ("- limit", "name: value"),
         ("format: 2", "Upgrade"),
-        ("rows: 10:20", "quote"),
-        ("mode: async\nevery_steps: 0500", "line 2: 0500 is octal"),
+        ("mode: async\nevery_steps: 1:30", "line 2: every_steps should be a valid integer"),
+        ("sidecar:\n  devices: 6:7", "line 2: sidecar.devices .* not '6:7'"),
+        ("limit: ${nothing}", "line 1: limit: .*nothing"),
     ],
 )
 def test_a_bad_config_file_is_refused_with_its_cause(tmp_path, text, cause):
@@ -83,7 +99,7 @@ def test_presets_choose_their_tasks(preset, tasks):
 
 def test_the_manual_lists_every_setting():
     listed = re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
-    assert {name for name, _, _ in walk(Settings())} <= set(listed)
+    assert {name for name, _ in walk()} <= set(listed)
 
 
 def test_the_window():

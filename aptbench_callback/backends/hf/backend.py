@@ -2,8 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +17,17 @@ from aptbench_callback.backends.registry import Runtime
 from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.config.settings import FIT_WINDOW, Settings
 from aptbench_callback.weights.loading import load_model
+from aptbench_callback.weights.sources import Weights
 
 _SPAN_STEP = 256
 _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
 
 
 class TransformersBackend:
+    name = "transformers"
+
     def __init__(self, settings: Settings, runtime: Runtime, window: int) -> None:
+        self.dtype = runtime.dtype
         self._settings, self._runtime, self._window = settings, runtime, window
         self._model: Any = None
         self._flash = False
@@ -32,7 +35,8 @@ class TransformersBackend:
         self._runner: TreeRunner | None = None
         self._bytes_a_token = self._span = 0
 
-    def load(self, checkpoint: Path) -> None:
+    def load(self, weights: Weights, progress: Callable[[], None]) -> None:
+        checkpoint = weights.folder
         self.close()
         runtime, share = self._runtime, self._settings.sidecar.share
         if share and runtime.gpus:

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.weights.loading import load_model
+from aptbench_callback.weights.sources import Weights
 
 # A swap may be this many times further from transformers than the server's cold start was.
 _SWAP_MARGIN = 4
@@ -29,7 +30,10 @@ _COSMETIC = {"dtype", "torch_dtype", "use_cache", "transformers_version", "_name
 
 
 class VllmBackend:
+    name = "vllm"
+
     def __init__(self, settings: Settings, runtime: Runtime, window: int, log: Path) -> None:
+        self.dtype = runtime.dtype
         self._settings, self._runtime, self._window, self._log = settings, runtime, window, log
         self._tolerance = TOLERANCE[runtime.dtype]
         self._server: VllmServer | None = None
@@ -38,8 +42,9 @@ class VllmBackend:
         self._expected: list[Response] = []
         self._served: list[Response] = []
 
-    def load(self, checkpoint: Path) -> None:
+    def load(self, weights: Weights, progress: Callable[[], None]) -> None:
         """vLLM can accept a swap and serve old weights, so transformers checks it on the CPU."""
+        checkpoint = weights.folder
         reference = load_model(
             checkpoint, self._settings.trust_remote_code, dtype=getattr(torch, self._runtime.dtype)
         )

@@ -13,8 +13,8 @@ from typing import Any
 from aptbench_callback.base.background import in_background
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.trackers.wandb.published import Ledgers
 from aptbench_callback.trackers.metrics import AXIS, deserves_a_chart, to_row
+from aptbench_callback.trackers.wandb.published import Ledgers
 from aptbench_callback.trackers.wandb.samples import SampleTable
 
 _ANSWER_WITHIN_S, _ANSWER_AT_END_WITHIN_S = 0.5, 10.0

@@ -4,7 +4,7 @@ from typing import Any
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.items.tasks import ABILITIES
-from aptbench_callback.suites.keys import BPB
+from aptbench_callback.suites.base import BPB
 from aptbench_callback.trackers.metrics import AXIS, TOKENS
 
 _TRAINERS_AXES = {"step": "train/global_step", "tokens": "train/num_input_tokens_seen"}

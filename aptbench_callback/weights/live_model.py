@@ -1,0 +1,62 @@
+"""What rank 0 writes about the model in training, and the sidecar's check of it."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers.dynamic_module_utils import custom_object_save
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.files import write_atomically
+from aptbench_callback.store.versioned import Stored
+from aptbench_callback.weights.assemble import layout_problem, skeleton
+from aptbench_callback.weights.loading import load_config, load_tokenizer
+from aptbench_callback.weights.shards import Shard
+
+
+class Layout(Stored):
+    """The live model of a launch, which the sidecar must be able to rebuild."""
+
+    model_class: str
+    shapes: dict[str, tuple[int, ...]]
+
+
+def describe_model(
+    folder: Path, model: Any, tokenizer: Any, shards: Sequence[Shard], optimizer: Any
+) -> None:
+    shapes = {shard.name: shard.shape for shard in shards}
+    Layout(model_class=type(model).__name__, shapes=shapes).write(folder / "layout.json")
+    config = copy.deepcopy(model.config)
+    for owner in (model, config):
+        if getattr(owner, "_auto_class", None):  # it has code of its own
+            custom_object_save(owner, folder, config)
+    write_atomically(folder / "config.json", config.to_json_string())
+    tokenizer.save_pretrained(folder)
+
+
+def open_model(folder: Path, trust_remote_code: bool) -> tuple[Any, Any, list[str]]:
+    """The config and tokenizer in a launch's model folder, and warnings about them."""
+    config = load_config(folder, trust_remote_code)
+    warnings = _check_layout(folder / "layout.json", config, trust_remote_code)
+    return config, load_tokenizer(folder, trust_remote_code), warnings
+
+
+def _check_layout(path: Path, config: Any, trust_remote_code: bool) -> list[str]:
+    if not path.is_file():
+        return []
+    live = Layout.read(path)
+    try:
+        model = skeleton(config, trust_remote_code)
+        problem = layout_problem(model, live.shapes)
+    except ValueError as error:
+        problem = str(error).partition("\n")[0]
+    if problem:
+        raise UsageError(
+            f"This model cannot be exported rightly: {problem}. The sidecar rebuilds a causal "
+            "language model from its config, so adapters, added heads, and pipeline or expert "
+            "parallelism are not supported. Save checkpoints, and run `aptbench watch` on them."
+        )
+    if not live.model_class.endswith(built := type(model).__name__):
+        return [f"{live.model_class} is scored as a {built}: code that it overrides is not run."]
+    return []
