@@ -1,26 +1,34 @@
 import logging
 import sys
+import textwrap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 
-class _UnlessConfigured(logging.Handler):
+class _Console(logging.Handler):
     """Prints our lines in scripts that never set logging up, and stays out of those that do."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if logging.getLogger().handlers:
-            return
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        # Trainer's progress bar is a tqdm. If nothing has imported that, there is no bar.
+        tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
+        level = "warning: " if record.levelno >= logging.WARNING else ""
+        text = f"{level}{record.getMessage()}"
         try:
-            print(f"[aptbench] {prefix}{record.getMessage()}", file=sys.stderr, flush=True)
-        except (OSError, ValueError):
+            if logging.getLogger().handlers:
+                # The script's handlers print next. The bar draws itself again at its next step.
+                for bar in list(getattr(tqdm, "_instances", ())):
+                    bar.clear()
+                return
+            with tqdm.external_write_mode(sys.stderr) if tqdm else nullcontext():
+                print(textwrap.indent(text, "[aptbench] "), file=sys.stderr, flush=True)
+        except Exception:
             self.handleError(record)
 
 
 logger = logging.getLogger("aptbench_callback")
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
-logger.addHandler(_UnlessConfigured())
+logger.addHandler(_Console())
 
 _warned: set[str] = set()
 

@@ -1,4 +1,4 @@
-"""What `compare`, `replay` and `analyze` print."""
+"""What `compare`, `forecast`, `replay` and `analyze` print."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aptbench_callback.base.log import logger
-from aptbench_callback.cli.output import print_json, print_table, print_text
+from aptbench_callback.cli.output import print_json, print_paragraphs, print_table, print_text
 from aptbench_callback.config.settings import EarlyStopSettings
-from aptbench_callback.reports.verdicts import about, summary
-from aptbench_callback.stats.changes import largest_changes
-from aptbench_callback.stats.compare import Comparison
+from aptbench_callback.reports import verdicts as words
+from aptbench_callback.stats.compare import Comparison, Verdict, largest_changes
+from aptbench_callback.stats.curves import Curve
+from aptbench_callback.stats.forecast import Forecast, History, NoForecastError, history_of
 from aptbench_callback.stats.stopping import Look
 from aptbench_callback.trackers.console import number
 
@@ -22,25 +23,35 @@ _MEASURES = {
     "plateau": ["gain a window", "at most"],
     "target": ["recent mean", "at worst"],
     "futility": ["lead over the baseline", "at most"],
+    "forecast": ["forecast end", "at best"],
 }
-_ANSWER_CHARACTERS = 60
+_FORECAST_LINES = 10
 
 
 def comparison_text(comparison: Comparison, changes: int) -> None:
-    lines, table = summary(comparison)
-    print_table(*table)
+    headline, lines = words.answer(comparison)
+    print_paragraphs([headline, *lines])
+    if len(comparison.mixes) == 2:
+        print_paragraphs(["", words.legend(comparison)])
+    for table in words.tables(comparison):
+        print()
+        print_table(*table)
     if found := _changes(comparison, changes):
         rows = [
             [
-                *(change["task"], str(change["row"])),
+                f"{change['task']}, row {change['row']}",
                 *(number(comparison.key, change[side]) for side in "ab"),
-                *(_brief(change[text]) for text in ("gold", "prediction_a", "prediction_b")),
+                *(
+                    words.brief(change[text], 60)
+                    for text in ("gold", "prediction_a", "prediction_b")
+                ),
             ]
             for change in found
         ]
         print()
-        print_table(["changed most", "row", "A", "B", "gold", "A said", "B said"], rows)
-    print_text("\n".join(["", *lines, *comparison.notes()]))
+        print_table(["changed most", "A", "B", "right answer", "A said", "B said"], rows)
+    if notes := comparison.notes():
+        print_paragraphs(["", *notes])
 
 
 def comparison_json(comparison: Comparison, changes: int) -> None:
@@ -52,13 +63,17 @@ def comparison_json(comparison: Comparison, changes: int) -> None:
             line = {"rank": rank, "name": standing.mix.name, "seeds": len(standing.mix.seeds)}
             line |= {"key": comparison.key, "steps": steps, "score": standing.score}
             line |= {"ties": standing.names("unclear"), "better_than": standing.names("b")}
-            against = {other.name: asdict(verdict) for other, verdict in standing.against}
-            print_json(line | {"about": about([standing]), "against": against, "notes": notes})
+            against = {other.name: _verdict_json(verdict) for other, verdict in standing.against}
+            print_json(
+                line | {"about": words.about([standing]), "against": against, "notes": notes}
+            )
         return
-    recent = {verdict.key: asdict(verdict) | {"steps": steps} for verdict in comparison.recent()}
+    recent = {
+        verdict.key: _verdict_json(verdict) | {"steps": steps} for verdict in comparison.recent()
+    }
     for point, verdicts in zip(comparison.lined, comparison.by_point(), strict=True):
         for verdict in verdicts:
-            line = {"step": point[0].step, "tokens": point[0].tokens, **asdict(verdict)}
+            line = {"step": point[0].step, "tokens": point[0].tokens, **_verdict_json(verdict)}
             line["names"] = [mix.name for mix in comparison.mixes]
             if point is comparison.lined[-1]:
                 line["recent"] = recent[verdict.key]
@@ -67,7 +82,32 @@ def comparison_json(comparison: Comparison, changes: int) -> None:
             print_json(line)
 
 
-def print_looks(looks: Sequence[Look], rule: EarlyStopSettings, end: int, as_json: bool) -> None:
+def _verdict_json(verdict: Verdict) -> dict[str, Any]:
+    return {name: value for name, value in asdict(verdict).items() if name != "net" or value}
+
+
+def print_forecast(history: History, as_json: bool) -> None:
+    if history.is_finished:
+        step, value = history.steps[-1], history.values[-1]
+        note = f"The run has ended, so this is its score at step {step:,} and not a forecast."
+        if as_json:
+            line = {"key": history.key, "step": step, "value": value, "low": value, "high": value}
+            print_json(line | {"notes": [note]})
+        else:
+            print_paragraphs([f"{history.key} ended at {number(history.key, value)}.", note])
+        return
+    forecast = Forecast(history)
+    if as_json:
+        for point in forecast.path(_FORECAST_LINES):
+            print_json({"key": history.key, **point._asdict(), "notes": forecast.notes()})
+    else:
+        headline, lines = words.forecast_answer(forecast)
+        print_paragraphs([headline, *lines])
+
+
+def print_looks(
+    looks: Sequence[Look], rule: EarlyStopSettings, curve: Curve, as_json: bool
+) -> None:
     stop = next((look for look in looks if look.stops), None)
     looks = [look for look in looks if not stop or look.step <= stop.step]
     if as_json:
@@ -76,14 +116,29 @@ def print_looks(looks: Sequence[Look], rule: EarlyStopSettings, end: int, as_jso
             print_json(line | {"reason": look.reason if look.stops else None})
         return
     if not looks:
-        print_text(f"The {rule.rule} rule would not have looked yet: too few evaluations count.")
+        print_paragraphs(
+            [f"The {rule.rule} rule would not have looked. {_why_no_look(rule, curve)}"]
+        )
         return
     rows = [[str(look.step), f"{look.value:.4g}", f"{look.bound:.4g}"] for look in looks]
     print_table(["step", *_MEASURES[rule.rule or ""]], rows)
     if stop:
-        print_text(f"\nThis would have stopped a run that went on to step {end}. {stop.reason}")
+        end = curve.evaluations[-1].step
+        print_paragraphs(
+            ["", f"This would have stopped a run that went on to step {end}.", stop.reason]
+        )
     else:
         print_text(f"\nThe {rule.rule} rule on {rule.key} would not have stopped this run.")
+
+
+def _why_no_look(rule: EarlyStopSettings, curve: Curve) -> str:
+    if rule.rule == "forecast":
+        history = history_of(curve, rule.key)
+        try:
+            Forecast(history.up_to(history.end - 1))
+        except NoForecastError as error:
+            return str(error)
+    return "Too few evaluations count."
 
 
 def analysis_text(analysis: "Analysis", page: Path | None) -> None:
@@ -92,7 +147,7 @@ def analysis_text(analysis: "Analysis", page: Path | None) -> None:
             print_table(*table)
             print()
     plots = f"Wrote {page}." if page else "For plots, add --output analysis.html."
-    print_text("\n".join([*analysis.notes, plots]))
+    print_paragraphs([*analysis.notes, plots])
 
 
 def analysis_json(analysis: "Analysis") -> None:
@@ -125,8 +180,3 @@ def _changes(comparison: Comparison, count: int) -> list[dict[str, Any]]:
         }
         for change in (largest_changes(comparison, count) if count else [])
     ]
-
-
-def _brief(text: str | None) -> str:
-    line = " ".join((text or "").split())
-    return line if len(line) <= _ANSWER_CHARACTERS else line[: _ANSWER_CHARACTERS - 1] + "…"

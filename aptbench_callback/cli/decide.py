@@ -30,6 +30,10 @@ By = Annotated[
     Alignment, typer.Option(case_sensitive=False, help="What lines evaluations up between runs.")
 ]
 Key = Annotated[str | None, typer.Option(help="The primary key. Default: overall_bpb.")]
+NetOf = Annotated[
+    str | None,
+    typer.Option(metavar="KEY", help="Also give each relative gain beyond that of this control."),
+]
 Last = Annotated[int, typer.Option(min=1, help="The last common evaluations to average.")]
 
 
@@ -39,6 +43,7 @@ def compare(
     by: By = Alignment.step,
     key: Key = None,
     last: Last = 3,
+    net_of: NetOf = None,
     changes: Annotated[
         int, typer.Option(min=0, help="Also list this many items that changed most.")
     ] = 0,
@@ -47,38 +52,65 @@ def compare(
     """Say which of two runs or mixes is better, or rank more of them."""
     from aptbench_callback.cli import conclusions
     from aptbench_callback.stats.compare import Comparison
-    from aptbench_callback.stats.mixes import open_mixes
+    from aptbench_callback.stats.curves import open_mixes
 
     mixes = open_mixes(runs)
     if len(mixes) < 2:
         raise UsageError("Name at least two runs or mixes.")
     if changes and len(mixes) > 2:
         raise UsageError("--changes is for two runs or mixes.")
-    comparison = Comparison(mixes, by=by.value, key=key, last=last)
+    comparison = Comparison(mixes, by=by.value, key=key, last=last, net_of=net_of)
     (conclusions.comparison_json if as_json else conclusions.comparison_text)(comparison, changes)
 
 
 @app.command()
 def report(
     runs: Runs,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The HTML file, or a PNG or SVG file alone.")
+    ] = Path("report.html"),
     by: By = Alignment.step,
     key: Key = None,
     last: Last = 3,
+    net_of: NetOf = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write curves, verdicts, tasks and items to one HTML file that works offline."""
-    from aptbench_callback.cli.output import print_json, print_text
-    from aptbench_callback.reports.run_report import write_report
-    from aptbench_callback.stats.mixes import open_mixes
+    """Write the answer, curves, tasks and items as an offline page, and its picture as a PNG."""
+    from aptbench_callback.cli.output import print_json, print_paragraphs, print_text
+    from aptbench_callback.reports.run_report import Report
+    from aptbench_callback.stats.curves import open_mixes
 
-    lines = write_report(output, open_mixes(runs), by=by.value, key=key, last=last)
+    made = Report(open_mixes(runs), by=by.value, key=key, last=last, net_of=net_of)
+    picture = made.write(output)
     if as_json:
-        print_json({"file": str(output)})
+        print_json({"file": str(output), "picture": picture and str(picture)})
     else:
-        print_text("\n".join([*lines, f"Wrote {output}."]))
+        print_paragraphs([made.answer.headline, *made.answer.lines])
+        print_text(f"Wrote {' and '.join(dict.fromkeys(map(str, [output, picture or output])))}.")
+
+
+@app.command()
+def forecast(
+    source: Annotated[
+        Path, typer.Argument(metavar="RUN_OR_CSV", help="A run folder, or a CSV file of its curve.")
+    ],
+    key: Annotated[str | None, typer.Option(help="The score. Default: overall_bpb.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Forecast a score at the end of the learning-rate schedule, with a 95% interval."""
+    from aptbench_callback.cli.conclusions import print_forecast
+    from aptbench_callback.reports.curve_table import read_history
+    from aptbench_callback.reports.verdicts import chosen_key
+    from aptbench_callback.stats.curves import like_curves
+    from aptbench_callback.stats.forecast import history_of
+    from aptbench_callback.store.run_folder import RunFolder
+
+    if source.is_dir():
+        [curve] = like_curves([RunFolder.open(source)])
+        history = history_of(curve, chosen_key(curve, key))
+    else:
+        history = read_history(source, key or "overall_bpb")
+    print_forecast(history, as_json)
 
 
 @app.command()
@@ -87,7 +119,7 @@ def replay(run: Run, layers: Layers, as_json: JsonFlag = False) -> None:
     """Show where a stop rule would have ended a run. Flags override the run's own settings."""
     from aptbench_callback.cli import conclusions
     from aptbench_callback.config.loading import load_settings
-    from aptbench_callback.stats.mixes import like_curves
+    from aptbench_callback.stats.curves import like_curves
     from aptbench_callback.stats.stopping import baseline_for, looks
     from aptbench_callback.store.run_folder import RunFolder
 
@@ -97,7 +129,7 @@ def replay(run: Run, layers: Layers, as_json: JsonFlag = False) -> None:
     if settings.early_stop.rule is None:
         raise UsageError("This run had no stop rule. Name one with --early-stop-rule.")
     found = list(looks(curve, settings, baseline_for(curve, settings)))
-    conclusions.print_looks(found, settings.early_stop, curve.evaluations[-1].step, as_json)
+    conclusions.print_looks(found, settings.early_stop, curve, as_json)
 
 
 @app.command()

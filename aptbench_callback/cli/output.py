@@ -3,7 +3,9 @@
 import json
 import math
 import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from datetime import timedelta
@@ -21,6 +23,7 @@ from aptbench_callback.base.log import logger
 # Items and model output could hold escape sequences that a terminal would obey.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 30
+WIDTH = 100
 
 
 def only_ours_on_stdout() -> AbstractContextManager[Any]:
@@ -36,18 +39,19 @@ def progress_bar(doing: str, unit: str) -> Iterator[Callable[[int, int], None]]:
     line = bar.add_task("")
     started = logged = last = longest_gap = 0.0
     pace = math.inf
+    first_done = 0
     first_total: int | None = None
 
     def show(done: int, total: int) -> None:
-        nonlocal started, logged, last, longest_gap, pace, first_total
+        nonlocal started, logged, last, longest_gap, pace, first_done, first_total
         now = monotonic()
         if first_total is None:  # loading is over, and says nothing of the pace
-            started, logged, last, first_total = now, now, now, total
+            started, logged, last, first_done, first_total = now, now, now, done, total
         # Work is reported in bursts, so the pace is true only at the end of one.
         longest_gap, last = max(longest_gap, now - last), now
-        pace = min(pace, (now - started) / done) if done else pace
+        pace = min(pace, (now - started) / (done - first_done)) if done > first_done else pace
         text = f"{done:,} of {total:,} {unit}"
-        if 0 < done < total and now - started > 1.5 * longest_gap:
+        if first_done < done < total and now - started > 1.5 * longest_gap:
             left = timedelta(seconds=round(pace * (total - done)))
             text += f", {'about' if total == first_total else 'at least'} {left} left"
         if console.is_terminal:
@@ -72,13 +76,26 @@ def print_text(text: str) -> None:
     print(_harmless(text), flush=True)
 
 
+def print_paragraphs(paragraphs: Sequence[str]) -> None:
+    """Wrapped between words, so that paths and keys stay whole."""
+    wrapper = textwrap.TextWrapper(_width(), break_long_words=False, break_on_hyphens=False)
+    print_text("\n".join(map(wrapper.fill, paragraphs)))
+
+
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for heading in headings:
         table.add_column(Text(heading), overflow="fold")
     for row in rows:
         table.add_row(*(Text(_harmless(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    console = Console(width=_width())
+    with console.capture() as drawn:
+        console.print(table)
+    print("\n".join(map(str.rstrip, drawn.get().splitlines())), flush=True)
+
+
+def _width() -> int:
+    return min(WIDTH, shutil.get_terminal_size().columns) if sys.stdout.isatty() else WIDTH
 
 
 def _harmless(text: str) -> str:

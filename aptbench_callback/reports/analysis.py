@@ -7,8 +7,8 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.reports.correlations import FEWEST_MODELS, Correlation, correlate, pairs
 from aptbench_callback.reports.models import SIZE, Models, Scores, paper_scores
 from aptbench_callback.reports.score_table import column_name
-from aptbench_callback.reports.tables import Table
-from aptbench_callback.suites.keys import BPB
+from aptbench_callback.suites.base import BPB
+from aptbench_callback.trackers.console import Table
 
 PLACED_KEYS = ("swe", "swe_short", "dr", "dr_short")
 YOURS = " (yours)"

@@ -7,42 +7,46 @@ from typing import Any
 import numpy as np
 from plotly import graph_objects as go
 
-from aptbench_callback.items.tasks import ABILITIES
 from aptbench_callback.reports.page import COLOURS, figure, label
-from aptbench_callback.stats.curves import Axis, Curve
-from aptbench_callback.stats.mixes import Mix
+from aptbench_callback.reports.verdicts import direction, distinct_keys
+from aptbench_callback.stats.curves import Curve, Mix, parts_of
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.training_log import LogRow, read_log
-from aptbench_callback.suites.keys import BPB, LADDER, better_sign
+from aptbench_callback.suites.registry import featured_keys
 
-_KEYS = (
-    *(key + BPB for key in ABILITIES),
-    *("overall", *ABILITIES),
-    *("overall" + BPB, "control" + BPB, LADDER + BPB, LADDER),
-)
 _MOST_LOSS_POINTS = 1000
 
 
-def curve_charts(mixes: Sequence[Mix], by: Axis, primary: str | None) -> list[go.Figure]:
-    axis = "tokens" if by == "tokens" else "step"
+def curve_charts(
+    mixes: Sequence[Mix], axis: str, primary: str
+) -> tuple[list[go.Figure], list[str]]:
+    """The charts, and the keys that get none because they are flat or at chance."""
     lines = [
         (mix.name, colour, curve)
         for mix, colour in zip(mixes, cycle(COLOURS), strict=False)
         for curve in mix.seeds
     ]
-    charts = []
+    if all(len(curve.evaluations) < 2 for *_, curve in lines):
+        return [], []
+    evaluations = [evaluation for *_, curve in lines for evaluation in curve.evaluations]
+    names = featured_keys(key for evaluation in evaluations for key in evaluation.scores)
+    charts, empty = [], []
+    for key in distinct_keys(names, primary, lambda name: parts_of(name, evaluations)):
+        scores = [evaluation.scores[key] for evaluation in evaluations if key in evaluation.scores]
+        if len({s.value for s in scores}) < 2 or all(s.above_chance is False for s in scores):
+            empty.append(key)
+        else:
+            traces = [trace for line in lines for trace in _score(*line, axis, key)]
+            charts.append(figure(f"{key} ({direction(key)})", axis, traces))
     if losses := [trace for line in lines for trace in _loss(*line, axis)]:
-        charts.append(figure("training loss (not comparable between mixes)", axis, losses))
-    for key in dict.fromkeys([*_KEYS, *([primary] if primary else [])]):
-        if traces := [trace for line in lines for trace in _score(*line, axis, key)]:
-            direction = "higher" if better_sign(key) > 0 else "lower"
-            charts.append(figure(f"{key} ({direction} is better)", axis, traces))
-    return charts
+        title = "training loss" + " (not comparable between mixes)" * (len(mixes) > 1)
+        charts.append(figure(title, axis, losses))
+    return charts, empty
 
 
 def _loss(name: str, colour: str, curve: Curve, axis: str) -> Iterator[Any]:
     rows = [row for row in read_log(curve.run) if None not in (row.loss, _x(row, axis))]
-    if rows:
+    if len(rows) > 1:
         points = np.array([(_x(row, axis), row.loss) for row in rows])
         parts = np.array_split(points, min(len(rows), _MOST_LOSS_POINTS))
         x, y = np.array([part.mean(axis=0) for part in parts]).T.tolist()

@@ -10,12 +10,12 @@ from aptbench_callback.base.files import shipped
 from aptbench_callback.items.item_sets import official_manifest
 from aptbench_callback.items.tasks import ABILITIES
 from aptbench_callback.reports.score_table import read_scores
-from aptbench_callback.stats.curves import Curve, parts_of
-from aptbench_callback.stats.mixes import like_curves, run_names
-from aptbench_callback.stats.readings import read
+from aptbench_callback.stats.curves import Curve, like_curves, parts_of, run_names
+from aptbench_callback.stats.paired import jackknife_table
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.suites.aggregates import definitions, possible_keys
-from aptbench_callback.suites.keys import BPB, UNREADABLE, is_headline
+from aptbench_callback.suites.aptbench.scores import definitions, possible_keys
+from aptbench_callback.suites.base import BPB
+from aptbench_callback.suites.registry import key_info
 
 SIZE = "params_b"
 Scores = dict[str, dict[str, float]]  # by model, then by key or column
@@ -24,7 +24,7 @@ Scores = dict[str, dict[str, float]]  # by model, then by key or column
 @dataclass
 class Models:
     scores: Scores = field(default_factory=dict)
-    ours: list[str] = field(default_factory=list)  # the keys that are APTBench's, or the ladder's
+    ours: list[str] = field(default_factory=list)  # the keys that our suites score
     others: list[str] = field(default_factory=list)  # the tables' other columns
     official: list[str] = field(default_factory=list)  # runs that are comparable with the paper
     faults: dict[str, str] = field(default_factory=dict)
@@ -99,7 +99,9 @@ def _add_runs(models: Models, curves: Sequence[Curve], longest: int) -> None:
             name: {key: value for key, value in models.scores.get(name, {}).items() if key in kept}
             for name in names
         }
-    sheets = [curve.sheet(evaluation) for curve, evaluation in zip(curves, latest, strict=True)]
+    scores = [
+        curve.item_scores(evaluation) for curve, evaluation in zip(curves, latest, strict=True)
+    ]
     long = {
         (record.task, record.row)
         for curve, evaluation in zip(curves, latest, strict=True)
@@ -112,18 +114,20 @@ def _add_runs(models: Models, curves: Sequence[Curve], longest: int) -> None:
         for name, value in zip(names, values, strict=True):
             models.scores.setdefault(name, {})[key] = value
 
-    defined = {key: parts_of(key, latest) for key in latest[0].scores if is_headline(key)}
+    defined = {key: parts_of(key, latest) for key in latest[0].scores if key_info(key).headline}
     scored = {part for parts in defined.values() for part in parts}
     official = {key: parts for key, parts in _aggregates().items() if scored & set(parts)}
     defined, partial = official | defined, list[str]()
     for key, parts in defined.items():
-        if key == UNREADABLE or not (whole := read(sheets, parts)):
+        if not (whole := jackknife_table(scores, parts)):
             continue
         add(key, whole.table[:, 0].tolist())
         score = latest[0].scores.get(key)
         if (of := len({*parts, *(score.missing if score else [])})) > len(whole.parts):
             partial.append(f"{key} {len(whole.parts)}/{of}")
-        short = read(sheets, parts, lambda part, item: (_task(part), item.row) not in long)
+        short = jackknife_table(
+            scores, parts, lambda part, item: (_task(part), item.row) not in long
+        )
         if short and short.rows < whole.rows:
             add(f"{key}<={longest}", short.table[:, 0].tolist())
     if not models.ours:

@@ -1,5 +1,6 @@
 """Self-contained HTML pages. The templates escape every value, so text stays text."""
 
+import re
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
@@ -18,17 +19,27 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    if path.is_dir():
-        raise UsageError(f"--output: {path} is a folder. Name a file, such as {path}/report.html.")
-    if path.suffix.lower() not in (".html", ".htm"):  # so that a slip overwrites no input
-        raise UsageError(f"--output: {path} must end in .html.")
+    require_suffix(path, ".html")
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
     environment.filters["chart"] = _chart
     page = environment.get_template(template).render(plotly=Markup(get_plotlyjs()), **values)
+    write_output(path, page.encode(errors="replace"))
+
+
+def require_suffix(path: Path, *suffixes: str) -> str:
+    """So that a slip overwrites no input."""
+    if path.is_dir():
+        raise UsageError(f"--output: {path} is a folder. Name a file, such as {path}/report.html.")
+    if (suffix := re.sub(r"htm$", "html", path.suffix.lower())) not in suffixes:
+        raise UsageError(f"--output: {path} must end in {' or '.join(suffixes)}.")
+    return suffix
+
+
+def write_output(path: Path, content: bytes) -> None:
     try:
-        write_atomically(path, page.encode(errors="replace").decode())
+        write_atomically(path, content)
     except OSError as error:
         raise UsageError(f"--output: cannot write {path}: {error.strerror}.") from error
 

@@ -1,86 +1,177 @@
-"""The page of `aptbench report`."""
+"""The page of `aptbench report`, and the file with its first picture."""
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
+from markupsafe import Markup
+
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.reports import picture as pictures
+from aptbench_callback.reports import verdicts
 from aptbench_callback.reports.curve_charts import curve_charts
-from aptbench_callback.reports.page import COLOURS, write_page
-from aptbench_callback.reports.tables import Table
-from aptbench_callback.reports.verdicts import step_table, summary
-from aptbench_callback.stats.changes import largest_changes
-from aptbench_callback.stats.compare import Comparison, IncomparableError
-from aptbench_callback.stats.curves import Axis, Curve, require_tokens
-from aptbench_callback.stats.mixes import Mix, run_names
+from aptbench_callback.reports.page import COLOURS, require_suffix, write_output, write_page
+from aptbench_callback.reports.verdicts import Answer
+from aptbench_callback.stats.compare import Change, Comparison, IncomparableError, largest_changes
+from aptbench_callback.stats.curves import Axis, Curve, Mix, parts_of, require_tokens, run_names
+from aptbench_callback.stats.forecast import Forecast, NoForecastError, history_of
 from aptbench_callback.store.questions import read_questions, shortened
 from aptbench_callback.store.results import Evaluation, ItemRecord
-from aptbench_callback.suites.keys import UNREADABLE
-from aptbench_callback.trackers.console import log_line, number, score_details
-from aptbench_callback.trackers.ladder_table import DISCLAIMER
+from aptbench_callback.suites.registry import key_info, suites_of
+from aptbench_callback.trackers.console import Table, log_line, number, score_details, span
 from aptbench_callback.trackers.samples import bits_per_byte, correct, sample
 
-_SAMPLES, _CHANGES, _CHARACTERS = 34, 20, 4000
+_SAMPLES, _CHANGES, _CHARACTERS = 34, 10, 4000
 
 
 class Inspected(NamedTuple):
     title: str
+    change: str
+    preview: str
     question: str
     gold: str
     answers: Table
 
 
-def write_report(
-    path: Path, mixes: Sequence[Mix], *, by: Axis, key: str | None, last: int
-) -> list[str]:
-    """Returns the verdict's lines."""
-    curves = [curve for mix in mixes for curve in mix.seeds]
-    require_tokens(curves, by)
-    comparison, verdicts, lines = None, None, list[str]()
-    if len(mixes) > 1:
+class Report:
+    def __init__(
+        self, mixes: Sequence[Mix], *, by: Axis, key: str | None, last: int, net_of: str | None
+    ) -> None:
+        self._mixes, self._axis = mixes, "tokens" if by == "tokens" else "step"
+        self._curves = curves = [curve for mix in mixes for curve in mix.seeds]
+        self._names = run_names([curve.run for curve in curves])
+        self._comparison: Comparison | None = None
+        self._picture: pictures.Picture | None = None
+        require_tokens(curves, by)
+        if len(mixes) == 1:
+            if net_of:
+                raise UsageError("--net-of is for two runs or mixes, or more.")
+            self._key = verdicts.chosen_key(curves[0], key)
+            self.answer = self._of_one_run(curves[0])
+            self._picture = pictures.of_run(
+                curves[0], self._key, lambda name: _forecast(curves[0], name)
+            )
+            return
         try:
-            comparison = Comparison(mixes, by=by, key=key, last=last)
-            lines, verdicts = summary(comparison)
+            self._comparison = found = Comparison(mixes, by=by, key=key, last=last, net_of=net_of)
         except IncomparableError as error:  # each run's own curves are still worth a page
-            lines = ["No verdict, and the curves below cannot be compared.", str(error)]
-    elif key and key not in curves[0].evaluations[-1].scores:
-        raise UsageError(f"--key: this run has no {key!r}.")
-    names = run_names([curve.run for curve in curves])
-    latest = comparison.lined[-1] if comparison else [curve.evaluations[-1] for curve in curves]
-    paired = comparison if len(mixes) == 2 else None
-    items = _Items(names, curves, latest)
-    write_page(
-        path,
-        "run_report.html",
-        title=" · ".join(mix.name for mix in mixes),
-        legend=[(m.name, len(m.seeds), c) for m, c in zip(mixes, cycle(COLOURS), strict=False)],
-        lines=lines,
-        notes=[*_stops(names, curves), *(comparison.notes() if comparison else _notes(curves))],
-        verdicts=verdicts,
-        steps=step_table(paired) if paired and len(paired.lined) > 1 else None,
-        charts=curve_charts(mixes, by, comparison.key if comparison else key),
-        runs=[_run_section(name, curve) for name, curve in zip(names, curves, strict=True)],
-        changed=[items.inspect(c.records[0]) for c in largest_changes(paired, _CHANGES)]
-        if paired
-        else [],
-        samples=[items.inspect(r) for r in sample(list(items.records[0].values()), _SAMPLES)],
-    )
-    return lines
+            self._key = verdicts.chosen_key(curves[0], None)
+            self.answer = Answer("No verdict: these runs cannot be compared.", [str(error)])
+        else:
+            self._key, self.answer = found.key, verdicts.answer(found)
+            self._picture = pictures.of_comparison(found, self._axis)
+
+    def write(self, path: Path) -> Path | None:
+        """A page gets its picture beside it. Returns the picture's file."""
+        suffix = require_suffix(path, ".html", ".png", ".svg")
+        if suffix == ".html":
+            self._write_page(path)
+            path, suffix = path.with_suffix(".png"), ".png"
+        elif not self._picture:
+            raise UsageError(f"There is nothing to draw. {self.answer.lines[0]}")
+        if not self._picture:
+            return None
+        # A picture is passed on alone, so it says what kind of scores it shows.
+        answer = Answer(self.answer.headline, [*self.answer.lines, *_disclaimers(self._curves)])
+        write_output(path, pictures.render(self._picture, suffix[1:], pictures.WIDE, answer))
+        return path
+
+    def _of_one_run(self, curve: Curve) -> Answer:
+        name, key, latest = self._names[0], self._key, curve.evaluations[-1]
+        score = latest.scores[key]
+        done, possible = score.task_counts
+        tasks = f" from only {done} of its {possible} tasks" * (done < possible)
+        basis = f"{key} ({verdicts.direction(key)}) is measured on {score.scored:,} items{tasks}."
+        if len(self._curves) > 1:
+            basis += f" This is the first of {len(self._curves)} seeds."
+        try:
+            headline, lines = verdicts.forecast_answer(Forecast(history_of(curve, key)))
+            return Answer(f"{name}: {headline}", [lines[0], " ".join([basis, *lines[1:]])])
+        except NoForecastError as error:
+            refusal = f" No forecast. {error}" * (len(curve.evaluations) > 1)
+        lines = [basis + refusal]
+        if interval := span(key, score.low, score.high):
+            lines.insert(0, f"Its 95% interval, for the choice of items, is {interval}.")
+        return Answer(
+            f"{name}: {key} is {number(key, score.value)}{verdicts.at_step(latest)}.", lines
+        )
+
+    def _write_page(self, path: Path) -> None:
+        comparison, curves, names = self._comparison, self._curves, self._names
+        paired = comparison if len(self._mixes) == 2 else None
+        latest = comparison.lined[-1] if comparison else [c.evaluations[-1] for c in curves]
+        items, (charts, empty) = (
+            _Items(names, curves, latest),
+            curve_charts(self._mixes, self._axis, self._key),
+        )
+        notes = [*_disclaimers(curves), *(comparison.notes() if comparison else _left_out(curves))]
+        colours = zip(self._mixes, cycle(COLOURS), strict=False)
+        changes = largest_changes(paired, _CHANGES) if paired else []
+        write_page(
+            path,
+            "run_report.html",
+            title=" · ".join(mix.name for mix in self._mixes),
+            answer=self.answer,
+            pictures=self._inline_pictures(),
+            stops=list(_stops(names, curves)),
+            notes=list(dict.fromkeys(notes)),
+            forecasts=self._forecast_table() if len(curves) > 1 else None,
+            sides=verdicts.legend(paired) if paired else "",
+            verdicts=verdicts.tables(comparison) if comparison else [],
+            key=self._key,
+            steps=verdicts.step_table(paired) if paired and len(paired.lined) > 1 else None,
+            legend=[(mix.name, len(mix.seeds), colour) for mix, colour in colours],
+            charts=charts,
+            empty=empty,
+            runs=[_run_section(name, c, self._key) for name, c in zip(names, curves, strict=True)],
+            changed=[items.inspect(c.records[0], _change(self._key, c)) for c in changes],
+            samples=[items.inspect(r) for r in sample(list(items.records[0].values()), _SAMPLES)],
+        )
+
+    def _inline_pictures(self) -> dict[str, Markup]:
+        """Matplotlib has escaped their text."""
+        drawn = {}
+        for name, width in {"wide": pictures.WIDE, "narrow": pictures.NARROW}.items():
+            if self._picture:
+                svg = pictures.render(self._picture, "svg", width).decode()
+                drawn[name] = Markup(svg[svg.index("<svg") :])
+        return drawn
+
+    def _forecast_table(self) -> Table | None:
+        rows = [
+            [name, *verdicts.forecast_cells(forecast), " ".join(forecast.notes())]
+            for name, curve in zip(self._names, self._curves, strict=True)
+            if (forecast := _forecast(curve, self._key))
+        ]
+        headings = ["run", "at step", self._key, "ends at step", "forecast", "95% interval", ""]
+        return Table(headings, rows) if rows else None
+
+
+def _forecast(curve: Curve, key: str) -> Forecast | None:
+    try:
+        return Forecast(history_of(curve, key))
+    except NoForecastError:
+        return None
+
+
+def _change(key: str, change: Change) -> str:
+    a, b, gap = number(key, change.a), number(key, change.b), change.b - change.a
+    return f"A {a}, B {b} ({key_info(key).format(gap, sign='+')})"
 
 
 class _Items:
     def __init__(
         self, names: Sequence[str], curves: Sequence[Curve], latest: Sequence[Evaluation]
     ) -> None:
-        self._names = [f"{name}, step {e.step}" for name, e in zip(names, latest, strict=True)]
+        self._names = [name + verdicts.at_step(e) for name, e in zip(names, latest, strict=True)]
         self._questions = read_questions(curves[0].run, latest[0])
         self.records = [
             {(record.task, record.row): record for record in curve.run.items(evaluation)}
             for curve, evaluation in zip(curves, latest, strict=True)
         ]
 
-    def inspect(self, item: ItemRecord) -> Inspected:
+    def inspect(self, item: ItemRecord, change: str = "") -> Inspected:
         rows = []
         for name, records in zip(self._names, self.records, strict=True):
             record = records.get((item.task, item.row))
@@ -91,25 +182,34 @@ class _Items:
                 rows.append([name, output, outcome, "" if bits is None else f"{bits:.3f}"])
         return Inspected(
             f"{item.task}, row {item.row}",
+            change,
+            verdicts.brief(item.gold, 90),
             self._questions.of(item),
             shortened(item.gold or "", _CHARACTERS),
             Table(["run", "output", "", "bits per byte"], rows),
         )
 
 
-def _run_section(name: str, curve: Curve) -> tuple[str, list[str], Table]:
+def _run_section(name: str, curve: Curve, primary: str) -> tuple[str, list[str], Table]:
     latest = curve.evaluations[-1]
     assert latest.method is not None
     lines = [f"{latest.method.describe()}. Fingerprint {latest.method.fingerprint}."]
-    lines += [DISCLAIMER] if latest.method.ladder else []
     lines += [log_line(e, {}) for e in curve.run.evaluations() if e.status != "ok"]
+    scores = {k: s for k, s in latest.scores.items() if s.value or not key_info(k).diagnostic}
+    keys = verdicts.distinct_keys(scores, primary, lambda key: parts_of(key, [latest]))
     rows = [
-        [key, number(key, score.value), *score_details(key, score)]
-        for key, score in latest.scores.items()
-        if score.value or not key.endswith(UNREADABLE)
+        [key, number(key, scores[key].value), *score_details(key, scores[key])]
+        for key in scores
+        if key in keys or not scores[key].parts
     ]
     table = Table(["key", "score", "95% interval", "chance", "coverage"], rows)
-    return f"{name}, step {latest.step}", lines, table
+    return name + verdicts.at_step(latest), lines, table
+
+
+def _disclaimers(curves: Sequence[Curve]) -> list[str]:
+    methods = [method for curve in curves if (method := curve.evaluations[-1].method)]
+    notes = [method.note for method in methods] + [s.note for m in methods for s in suites_of(m)]
+    return [note for note in dict.fromkeys(notes) if note]
 
 
 def _stops(names: Sequence[str], curves: Sequence[Curve]) -> Iterator[str]:
@@ -118,9 +218,7 @@ def _stops(names: Sequence[str], curves: Sequence[Curve]) -> Iterator[str]:
             yield f"The stop rule of {name} fired. {stop.reason}"
 
 
-def _notes(curves: Sequence[Curve]) -> Iterator[str]:
-    methods = [curve.evaluations[-1].method for curve in curves]
-    yield from dict.fromkeys(method.note for method in methods if method and method.note)
+def _left_out(curves: Sequence[Curve]) -> Iterator[str]:
     for curve in curves:
         scored = sum(evaluation.status == "ok" for evaluation in curve.run.evaluations())
         if others := scored - len(curve.evaluations):

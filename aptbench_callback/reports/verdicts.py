@@ -1,92 +1,231 @@
-"""A comparison in words and tables."""
+"""A comparison or a forecast, in words and tables."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-from aptbench_callback.reports.tables import Table
+from aptbench_callback.base.errors import UsageError
 from aptbench_callback.stats.compare import Comparison, Standing, Verdict
-from aptbench_callback.stats.mixes import Mix
-from aptbench_callback.suites.keys import BPB, better_sign
-from aptbench_callback.trackers.console import number
+from aptbench_callback.stats.curves import Curve, Mix
+from aptbench_callback.stats.forecast import Forecast
+from aptbench_callback.store.results import Evaluation
+from aptbench_callback.suites.base import BPB
+from aptbench_callback.suites.registry import featured_keys, key_info
+from aptbench_callback.trackers.console import Table, main_key, number, span
 
 _SCOPES = {
-    "mixes": (
-        "This allows for the choice of items, and for noise between checkpoints and seeds. "
-        "Equal mixes get any verdict here at most 5% of the time."
-    ),
+    "mixes": "The interval allows for the choice of items and for noise between seeds.",
     "runs": (
-        "With one seed, this is about runs and not mixes: another seed could reverse it. "
-        "It allows for the choice of items, and for noise between checkpoints."
+        "The interval allows for the choice of items and for noise between checkpoints. With one "
+        "seed, this compares runs and not mixes: another seed could reverse it."
     ),
     "checkpoints": (
-        "This is about these checkpoints only. It takes five common evaluations after step 0 to "
-        "speak of runs, and several seeds to speak of mixes."
+        "The interval allows for the choice of items. This compares checkpoints only: runs take "
+        "five evaluations each, and mixes several seeds."
     ),
 }
 _NOUNS = {"mixes": "mix", "runs": "run", "checkpoints": "checkpoint"}
 
 
-def summary(comparison: Comparison) -> tuple[list[str], Table]:
-    """The conclusion first, then its scope."""
-    key, steps = comparison.key, comparison.recent_steps
-    direction = "higher" if better_sign(key) > 0 else "lower"
-    where = f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}"
-    basis = f"on {key} ({direction} is better), at {where}"
-    lines, table = (_two if len(comparison.mixes) == 2 else _many)(comparison, basis)
+class Answer(NamedTuple):
+    headline: str
+    lines: list[str]  # how sure it is, and what it rests on
+
+
+def answer(comparison: Comparison) -> Answer:
+    key = comparison.key
+    if len(comparison.mixes) == 2:
+        verdict, scope = distinct_verdicts(comparison)[0], None
+        headline, lines = _two(comparison, verdict)
+    else:
+        ranking = comparison.ranking()
+        verdict, scope = ranking[0].against[0][1], about(ranking)
+        headline, lines = _many(ranking, verdict)
+    if verdict.net and verdict.net.control != key:
+        kind, figures = _net_of_control(comparison, verdict)
+        headline = f"{headline} {kind}".strip()
+        lines += [figures] if figures else []
+    lines.append(f"{_describe(comparison, verdict)} {_SCOPES[scope or verdict.about]}")
     if (spread := comparison.panels[key].seed_spread(comparison.recent_points)) is not None:
-        lines.append(f"Seeds of one mix have a standard deviation of {_fine(key, spread)}.")
-    return lines, table
+        lines[-1] += f" Seeds of one mix have a standard deviation of {_fine(key, spread)}."
+    return Answer(headline, lines)
+
+
+def _two(comparison: Comparison, verdict: Verdict) -> Answer:
+    (a, b), key = comparison.mixes, comparison.key
+    if verdict.verdict == "unclear":
+        headline = f"No clear difference between {a.name} and {b.name} {_on(verdict)}."
+        lines = [f"That is not a tie: {_could_be_missed(verdict)}."]
+    else:
+        winner = _named(b if verdict.verdict == "b" else a, "better", verdict.about)
+        headline = f"{winner} {_on(verdict)}, by {_amount(key, abs(verdict.difference))}."
+        lines = [_confidence(verdict)]
+        panel, last = comparison.panels[key], [len(comparison.lined) - 1]
+        if (panel.score(1, last) - panel.score(0, last)) * verdict.difference < 0:
+            lines.append("At the last step alone the order is reversed: see --last 1.")
+    decided = [v for v in distinct_verdicts(comparison) if v.verdict != "unclear"]
+    for side, mix in zip("ab", comparison.mixes, strict=True):
+        if side != verdict.verdict and (won := [v.key for v in decided if v.verdict == side]):
+            lines.append(f"{mix.name} is better on {_listed(won)}.")
+    return Answer(headline, lines)
+
+
+def _many(ranking: Sequence[Standing], lead: Verdict) -> Answer:
+    """`lead` is that of the first over the second."""
+    best, key = ranking[0], lead.key
+    if ties := best.names("unclear"):
+        closest = next(verdict for _, verdict in best.against if verdict.verdict == "unclear")
+        beaten = f"It is better than {_listed(best.names('b'))}. " if best.names("b") else ""
+        return Answer(
+            f"{best.mix.name} leads {_on(lead)}, but cannot be told from {_listed(ties)}.",
+            [f"{beaten}Unclear is not a tie: {_could_be_missed(closest)}."],
+        )
+    winner, gap = _named(best.mix, "best", about(ranking[:1])), _amount(key, abs(lead.difference))
+    return Answer(
+        f"{winner} {_on(lead)}, {gap} ahead of {ranking[1].mix.name}.", [_confidence(lead)]
+    )
+
+
+def _confidence(verdict: Verdict) -> str:
+    low, high = (_fine(verdict.key, end) for end in sorted(map(abs, interval(verdict))))
+    return f"With at least 95% confidence, the gap is between {low} and {high}."
+
+
+def _could_be_missed(verdict: Verdict) -> str:
+    if verdict.detectable >= _widest(verdict):
+        return "there are too few items to show a gap of any size"
+    return f"a gap of up to {_amount(verdict.key, verdict.detectable)} could have been missed"
+
+
+def _net_of_control(comparison: Comparison, verdict: Verdict) -> tuple[str, str]:
+    """A sentence for the headline, and one with the figures."""
+    net, kind = verdict.net, comparison.kind_of_gain(verdict)
+    assert net is not None
+    words = "Net of the control, it is unclear." if kind == "unclear" else f"The gain is {kind}."
+    if net.difference is None or net.low is None or net.high is None:
+        return words, f"{verdict.key} cannot be set against the control, {net.control}."
+    if verdict.verdict == "unclear":  # so there is no gain to speak of
+        return words if net.verdict == "unclear" else "Net of the control, they differ.", ""
+    sign = math.copysign(1, verdict.difference)
+    low, high = sorted(max(-1, min(sign * end, 1)) for end in (net.low, net.high))
+    meaning = {
+        "specific": "It is more than the gain on",
+        "general": "Most of it shows on",
+        "unclear": "It may or may not be more than the gain on",
+    }[kind or ""]
+    return words, (
+        f"{meaning} the control text, {net.control}. Net of that, the gain is "
+        f"{sign * net.difference:.1%} ({low:.1%} to {high:.1%})."
+    )
+
+
+def _on(verdict: Verdict) -> str:
+    if verdict.tasks == verdict.possible_tasks:
+        return f"on {verdict.key}"
+    return f"on {verdict.key} (only {verdict.tasks} of its {verdict.possible_tasks} tasks)"
+
+
+def _describe(comparison: Comparison, verdict: Verdict) -> str:
+    key, steps, last = verdict.key, comparison.recent_steps, comparison.lined[-1]
+    items = f"{verdict.rows:,} items"
+    if verdict.tasks == 1 < verdict.possible_tasks:
+        items += f" of {comparison.panels[key].items.tasks[0].key.task}"
+    when = at_step(last[0]) if len({evaluation.step for evaluation in last}) == 1 else ""
+    if len(steps) > 1:
+        when = f", in the mean of {len(steps)} evaluations from step {steps[0]:,} to {steps[-1]:,}"
+    return f"{key} ({direction(key)}) is measured on {items}{when}."
+
+
+def at_step(evaluation: Evaluation) -> str:
+    """A saved model with no known step is stored as step 0."""
+    return "" if evaluation.source and not evaluation.step else f" at step {evaluation.step:,}"
+
+
+def direction(key: str) -> str:
+    return f"{'lower' if key_info(key).lower_is_better else 'higher'} is better"
+
+
+def distinct_keys(
+    names: Iterable[str], primary: str, parts: Callable[[str], Sequence[str]]
+) -> list[str]:
+    """The primary key first. Of keys that are means of the same tasks, one: an ability if any."""
+    names = list(names)
+    featured = featured_keys(names)
+    tasks = [name for name in names if list(parts(name)) == [name]]
+    kept: dict[frozenset[str], str] = {}
+    for name in (primary, *featured, *tasks, *names):
+        kept.setdefault(frozenset(parts(name)), name)
+    order = sorted(
+        [*featured, *names],
+        key=lambda name: (not key_info(name).headline, not name.endswith(BPB)),
+    )
+    return [name for name in dict.fromkeys([primary, *order]) if name in kept.values()]
+
+
+def distinct_verdicts(comparison: Comparison) -> list[Verdict]:
+    verdicts, panels = {verdict.key: verdict for verdict in comparison.recent()}, comparison.panels
+    keys = distinct_keys(verdicts, comparison.key, lambda key: panels[key].items.parts)
+    return [verdicts[key] for key in keys]
+
+
+def interval(verdict: Verdict) -> tuple[float, float]:
+    """Cut to what a difference between two scores can be."""
+    widest = _widest(verdict)
+    return max(verdict.low, -widest), min(verdict.high, widest)
+
+
+def _widest(verdict: Verdict) -> float:
+    lowest, highest = key_info(verdict.key).bounds
+    return (highest if highest < math.inf else max(verdict.a, verdict.b)) - lowest
+
+
+def tables(comparison: Comparison) -> list[Table]:
+    """The verdicts, then those net of a control if there are any."""
+    if len(comparison.mixes) == 2:
+        named = [(verdict.key, verdict) for verdict in distinct_verdicts(comparison)]
+        rows = [[key, *_cells(verdict), *_counts(verdict)] for key, verdict in named]
+        first = Table(["key", *_HEADINGS, "tasks", "items"], rows)
+        net_headings = ["net of the control", "control", "B − A", "interval", "better"]
+    else:
+        ranking = comparison.ranking()
+        named, first = [(mix.name, v) for mix, v in ranking[0].against], _ranking_table(ranking)
+        net_headings = ["net of the control", "control", "leader's gap", "interval", "better"]
+    net_rows = [
+        [
+            *(name, net.control, f"{net.difference:+.1%}"),
+            f"{max(net.low, -1):+.1%} to {min(net.high, 1):+.1%}",
+            _BETTER[net.verdict] if len(comparison.mixes) == 2 else _LEADER[net.verdict],
+        ]
+        for name, verdict in named
+        if (net := verdict.net) and net.control != verdict.key and key_info(verdict.key).featured
+        if net.difference is not None and net.low is not None and net.high is not None
+    ]
+    return [first, Table(net_headings, net_rows)] if net_rows else [first]
+
+
+def _ranking_table(ranking: Sequence[Standing]) -> Table:
+    best, rows = ranking[0], []
+    key, leads = best.against[0][1].key, [None, *(verdict for _, verdict in best.against)]
+    for place, (standing, lead) in enumerate(zip(ranking, leads, strict=True), start=1):
+        row = [str(place), standing.mix.name, str(len(standing.mix.seeds))]
+        gap = _cells(lead)[2:4] if lead else ["", ""]
+        rows.append([*row, number(key, standing.score), *gap, ", ".join(standing.names("unclear"))])
+    headings = ["rank", "name", "seeds", key, "leader's gap", "interval", "cannot be told from"]
+    return Table(headings, rows)
 
 
 def step_table(comparison: Comparison) -> Table:
     rows = [
-        [str(point[0].step), *_cells(comparison, verdict)]
-        for point, verdicts in zip(comparison.lined, comparison.by_point(), strict=True)
-        for verdict in verdicts
-        if verdict.key == comparison.key
-    ]
-    return Table(["step", *_headings(comparison)], rows)
-
-
-def _two(comparison: Comparison, basis: str) -> tuple[list[str], Table]:
-    a, b = (mix.name for mix in comparison.mixes)
-    verdicts = sorted(comparison.recent(), key=lambda verdict: verdict.key != comparison.key)
-    first, key = verdicts[0], comparison.key
-    if first.verdict == "unclear":
-        conclusion = (
-            f"No clear difference between {a} and {b} {basis}. That is not a tie: a gap under "
-            f"{_fine(key, first.detectable)} could well have been missed."
+        [f"{point[0].step:,}", *_cells(verdict)]
+        for point, [verdict] in zip(
+            comparison.lined, comparison.by_point([comparison.key]), strict=True
         )
-    else:
-        winner = comparison.mixes[first.verdict == "b"]
-        gap = _fine(key, abs(first.difference))
-        conclusion = f"{_named(winner, 'better', first.about)} {basis}, by {gap}."
-        final = comparison.panels[key].difference(0, 1, [len(comparison.lined) - 1])
-        if final.value * first.difference < 0:
-            conclusion += " At the last step alone the order is reversed: see --last 1."
-    rows = [[verdict.key, *_cells(comparison, verdict)] for verdict in verdicts]
-    if {"a", "b"} <= {verdict.verdict for verdict in verdicts}:
-        conclusion += " The keys disagree on the winner."
-    return [conclusion, _SCOPES[first.about]], Table(["key", *_headings(comparison)], rows)
-
-
-def _many(comparison: Comparison, basis: str) -> tuple[list[str], Table]:
-    ranking, key = comparison.ranking(), comparison.key
-    best = ranking[0]
-    conclusion = f"{_named(best.mix, 'best', about(ranking[:1]))} {basis}."
-    if ties := best.names("unclear"):
-        conclusion = f"{best.mix.name} leads {basis}, but cannot be told from {', '.join(ties)}."
-    rows = [
-        [
-            *(str(place), standing.mix.name, str(len(standing.mix.seeds))),
-            number(key, standing.score),
-            ", ".join(standing.names("unclear")),
-            ", ".join(standing.names("b")),
-            _fine(key, max(verdict.detectable for _, verdict in standing.against)),
-        ]
-        for place, standing in enumerate(ranking, start=1)
     ]
-    headings = ["rank", "name", "seeds", key, "tied with", "better than", "detectable"]
-    return [conclusion, _SCOPES[about(ranking)]], Table(headings, rows)
+    return Table(["step", *_HEADINGS], rows)
+
+
+def legend(comparison: Comparison) -> str:
+    return "A is {}, and B is {}.".format(*(mix.name for mix in comparison.mixes))
 
 
 def about(standings: Sequence[Standing]) -> str:
@@ -95,31 +234,93 @@ def about(standings: Sequence[Standing]) -> str:
     return next(scope for scope in ("checkpoints", "runs", "mixes") if scope in found)
 
 
+def chosen_key(curve: Curve, wanted: str | None) -> str:
+    """The key that was asked for, in any case and with or without its series, or the main one."""
+    latest = curve.evaluations[-1]
+    if wanted is None:
+        return main_key(latest.scores) or ""
+    for key in latest.scores:
+        if wanted.strip().lower() in (key.lower(), key.lower() + latest.series):
+            return key
+    known = ", ".join(key for key in latest.scores if ":" not in key)
+    raise UsageError(f"--key: this run has no {wanted!r}. It has {known}.")
+
+
+def forecast_answer(forecast: Forecast) -> Answer:
+    history, end = forecast.history, forecast.at(forecast.history.end)
+    step, fitted = history.steps[-1], forecast.fitted_steps
+
+    def text(value: float) -> str:
+        return f"{value:.1f}" if history.ceiling == 100 else f"{value:.3f}"
+
+    how_sure = f"The 95% interval is {text(end.low)} to {text(end.high)}."
+    if forecast.decay_unknown:
+        worst = end.low if history.ceiling else end.high
+        how_sure = f"With 95% confidence it will be no worse than {text(worst)}."
+    return Answer(
+        f"{history.key} is forecast to end at {text(end.value)}, at step {end.step:,}"
+        f"{', before any gain from the decay' * forecast.decay_unknown}.",
+        [
+            f"{how_sure} It was {text(history.values[-1])} at step {step:,}, "
+            f"{step / end.step:.0%} of the way.",
+            f"The forecast rests on the {len(fitted)} evaluations since step {fitted[0]:,}.",
+            *forecast.notes(),
+        ],
+    )
+
+
+def forecast_cells(forecast: Forecast) -> list[str]:
+    history, end = forecast.history, forecast.end()
+    now = [f"{history.steps[-1]:,}", number(history.key, history.values[-1])]
+    value = number(history.key, end.value)
+    return [*now, f"{end.step:,}", value, span(history.key, end.low, end.high)]
+
+
+_HEADINGS = ["A", "B", "B − A", "interval", "better"]
+_BETTER = {"a": "A", "b": "B", "unclear": "unclear"}
+_LEADER = {"a": "this one", "b": "the leader", "unclear": "unclear"}
+
+
+def _cells(verdict: Verdict) -> list[str]:
+    key, (low, high) = verdict.key, interval(verdict)
+    ends = f"{_fine(key, low, '+')} to {_fine(key, high, '+')}"
+    return [
+        *(
+            number(key, score) + "%" * (key_info(key).unit == "%")
+            for score in (verdict.a, verdict.b)
+        ),
+        _fine(key, verdict.difference, "+"),
+        "too few items" if high == -low == _widest(verdict) else ends,
+        _BETTER[verdict.verdict],
+    ]
+
+
+def _counts(verdict: Verdict) -> list[str]:
+    tasks = f"{verdict.tasks}/{verdict.possible_tasks}" if verdict.possible_tasks > 1 else ""
+    return [tasks, f"{verdict.rows:,}"]
+
+
 def _named(mix: Mix, degree: str, scope: str) -> str:
     if len(mix.seeds) > 1 and scope != "mixes":
         return f"{mix.name} has the {degree} {scope}"
     return f"{mix.name} is the {degree} {_NOUNS[scope]}"
 
 
-def _headings(comparison: Comparison) -> list[str]:
-    a, b = (mix.name for mix in comparison.mixes)
-    return [f"A: {a}", f"B: {b}", "B − A", "interval", "detectable", "coverage", "better"]
+def brief(text: str | None, characters: int) -> str:
+    line = " ".join((text or "").split())
+    return line if len(line) <= characters else line[: characters - 1] + "…"
 
 
-def _cells(comparison: Comparison, verdict: Verdict) -> list[str]:
-    key, names = verdict.key, dict(zip("ab", (mix.name for mix in comparison.mixes), strict=True))
-    tasks = f"{verdict.tasks}/{verdict.possible_tasks} tasks, "
-    return [
-        number(key, verdict.a),
-        number(key, verdict.b),
-        _fine(key, verdict.difference, "+"),
-        f"{_fine(key, verdict.low, '+')} to {_fine(key, verdict.high, '+')}",
-        _fine(key, verdict.detectable),
-        f"{tasks if verdict.possible_tasks > 1 else ''}{verdict.rows:,} rows",
-        names.get(verdict.verdict, "unclear"),
-    ]
+def _listed(names: Sequence[str]) -> str:
+    *others, last = names if len(names) <= 5 else [*names[:4], f"{len(names) - 4} more"]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _amount(key: str, value: float) -> str:
+    return f"{_fine(key, value)} {key_info(key).unit.replace('%', 'points')}".strip()
 
 
 def _fine(key: str, value: float, sign: str = "") -> str:
-    """Differences are known better than scores, so they get one more digit."""
-    return f"{value:{sign}.{4 if key.endswith(BPB) else 2}f}"
+    """A small difference is known better than a score, so it gets one more digit."""
+    info = key_info(key)
+    return info.format(value, int(0 < abs(value) < 10.0 ** (1 - info.digits)), sign)

@@ -1,6 +1,7 @@
 """The stop rules. Each look sees only the evaluations up to it, so a replay decides the same."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,21 +12,39 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import EarlyStopSettings, Settings
 from aptbench_callback.stats.baseline import beside, require_same_schedule, shared_points
 from aptbench_callback.stats.curves import Curve, parts_of
-from aptbench_callback.stats.estimates import ERROR_RATE, Estimate, between_checkpoints
-from aptbench_callback.stats.readings import Array, JackknifeTable, read
+from aptbench_callback.stats.estimates import (
+    ERROR_RATE,
+    NOISE_SPAN,
+    Estimate,
+    JackknifeTable,
+    between_checkpoints,
+)
+from aptbench_callback.stats.forecast import (
+    CALIBRATION,
+    Calibration,
+    Forecast,
+    History,
+    NoForecastError,
+    _planned,
+    history_of,
+)
+from aptbench_callback.stats.paired import jackknife_table
 from aptbench_callback.store.results import Evaluation, StopDecision
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.suites.keys import better_sign, is_ladder
-from aptbench_callback.suites.ladder.scores import ladder_keys
+from aptbench_callback.suites.registry import key_info
+from aptbench_callback.suites.scoring import Array
 
 # The first this many looks spend half of the error rate, and all later ones the other half.
 _HALF_SPENT_AFTER = 20
+# The forecast rule looks once in each twentieth of the schedule from 20% to 90%: at the first
+# evaluation past its middle.
+_FORECAST_LOOKS = np.arange(0.225, 0.9, 0.05)
 
 
 @dataclass(frozen=True)
 class Look:
     step: int
-    value: float  # what the rule measures: a gain, a score, or a lead over the baseline
+    value: float  # what the rule measures: a gain, a score, a lead over the baseline, or a forecast
     bound: float  # how far that may be from the truth, towards going on
     stops: bool
     reason: str
@@ -33,22 +52,23 @@ class Look:
 
 @dataclass(frozen=True)
 class _Series:
-    steps: list[int]
+    steps: Sequence[int]
     rows: Array  # signed, so that more is better
-    readings: JackknifeTable
+    items: JackknifeTable
+    unread: int = 0  # earlier evaluations, which only count as looks
 
     def up_to(self, count: int) -> "_Series":
-        return _Series(self.steps[:count], self.rows[:count], self.readings)
+        return replace(self, steps=self.steps[:count], rows=self.rows[:count])
 
     def estimate(self, row: Array, in_checkpoints: float) -> Estimate:
         """`in_checkpoints` is the variance of `row`, where that of one checkpoint is 1."""
         noise = between_checkpoints(self.rows, self.steps, around=len(self.steps))
         assert noise is not None
-        return Estimate.of(row, self.readings, noise.times(in_checkpoints))
+        return Estimate.of(row, self.items, noise.times(in_checkpoints))
 
 
 def baseline_for(curve: Curve, settings: Settings) -> Curve | None:
-    if settings.early_stop.rule != "futility" or settings.baseline is None:
+    if not settings.early_stop.needs_baseline or settings.baseline is None:
         return None
     return Curve.of(RunFolder.open(Path(settings.baseline)), like=curve.evaluations[-1])
 
@@ -62,62 +82,119 @@ def decide(curve: Curve, settings: Settings, baseline: Curve | None) -> StopDeci
 
 
 def rule_of(settings: Settings) -> dict[str, Any]:
-    futile = settings.early_stop.rule == "futility"
-    return settings.early_stop.model_dump() | {"baseline": settings.baseline if futile else None}
+    rule = settings.early_stop
+    return rule.model_dump() | {"baseline": settings.baseline if rule.needs_baseline else None}
 
 
 def looks(
     curve: Curve, settings: Settings, baseline: Curve | None, *, newest_only: bool = False
 ) -> Iterator[Look]:
     rule = settings.early_stop
-    require_key(rule.key, curve.evaluations[-1:])
-    warm = replace(curve, evaluations=[e for e in curve.evaluations if e.step > rule.warmup_steps])
+    _require_key(rule.key, curve.evaluations[-1])
+    scored = [e for e in curve.evaluations if e.step > rule.warmup_steps and rule.key in e.scores]
+    steps, values = [e.step for e in scored], [e.scores[rule.key].value for e in scored]
+    if rule.rule == "forecast":
+        goal, called = _goal(curve, rule, baseline)
+        history = replace(history_of(curve, rule.key), steps=steps, values=values)
+        return forecast_looks(history, goal, called, newest_only=newest_only)
     if rule.rule == "futility":
         assert baseline is not None
-        series = _lead(warm, baseline, settings)
-    else:
-        series = _own(warm, rule.key, paired=rule.rule == "plateau")
-    if series is None:
-        return
-    judge = _RULES[rule.rule or ""]
+        series = _lead(replace(curve, evaluations=scored), baseline, settings, newest_only)
+        return _looks(series, rule, newest_only) if series else iter(())
+    plain = looks_at_scores(steps, values, rule, newest_only=newest_only)
+    if rule.rule == "target" or not scored:  # a target is a height on these very items
+        return plain
+    # The items' noise only widens the bound, so a run that goes on without it needs none read.
+    if newest_only and not any(look.stops for look in plain):
+        return iter(())
+    items = jackknife_table([*map(curve.item_scores, scored)], parts_of(rule.key, scored))
+    if items is None:
+        return looks_at_scores(steps, values, rule, newest_only=newest_only)
+    return _looks(_Series(steps, key_info(rule.key).sign * items.table, items), rule, newest_only)
+
+
+def looks_at_scores(
+    steps: Sequence[int],
+    values: Sequence[float],
+    rule: EarlyStopSettings,
+    *,
+    newest_only: bool = False,
+) -> Iterator[Look]:
+    """Without the items' noise. For futility, the values are the run's minus the baseline's."""
+    table = key_info(rule.key).sign * np.array(values, dtype=float).reshape(-1, 1)
+    return _looks(_Series(steps, table, JackknifeTable(table)), rule, newest_only)
+
+
+def _looks(series: _Series, rule: EarlyStopSettings, newest_only: bool) -> Iterator[Look]:
     first = max(3, rule.patience * (2 if rule.rule == "plateau" else 1))  # noise takes three
-    counts = range(first, len(series.steps) + 1)
+    counts = range(first, series.unread + len(series.steps) + 1)
     for count in counts[-1:] if newest_only else counts:
         later = _HALF_SPENT_AFTER + count - first
         share = _HALF_SPENT_AFTER / later / (later + 1)
-        yield judge(series.up_to(count), rule, ERROR_RATE * share)
+        yield _RULES[rule.rule or ""](series.up_to(count - series.unread), rule, ERROR_RATE * share)
 
 
-def require_key(key: str, evaluations: Sequence[Evaluation]) -> None:
-    if is_ladder(key) and key not in ladder_keys():
-        raise UsageError(f"early_stop.key: {key} has no interval. Use ladder, or a tier's key.")
-    for evaluation in evaluations:
-        if key not in evaluation.scores:
-            known = ", ".join(name for name in evaluation.scores if ":" not in name)
-            raise UsageError(f"early_stop.key: this run has no {key!r}. It has {known}.")
+def _require_key(key: str, evaluation: Evaluation) -> None:
+    if not key_info(key).stoppable:
+        raise UsageError(f"early_stop.key: {key} has no interval, so no rule can be sure of it.")
+    if key not in evaluation.scores:
+        known = ", ".join(name for name in evaluation.scores if ":" not in name)
+        raise UsageError(f"early_stop.key: this run has no {key!r}. It has {known}.")
 
 
-def _own(curve: Curve, key: str, *, paired: bool) -> _Series | None:
-    """A target is a height of the curve on these very items, so only a gain is `paired`."""
-    if not (evaluations := [e for e in curve.evaluations if key in e.scores]):
-        return None
-    readings = JackknifeTable(
-        np.array([[evaluation.scores[key].value] for evaluation in evaluations])
-    )
-    if paired:
-        readings = read([*map(curve.sheet, evaluations)], parts_of(key, evaluations)) or readings
-    return _Series([e.step for e in evaluations], better_sign(key) * readings.table, readings)
-
-
-def _lead(curve: Curve, baseline: Curve, settings: Settings) -> _Series | None:
-    key = settings.early_stop.key
+def _lead(curve: Curve, baseline: Curve, settings: Settings, newest_only: bool) -> _Series | None:
+    rule = settings.early_stop
     if not (lined := shared_points(curve, baseline, settings)):
         return None
     require_same_schedule(curve.run, baseline.run)
-    if not (panel := beside(curve, baseline, lined, key)):
-        raise UsageError(f"{baseline.run.path} scored no item of {key} under the same prompt.")
-    [ours], [theirs] = panel.mixes
-    return _Series(panel.steps, better_sign(key) * (ours - theirs), panel.readings)
+    unread = max(0, len(lined) - max(rule.patience, NOISE_SPAN)) if newest_only else 0
+    if not (panel := beside(curve, baseline, lined[unread:], rule.key)):
+        raise UsageError(f"{baseline.run.path} scored no item of {rule.key} under the same prompt.")
+    gaps = panel.gaps(1, 0)
+    return _Series(panel.steps, panel.key.sign * gaps.table, gaps, unread)
+
+
+def _goal(curve: Curve, rule: EarlyStopSettings, baseline: Curve | None) -> tuple[float, str]:
+    """The score that the run's end must reach, and what it means to miss it."""
+    if rule.target is not None:
+        return rule.target, f"miss its target of {rule.target:g}"
+    assert baseline is not None and rule.min_delta is not None
+    path, ours = baseline.run.path, curve.evaluations[-1]
+    final = baseline.evaluations[-1] if baseline.evaluations else None
+    alike = final and final.method and ours.method and final.method.is_like(ours.method)
+    if not (final and alike and rule.key in final.scores):
+        raise UsageError(f"{path} has no {rule.key} on this run's items and prompts.")
+    if (planned := _planned(baseline.run)) and final.step < planned[-1][0]:
+        raise UsageError(f"{path} has no final score: it has not reached the end of its schedule.")
+    score = final.scores[rule.key].value
+    return (
+        score - key_info(rule.key).sign * rule.min_delta,
+        f"trail the baseline's final score of {score:.4g} by more than {rule.min_delta:g}",
+    )
+
+
+def forecast_looks(
+    history: History,
+    goal: float,
+    missing_it: str,
+    *,
+    newest_only: bool = False,
+    calibration: Calibration = CALIBRATION,
+) -> Iterator[Look]:
+    """A look at which no forecast can be made is left out, with its share of the error rate."""
+    places = np.searchsorted(history.steps, _FORECAST_LOOKS * history.end)
+    steps = sorted({history.steps[place] for place in places if place < len(history.steps)})
+    for step in steps[-1:] if newest_only else steps:
+        with suppress(NoForecastError):
+            forecast = Forecast(history.up_to(step), calibration)
+            end = forecast.at(history.end, ERROR_RATE / len(_FORECAST_LOOKS))
+            best = end.high if history.ceiling else end.low
+            reason = (
+                f"At step {step}, {history.key} is forecast to {missing_it}: it should end at "
+                f"{end.value:.4g} at step {end.step}, and at best at {best:.4g}."
+            )
+            stops = best < goal if history.ceiling else best > goal
+            yield Look(int(step), end.value, best, stops, " ".join([reason, *forecast.notes()]))
 
 
 def _plateau(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:
@@ -142,7 +219,7 @@ def _plateau(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:
 
 def _target(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:
     assert rule.target is not None
-    sign, recent = better_sign(rule.key), series.rows[-rule.patience :]
+    sign, recent = key_info(rule.key).sign, series.rows[-rule.patience :]
     estimate = series.estimate(recent.mean(axis=0), 1 / rule.patience)
     bound = estimate.value - estimate.margin(rate)
     reason = (

@@ -1,14 +1,31 @@
 """Results in words, for the training log and the command line."""
 
-from aptbench_callback.items.tasks import ABILITIES
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
 from aptbench_callback.store.results import Evaluation, Score
-from aptbench_callback.suites.keys import BPB, LADDER, RELIABLE_TIER, TIER_PREFIX, UNREADABLE
+from aptbench_callback.suites.base import BPB, UNREADABLE
+from aptbench_callback.suites.registry import all_suites, featured_keys, key_detail, key_info
+
+
+class Table(NamedTuple):
+    """Plain text, for the terminal and for a page alike."""
+
+    headings: list[str]
+    rows: list[list[str]]
 
 
 def number(key: str, value: float) -> str:
-    if key == RELIABLE_TIER:
-        return f"{value:g}"
-    return f"{value:.3f}" if key.endswith(BPB) else f"{value:.1f}"
+    return key_info(key).format(value)
+
+
+def span(key: str, low: float | None, high: float | None) -> str:
+    """An interval, which may be open on one side."""
+    if low is None:
+        return "" if high is None else f"at most {number(key, high)}"
+    if high is None:
+        return f"at least {number(key, low)}"
+    return f"{number(key, low)} to {number(key, high)}"
 
 
 def coverage(score: Score) -> str:
@@ -24,51 +41,67 @@ def coverage(score: Score) -> str:
 
 def score_details(key: str, score: Score) -> list[str]:
     """The interval, the chance level and the coverage."""
-    interval = chance = ""
-    if score.low is not None and score.high is not None:
-        interval = f"{number(key, score.low)} to {number(key, score.high)}"
+    chance = ""
     if score.chance is not None:
         chance = number(key, score.chance) + ("" if score.above_chance else " (no better)")
-    return [interval, chance, coverage(score)]
+    return [span(key, score.low, score.high), chance, coverage(score)]
 
 
 def log_line(evaluation: Evaluation, health: dict[str, float]) -> str:
+    """One line for a failure, and a few aligned ones for scores."""
     if evaluation.method is None:
         return f"step {evaluation.step}: {evaluation.status}. {evaluation.reason}"
-    entries = []
-    for key in (*ABILITIES, *(ability + BPB for ability in ABILITIES), "control" + BPB):
-        if score := evaluation.scores.get(key):
-            remarks = coverage(score) + (
-                ", no better than chance" if score.above_chance is False else ""
-            )
-            entries.append(f"{key}{evaluation.series} {number(key, score.value)} ({remarks})")
-    if (unreadable := evaluation.scores.get(UNREADABLE)) and unreadable.value:
-        entries.append(f"{unreadable.value:.0f}% of outputs unreadable")
-    entries += _ladder_entries(evaluation)
-    for key in ("overall" + BPB, "overall"):
-        if gap := evaluation.baseline.get(key):
-            bounds = f"{number(key, gap.low)} to {number(key, gap.high)}"
-            entries.append(f"{key} minus the baseline's {number(key, gap.value)} ({bounds})")
+    title = f"Scores at step {evaluation.step:,}"
+    if evaluation.series:
+        title += f", in the series {evaluation.series}"
+    if evaluation.method.items != "official":
+        title += " (not APTBench scores)"
+    lines = [*_score_lines(evaluation), *_remarks(evaluation)]
     if {"pause_s", "lag_steps", "time_share"} <= health.keys():
-        entries.append(
-            f"pause {health['pause_s']:.2f} s, lag {health['lag_steps']:.0f} steps, "
-            f"{health['time_share']:.1%} of wall time"
+        late = f", {health['lag_steps']:.0f} steps ago" if health["lag_steps"] else ""
+        lines.append(
+            f"Training paused {health['pause_s']:.2f} s for this{late}. "
+            f"The callback has used {health['time_share']:.1%} of the run's time."
         )
-    label = " [not APTBench scores]" if evaluation.method.items != "official" else ""
-    return f"step {evaluation.step}{label}: {'; '.join(entries)}"
+    return "\n  ".join([f"{title}:", *lines])
 
 
-def _ladder_entries(evaluation: Evaluation) -> list[str]:
-    scores, entries = evaluation.scores, []
-    for key in (LADDER, RELIABLE_TIER, LADDER + BPB):
-        if score := scores.get(key):
-            remarks = [coverage(score)] if score.missing else []
-            if key == LADDER:
-                tiers = (
-                    f"{part.removeprefix(TIER_PREFIX)}: {scores[part].value:.0f}"
-                    for part in score.parts
-                )
-                remarks.append(f"tier {', '.join(tiers)}")
-            remark = f" ({', '.join(remarks)})" if remarks else ""
-            entries.append(f"{key}{evaluation.series} {number(key, score.value)}{remark}")
-    return entries
+def _score_lines(evaluation: Evaluation) -> Iterator[str]:
+    """A row for each ability, with its accuracy and its bits per byte side by side."""
+    scores, rows, seen = evaluation.scores, dict[str, list[str]](), set()
+    for key in featured_keys(scores):
+        score, name = scores[key], key.removesuffix(BPB)
+        if (parts := tuple(score.parts) or (key,)) in seen:
+            continue
+        seen.add(parts)
+        done, possible = score.task_counts
+        counts = [f"{score.scored:,} items"] + [f"{done} of {possible} tasks"] * (done < possible)
+        row = rows.setdefault(name, [name, "", "", ", ".join(counts), key_detail(key, scores)])
+        unit = "%" if key_info(key).unit == "%" else ""
+        guess = " (no better than chance)" if score.above_chance is False else ""
+        row[2 if key.endswith(BPB) else 1] = f"{number(key, score.value)}{unit}{guess}"
+    table = [["", "score", "bits per byte", "on", ""], *rows.values()]
+    widths = [max(map(len, column)) * any(column[1:]) for column in zip(*table, strict=True)]
+    for row in table:
+        cells = [cell.ljust(width) for cell, width in zip(row[:4], widths, strict=False) if width]
+        yield "  ".join(cells).rstrip()
+    yield from (f"{row[0]}: {row[4]}" for row in table if row[4])
+
+
+def _remarks(evaluation: Evaluation) -> Iterator[str]:
+    if (unreadable := evaluation.scores.get(UNREADABLE)) and unreadable.value:
+        yield f"{unreadable.value:.0f}% of the answers were not in the format asked for."
+    if key := main_key(evaluation.baseline):
+        gap = evaluation.baseline[key]
+        value, interval = key_info(key).format(gap.value, sign="+"), span(key, gap.low, gap.high)
+        yield f"{key} minus the baseline's: {value} ({interval})."
+    if key := main_key(evaluation.forecast):
+        end = evaluation.forecast[key]
+        value, interval = number(key, end.value), span(key, end.low, end.high)
+        yield f"Forecast of {key} at step {end.step:,}: {value} ({interval})."
+
+
+def main_key(names: Collection[str]) -> str | None:
+    """What to show where there is room for one key."""
+    preferred = [key for suite in all_suites() for key in suite.primary_keys]
+    return next((key for key in (*preferred, *names) if key in names), None)

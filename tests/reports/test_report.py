@@ -1,5 +1,6 @@
 """Pages as Chromium shows them, with no network."""
 
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -28,13 +29,15 @@ def browser():
 
 @contextmanager
 def opened(browser, path):
-    page, troubles = browser.new_context(offline=True).new_page(), []
+    context = browser.new_context(offline=True, viewport={"width": 1280, "height": 800})
+    page, troubles = context.new_page(), []
     page.on("pageerror", lambda error: troubles.append(error))
     page.on("console", lambda line: line.type == "error" and troubles.append(line.text))
     page.on("request", lambda sent: sent.url != path.as_uri() and troubles.append(sent.url))
     page.goto(path.as_uri())
     page.wait_for_selector(".scatterlayer path", state="attached")
     yield page
+    context.close()
     assert troubles == []
 
 
@@ -48,23 +51,27 @@ def test_the_report_draws_the_stored_curves_and_keeps_text_as_text(tmp_path, bro
     for name, gap in (("a", 0), ("b", -0.3)):
         for seed, run in enumerate(world.mix(2)):
             on_disk(tmp_path / f"{name}{seed}", run[:4] + gap, edit=mark_up)
-    mixes = [f"<i>web={tmp_path}/a?", f"code={tmp_path}/b?"]
+    mixes = [f"<b>$web$={tmp_path}/a?", f"code={tmp_path}/b?"]
     assert aptbench("report", *mixes, "--output", path).code == 0
     with opened(browser, path) as page:
-        assert "code is the better mix" in page.inner_text(".verdict")
-        assert "<i>web" in page.inner_text("h1")
+        assert "code is the better mix" in page.inner_text("h1")
+        assert "<b>$web$" in page.text_content(".picture.wide")
+        page.set_viewport_size({"width": 390, "height": 800})
+        assert page.locator(".picture.narrow svg").bounding_box()["y"] < 400  # on the first screen
+        assert not page.locator(".picture.wide").is_visible()
+        page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
         charts = {chart["title"].split()[0]: chart for chart in page.evaluate(DRAWN)}
-        assert {"training", "planning", "action_bpb", "atomic"} <= charts.keys()
+        assert {"training", "overall_bpb", "action_bpb"} <= charts.keys()
         assert all(chart["shapes"] for chart in charts.values())
         band, line = charts["action_bpb"]["traces"][:2]
         stored = show(tmp_path / "a0")
         assert line["y"] == [result["scores"]["action_bpb"] for result in stored]
         assert band["y"][:4] == [result["details"]["action_bpb"]["low"] for result in stored]
-        task = page.locator("table.tasks tr", has_text=TASKS[0]).first.inner_text()
+        task = page.locator("table.tasks tr", has_text=TASKS[0]).first.text_content()
         assert "25.0" in task
         assert "30/60 rows" in task
         item = page.locator("details.item").first
-        item.locator("summary").click()
+        assert re.match(r"A \d\.\d+, B \d\.\d+ \(-0\.\d+\)", item.inner_text())
         assert MARKUP in item.inner_text()
         assert page.evaluate("window.ran") is None
         assert page.locator("img, b").count() == 0

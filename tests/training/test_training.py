@@ -47,8 +47,8 @@ def test_an_async_run_is_bit_identical_and_its_results_are_logged(tmp_path, capl
     results = show(tmp_path)
     assert [(r["step"], r["tokens"]) for r in results] == [(0, 0), (3, 384), (5, 640)]
     assert results[0]["status"] == results[-1]["status"] == "ok"
-    assert "step 5 [not APTBench scores]: planning " in caplog.text
-    assert "of wall time" in caplog.text
+    assert "Scores at step 5 (not APTBench scores):" in caplog.text
+    assert "of the run's time" in caplog.text
     assert caplog.text.count("Training batches hold up to 32 tokens") == 1
     assert list((tmp_path / "aptbench/spool").iterdir()) == []
     assert descendants(SIDECAR) == []

@@ -1,0 +1,87 @@
+"""Reads one key's curve and the learning-rate schedule from a CSV file, such as W&B exports."""
+
+import re
+from pathlib import Path
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.reports.score_table import CsvTable, column_name
+from aptbench_callback.stats.forecast import History, NoForecastError
+
+# The most exact first. W&B's own step counts calls to `log`.
+_STEPS = ("train/global_step", "global_step", "trainer/global_step", "step", "steps", "_step")
+_RESULT_STEP = "aptbench/step"  # a result is logged later than the step that it is about
+_LOSSES = re.compile(r"bpb|loss|perplexity|ppl|nll")
+
+
+def read_history(path: Path, key: str) -> History:
+    table = CsvTable(path, (*_STEPS, _RESULT_STEP), "step")
+    scored = _score_column(table, key)
+    run = scored.rpartition(" - ")[0]
+    rated = _find(table, "learning_rate", run) or _find(table, "lr", run)
+    if not rated:
+        raise NoForecastError(f"{path} has no learning_rate column, so the schedule is not known.")
+    own_step = next(iter(_find(table, _RESULT_STEP, run)), None)
+    step = next((found[0] for name in _STEPS if (found := _find(table, name, run))), own_step)
+    assert step is not None
+    scores = _by_step(table, scored, own_step if own_step and "aptbench" in scored else step)
+    rates = _by_step(table, rated[0], step)
+    if not scores:
+        raise UsageError(f"{path} has no numbers under {scored}.")
+    for column in table.columns:
+        later = column.startswith(f"{scored}@") and "__" not in column
+        if later and max(_by_step(table, column, own_step or step), default=0) > max(scores):
+            raise NoForecastError(
+                f"The series changed: after step {max(scores):,}, {key} goes on as {column}, "
+                "under other prompts. Forecast that column."
+            )
+    if max(rates, default=0) <= max(scores):
+        raise NoForecastError(
+            f"{path} ends with its last score, at step {max(scores):,}. Add rows with only a "
+            "step and a learning rate, up to the end of the schedule."
+        )
+    highest = max(scores.values())
+    ceiling = None if _LOSSES.search(scored.rpartition(" - ")[2]) else 1 if highest <= 1 else 100
+    if min(scores.values()) < 0 or highest > (ceiling or highest):
+        raise NoForecastError(
+            f"{key} is neither a loss (named with bpb, loss, nll or ppl) nor an accuracy."
+        )
+    return History(key, list(scores), list(scores.values()), list(rates.items()), ceiling)
+
+
+def _score_column(table: CsvTable, key: str) -> str:
+    found = _find(table, column_name(key))
+    if len(found) > 1:
+        raise UsageError(f"--key: {key!r} could be {' or '.join(found)}. Give the whole name.")
+    if not found:
+        known = ", ".join([name for name in table.columns if name and "__" not in name][:40])
+        raise UsageError(f"--key: {table.path} has no column {key!r}. It has {known}.")
+    return found[0]
+
+
+def _find(table: CsvTable, name: str, run: str = "") -> list[str]:
+    """W&B names a column `RUN - SECTION/NAME`. Those of other runs than `run` do not count."""
+    own = [c for c in table.columns if not run or c.rpartition(" - ")[0] in ("", run)]
+    for prefix in ("", ".* - ", "(.* - )?(aptbench|aptbench_tasks|train|eval)/", ".*/"):
+        if found := [c for c in own if re.fullmatch(prefix + re.escape(name), c)]:
+            return found
+    return []
+
+
+def _by_step(table: CsvTable, column: str, step_column: str) -> dict[int, float]:
+    found: dict[int, float] = {}
+    for where, row in table.rows():
+        label = row.get(step_column, "").strip()
+        if label and not any(character.isdigit() for character in label):
+            continue  # a total or a footnote
+        if (value := table.number(where, row, column)) is None:
+            continue
+        if re.fullmatch(r"\d{1,3}([,\s'’]\d{3})+", label):
+            row[step_column] = re.sub(r"\D", "", label)
+        step = table.number(where, row, step_column)
+        if step is None or not 0 <= step < 1e18 or step != int(step):
+            raise UsageError(f"{where}: {column} needs a whole number under {step_column}.")
+        if found.setdefault(int(step), value) != value:
+            raise UsageError(
+                f"{where}: step {step:,.0f} has another {column} above. Keep the rows of one run."
+            )
+    return dict(sorted(found.items()))

@@ -1,0 +1,262 @@
+"""Where a score will be at the end of the learning-rate schedule. See docs/forecast.md."""
+
+import math
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import lstsq
+from scipy.special import stdtrit
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.stats.curves import Curve
+from aptbench_callback.store.results import EndForecast
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.training_log import read_log
+from aptbench_callback.suites.registry import featured_keys, key_info
+
+EARLIEST = 0.2  # of the schedule
+FEWEST_POINTS = 5
+# The calibration rests on few runs, so the model's own error gets the heavy tails of this t.
+_MODEL_ERROR_DF = 8
+# So few runs cannot show rare errors at all. Beyond 95%, the tails are taken to be heavier still.
+_TAIL_DF = 4
+_COSINE_WITHIN = 0.05
+
+_Array = NDArray[np.float64]
+
+
+class Calibration(NamedTuple):
+    window: float  # the fit takes the evaluations from this share of the latest step on
+    exponent: float  # of the summed learning rate
+    rate_weight: float  # of the current learning rate
+    gain_error: float  # the model's error, as a share of the gain that it predicts
+    drift: float  # how far noise carries a curve off its line, for each unit of distance
+    widening: float  # of the interval, so that it holds for every model size
+
+
+# What `python benchmarks/forecast.py` fits on all the public runs. A test keeps the two equal.
+CALIBRATION = Calibration(0.33, 0.38, 1.25, 0.1, 0.74, 1.27)
+
+
+class NoForecastError(UsageError):
+    """A forecast would be a guess."""
+
+
+@dataclass(frozen=True)
+class History:
+    """One key's scores so far, and the learning rates of the whole run."""
+
+    key: str
+    steps: Sequence[int]
+    values: Sequence[float]
+    rates: Sequence[tuple[int, float]]  # in step order, up to the end of the schedule
+    ceiling: float | None = None  # of an accuracy; None for a loss, which falls towards zero
+    at_chance: Collection[int] = ()  # steps at which the score was no better than chance
+    changed_after: int = 0  # the last step that was scored in an earlier series
+
+    @property
+    def end(self) -> int:
+        return int(self.rates[-1][0])
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self.steps) > 0 and self.steps[-1] >= self.end
+
+    def up_to(self, step: float) -> "History":
+        count = int(np.searchsorted(self.steps, step, side="right"))
+        return replace(self, steps=self.steps[:count], values=self.values[:count])
+
+
+class Prediction(NamedTuple):
+    step: int
+    value: float
+    low: float
+    high: float
+
+
+class Forecast:
+    """A straight line through the logarithm of the loss or error rate, against `_schedule_term`."""
+
+    def __init__(self, history: History, calibration: Calibration = CALIBRATION) -> None:
+        self.history, self.calibration = history, calibration
+        self._steps, rates = np.array(history.rates, dtype=float).T
+        if not (rates.min() >= 0 and rates.max() > 0):
+            raise NoForecastError("The learning rates must be positive.")
+        self._rates = rates / rates.max()
+        steps, values = self._recent_points()
+        self.fitted_steps = [int(step) for step in steps]
+        self._read_schedule(steps[-1])
+        x, y = self._schedule_term(steps), np.log(self._from_best(values))
+        self._centre, self._latest, self._count = x.mean(), x[-1], len(x)
+        self._spread = float(((x - self._centre) ** 2).sum())
+        if not self._spread > 1e-12:
+            raise NoForecastError("The learning rate is zero, so the weights are not changing.")
+        design = np.stack([np.ones_like(x), x - self._centre], axis=1)
+        self._level, self._slope = line = lstsq(design, y)[0]
+        self._noise = math.sqrt(((y - design @ line) ** 2).sum() / (len(x) - 2))
+        gain = self._slope * math.sqrt(self._spread)
+        if history.ceiling and gain <= -stdtrit(len(x) - 2, 0.025) * self._noise + 1e-9:
+            raise NoForecastError(
+                f"{history.key} is not rising, as is usual for an accuracy at chance, and may "
+                "take off at any time. Forecast a _bpb key instead."
+            )
+
+    def at(self, step: int, tail: float = 0.025) -> Prediction:
+        """The score lies beyond each end of the interval with probability `tail`."""
+        [x] = self._schedule_term(np.array([step], dtype=float))
+        distance, tuned = abs(x - self._latest), self.calibration
+        leverage = 1 / self._count + (x - self._centre) ** 2 / self._spread
+        model_error = distance * math.hypot(
+            tuned.gain_error * self._slope, tuned.drift * self._noise
+        )
+        margin = tuned.widening * math.hypot(
+            stdtrit(self._count - 2, 0.025) * self._noise * math.sqrt(1 + leverage),
+            stdtrit(_MODEL_ERROR_DF, 0.025) * model_error,
+        )
+        df = min(self._count - 2, _TAIL_DF)
+        margin *= stdtrit(df, tail) / stdtrit(df, 0.025)
+        middle = self._level + self._slope * (x - self._centre)
+        best, value, worst = np.exp(np.minimum([middle - margin, middle, middle + margin], 700))
+        if self.decay_unknown and step > self._decay_starts:
+            best = 0.0
+        best, value, worst = np.maximum(self._from_best(np.array([best, value, worst])), 0).tolist()
+        return Prediction(step, value, min(best, worst), max(best, worst))
+
+    def path(self, points: int) -> list[Prediction]:
+        """Evenly spaced from the latest evaluation on. The last is the end of the schedule."""
+        steps = np.linspace(self.fitted_steps[-1], self.history.end, points + 1)[1:]
+        return [self.at(step) for step in sorted({math.ceil(step) for step in steps})]
+
+    def end(self) -> EndForecast:
+        step, value, low, high = self.at(self.history.end)
+        ends: list[float | None] = [low, high]
+        if self.decay_unknown:
+            ends[self.history.ceiling is not None] = None
+        return EndForecast(step=step, value=value, low=ends[0], high=ends[1])
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.decay_unknown:
+            notes.append(
+                "Most of the learning-rate decay is still to come, and the decay's gain is not "
+                "known. The forecast leaves it out, so the interval is open on the better side."
+            )
+        elif not self._is_cosine:
+            notes.append("The interval was calibrated on cosine schedules, and this is not one.")
+        if self.history.ceiling:
+            notes.append("The interval was calibrated on bits per byte. An accuracy can jump.")
+        return notes
+
+    def _recent_points(self) -> tuple[_Array, _Array]:
+        history = self.history
+        steps, values = np.array(history.steps, dtype=float), np.array(history.values)
+        if history.is_finished:
+            raise NoForecastError(f"The schedule has ended, at step {history.end:,}.")
+        warm = np.flatnonzero((steps >= self._steps[self._rates.argmax()]) & (steps > 0))
+        if history.changed_after and history.changed_after >= self.calibration.window * steps[-1]:
+            raise NoForecastError(
+                f"The series changed after step {history.changed_after:,}: earlier scores had "
+                "other prompts, and too little of the run has been scored since."
+            )
+        if len(warm) < FEWEST_POINTS:
+            raise NoForecastError(
+                f"Too few points: {history.key} has {len(warm)} evaluations after the "
+                f"learning-rate warm-up, and a forecast needs {FEWEST_POINTS}."
+            )
+        if steps[-1] < EARLIEST * history.end:
+            raise NoForecastError(
+                f"Too early: step {steps[-1]:,.0f} is {steps[-1] / history.end:.1%} of the "
+                f"schedule, and a forecast needs {EARLIEST:.0%}."
+            )
+        count = (steps[warm] >= self.calibration.window * steps[-1]).sum()
+        recent = warm[-max(count, FEWEST_POINTS) :]
+        if guessed := [step for step in steps[recent] if step in history.at_chance]:
+            raise NoForecastError(
+                f"{history.key} was no better than chance at step {guessed[-1]:,.0f}, so it shows "
+                "no trend. Forecast a _bpb key instead."
+            )
+        if not np.isfinite(values[recent]).all():
+            raise NoForecastError(f"{history.key} has a score that is not a number.")
+        if self._from_best(values[recent]).min() <= 0:
+            raise NoForecastError(
+                f"{history.key} has reached {history.ceiling or 0:g}, the best that it can be."
+            )
+        return steps[recent], values[recent]
+
+    def _read_schedule(self, now: float) -> None:
+        """Holds it against a cosine with the same peak and end, as the public runs have."""
+        peak, last = int(self._rates.argmax()), self._rates[-1]
+        steps, rates = self._steps[peak:], self._rates[peak:]
+        cosine = last + (1 - last) * (1 + np.cos(np.interp(steps, steps[[0, -1]], [0, np.pi]))) / 2
+        self._is_cosine = last < 0.5 and np.abs(rates - cosine).max() < _COSINE_WITHIN
+        self._rate_now = rate = np.interp(now, steps, rates)
+        seen, usual = 1 - rate, 1 - np.interp(now, steps, cosine)
+        self.decay_unknown = bool(last < 0.9 * rate and seen < 0.6 * usual)
+        self._decay_starts = steps[(steps <= now) | (rates >= 0.99 * rate)].max(initial=now)
+
+    def _schedule_term(self, steps: _Array) -> _Array:
+        """Falls as training goes on: a power of the summed rate, plus the current rate."""
+        known, rates = self._steps, self._rates
+        # Before the first known rate there was a warm-up, unless that rate is the peak.
+        before = known[0] * rates[0] * (1 if rates[0] == 1 else 0.5)
+        areas = np.diff(known) * (rates[1:] + rates[:-1]) / 2
+        summed = np.cumsum(np.concatenate([[before], areas]))
+        share, rate = np.interp(steps, known, summed) / summed[-1], np.interp(steps, known, rates)
+        if self.decay_unknown:
+            rate = np.maximum(rate, self._rate_now)
+        exponent = self.calibration.exponent
+        return (share**-exponent - 1) / exponent + self.calibration.rate_weight * rate
+
+    def _from_best(self, values: _Array) -> _Array:
+        """An accuracy's error rate. It is its own inverse."""
+        return values if self.history.ceiling is None else self.history.ceiling - values
+
+
+def history_of(curve: Curve, key: str, rates: Sequence[tuple[int, float]] = ()) -> History:
+    info, scored = key_info(key), [e for e in curve.evaluations if key in e.scores]
+    ceiling = None if info.lower_is_better else info.bounds[1]
+    if ceiling == math.inf or info.bounds[0] != 0:
+        raise NoForecastError(f"{key} is neither a loss nor an accuracy.")
+    start = curve.evaluations[0].step
+    earlier = [e.step for e in curve.run.evaluations() if e.method and e.step < start]
+    return History(
+        key,
+        steps=[evaluation.step for evaluation in scored],
+        values=[evaluation.scores[key].value for evaluation in scored],
+        rates=rates or schedule_of(curve.run),
+        ceiling=ceiling,
+        at_chance={e.step for e in scored if e.scores[key].above_chance is False},
+        changed_after=max(earlier, default=0),
+    )
+
+
+def _planned(run: RunFolder) -> list[tuple[int, float]]:  # goes once the run folder has this
+    return list(getattr(run, "planned_rates", tuple)())
+
+
+def schedule_of(run: RunFolder) -> Sequence[tuple[int, float]]:
+    """The planned rates. A run that recorded none has its logged ones, once it is finished."""
+    if planned := _planned(run):
+        return planned
+    training = run.last_training()
+    end = ((training and training.schedule) or {}).get("max_steps", "")
+    logged = {row.step: row.learning_rate for row in read_log(run) if row.learning_rate is not None}
+    if logged and end.isdigit() and any(e.step == int(end) for e in run.evaluations()):
+        return list((logged | {int(end): logged[max(logged)]}).items())
+    raise NoForecastError(
+        f"{run.path} recorded no learning-rate schedule. Pass learning_rates= to the monitor, "
+        "or forecast from a CSV file."
+    )
+
+
+def end_forecasts(curve: Curve, also: str) -> dict[str, EndForecast]:
+    """Of the featured keys, and one more, as far as they can be forecast."""
+    scores, rates, found = curve.evaluations[-1].scores, schedule_of(curve.run), {}
+    for key in {*featured_keys(scores), also} & scores.keys():
+        with suppress(NoForecastError):
+            found[key] = Forecast(history_of(curve, key, rates)).end()
+    return dict(sorted(found.items()))
