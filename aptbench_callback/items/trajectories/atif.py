@@ -25,11 +25,11 @@ def read(record: Record) -> Trajectory:
     actions, closing = 0, ""
     for entry in record["steps"]:
         message = text(entry.get("message"))
-        if entry.get("source") == "user" and steps:
+        if common.speaker(entry) == "user" and steps:
             common.add_user_message(steps[-1], message)
-        elif entry.get("source") == "user":
+        elif common.speaker(entry) == "user":
             requests.append(message)
-        elif entry.get("source") == "agent":
+        elif common.speaker(entry) == "agent":
             own = _steps(entry, message, messages_are_thoughts)
             for step in own:
                 step.copied = bool(entry.get("is_copied_context"))

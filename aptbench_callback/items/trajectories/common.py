@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from aptbench_callback.items.tasks import short_hash
@@ -34,6 +34,12 @@ def text(content: Any) -> str:
     if isinstance(content, str | None):
         return content or ""
     return json.dumps(content, ensure_ascii=False)
+
+
+def integer(value: Any) -> int | None:
+    """Also from 1.0 or "1", as exports through data frames leave it."""
+    found = re.fullmatch(r"(-?\d{1,18})(\.0+)?", str(value).strip())
+    return value if isinstance(value, int) else int(found[1]) if found else None
 
 
 def between(whole: str, *bounds: tuple[str, str]) -> str:
@@ -82,27 +88,34 @@ def recorded_outcome(record: Mapping[str, Any]) -> bool | None:
             if value in ("true", "false", "1", "0", "1.0", "0.0"):
                 return value in ("true", "1", "1.0")
     for reward in (record.get("reward"), within(record, "info", "reward")):
-        if reward in (0, 1):  # anything else is on a scale that we do not know
-            return bool(reward)
+        if (whole := integer(reward)) in (0, 1):  # any other is on a scale that we do not know
+            return bool(whole)
     # To submit is not to solve, but a run that stopped short of submitting has failed.
     status = text(within(record, "info", "exit_status") or record.get("exit_status"))
     return False if status and not status.lower().startswith("submitted") else None
 
 
 def recorded_id(record: Mapping[str, Any]) -> str:
-    found = (within(record, *place.split(".")) for place in _ID_PLACES)
-    return next((str(value) for value in found if isinstance(value, str | int)), "")
+    return _first_id(within(record, *place.split(".")) for place in _ID_PLACES)
 
 
 def recorded_task(record: Mapping[str, Any], instructions: str) -> str:
     """A number names a task only within its set, which the system message stands for."""
-    found = (record.get(name) for name in ("instance_id", "task_id"))
-    name = next((str(value) for value in found if isinstance(value, str | int)), "")
+    name = _first_id(record.get(place) for place in ("instance_id", "task_id"))
     return f"{name}-{short_hash(instructions)}" if name.isdigit() else name
 
 
+def _first_id(values: Iterable[Any]) -> str:
+    ids = (value if isinstance(value, str) else integer(value) for value in values)
+    return next((str(id_) for id_ in ids if id_ is not None), "")
+
+
+def speaker(entry: Record) -> str:
+    return text(entry.get("role") or entry.get("from") or entry.get("source")).strip().lower()
+
+
 def first_user_text(messages: Sequence[Record]) -> str:
-    return next((text(m.get("content")) for m in messages if m.get("role") == "user"), "")
+    return next((text(m.get("content")) for m in messages if speaker(m) == "user"), "")
 
 
 def observe(step: Step, observation: str) -> None:

@@ -3,12 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from aptbench_callback.items.trajectories.common import Record, parse_arguments, text, within
+from aptbench_callback.items.trajectories.common import (
+    Record,
+    parse_arguments,
+    speaker,
+    text,
+    within,
+)
 
 LISTS = ("messages", "traj", "conversations", "contents", "input")
 _ROLES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "ai", "model"), "assistant"),
+    **dict.fromkeys(("gpt", "ai", "model", "agent"), "assistant"),
     **dict.fromkeys(("function", "observation", "ipython", "tool_response", "tool_result"), "tool"),
     **dict.fromkeys(("function_response", "function_result"), "tool"),
 }
@@ -59,7 +65,7 @@ def _joined(messages: list[Record]) -> list[Record]:
 
 
 def _rewritten(message: Record) -> Iterator[Record]:
-    role = text(message.get("role") or message.get("from")).lower()
+    role = speaker(message)
     content = _first(message, "content", "parts", "value")
     if _plain(role) in _CALLS:  # the content is the call, or several
         calls = parse_arguments(content) if content else message
@@ -84,6 +90,8 @@ def _rewritten(message: Record) -> Iterator[Record]:
     yield from results
     own = {"role": _ROLES.get(role, role), "content": "\n".join(filter(None, said))}
     found = {"tool_calls": calls, "reasoning_content": "\n".join(reasoning)}
+    if (calls or message.get("tool_calls")) and own["role"] not in ("assistant", "tool", "user"):
+        raise UnreadCallsError(f"calls under the role `{role[:40]}`")
     if own["content"] or calls or not results:
         yield message | own | {name: value for name, value in found.items() if value}
 

@@ -39,7 +39,7 @@ def read(record: Record) -> Trajectory:
     steps: list[Step] = []
     waiting: list[tuple[Any, Step]] = []
     for message in record["messages"]:
-        if message.get("role") == "assistant" or within(message, "extra", "actions"):
+        if common.speaker(message) == "assistant" or within(message, "extra", "actions"):
             waiting = _calls(message)
             steps += [step for _, step in waiting]
         elif step := common.pair_results(waiting, message):

@@ -78,8 +78,8 @@ def events(record: Record) -> list[Record]:
 
 
 def _is_users(event: Record, requests: list[str], steps: list[Step]) -> bool:
-    if source := event.get("source"):
-        return bool(source != "agent")
+    if source := common.speaker(event):
+        return source != "agent"
     # Flat events name no source: the user speaks first, and whenever the agent has asked.
     asked = bool(steps) and steps[-1].kind == "reply" and not steps[-1].observation
     return event["action"] == "message" and (asked or not (requests or steps))
@@ -110,7 +110,7 @@ def _models_call(metadata: Record | None) -> str:
 def _observe(step: Step, event: Record) -> None:
     common.observe(step, text(event.get("content")))
     places = (("exit_code",), ("extras", "exit_code"), ("extras", "metadata", "exit_code"))
-    codes = [code for place in places if isinstance(code := within(event, *place), int)]
+    codes = [c for place in places if (c := common.integer(within(event, *place))) is not None]
     if event.get("observation") == "error":
         step.failed = True
     elif codes:  # -1 is a command that is still running

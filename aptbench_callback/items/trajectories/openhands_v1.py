@@ -34,7 +34,7 @@ def read(record: Record) -> Trajectory:
             closing = common.closing_words(name, arguments)
         elif kind in _RESULTS and (step := common.pair_results(waiting, event)):
             _observe(step, event)
-        elif said and event.get("source") == "agent":
+        elif said and common.speaker(event) == "agent":
             steps.append(Step(said, kind="reply"))
             closing = said
         elif said and steps:
@@ -48,15 +48,15 @@ def _call(event: Record) -> tuple[str, Any]:
     call = within(event, "tool_call", "function") or event.get("tool_call") or {}
     fields = (event.get("action") or {}).items()
     given = {name: value for name, value in fields if name != "kind" and value is not None}
-    return call.get("name") or event["tool_name"], call.get("arguments", given)
+    return text(call.get("name") or event["tool_name"]), call.get("arguments", given)
 
 
 def _observe(step: Step, event: Record) -> None:
     seen = event.get("observation") or {}
     error = text(event.get("error") or event.get("rejection_reason") or seen.get("error"))
     step.observation = error or text(seen.get("content") or seen.get("output"))
-    code = seen.get("exit_code", within(seen, "metadata", "exit_code"))
+    code = common.integer(seen.get("exit_code", within(seen, "metadata", "exit_code")))
     if error or seen.get("is_error"):
         step.failed = True
-    elif isinstance(code, int):  # -1 is a command that is still running
+    elif code is not None:  # -1 is a command that is still running
         step.failed = code > 0 and bool(step.observation.strip())

@@ -41,7 +41,7 @@ def read(record: Record) -> Trajectory:
 def _from_history(history: list[Record]) -> list[Step]:
     steps: list[Step] = []
     for message in history:
-        if message.get("role") == "assistant":
+        if common.speaker(message) == "assistant":
             steps.append(Step(text(message.get("action")), text(message.get("thought"))))
         elif steps:
             common.observe(steps[-1], _PROMPT_TAIL.sub("", text(message.get("content"))))
