@@ -7,6 +7,12 @@ rouge_tokenizer: assets/llama3_tokenizer/tokenizer.json
 # Where later commits keep a file.
 renamed:
   data/issue_fix/tool_call/input_data.jsonl: data/issue_fix/action/input_data.jsonl
+# The percentage of questions that the automated audit of Yu et al. (arXiv:2610.10478) calls invalid.
+invalid_percent:
+  env_setup/error: 90.5
+  issue_fix/test_patch: 42.5
+  issue_fix/plan: 33.3
+  issue_fix/fix_patch: 27.2
 tasks:
   - name: env_setup/plan
     ability: planning

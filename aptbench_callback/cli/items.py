@@ -1,59 +1,126 @@
 """`aptbench items …`"""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from itertools import chain
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.cli.audit import audit
 from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
-from aptbench_callback.config.settings import Settings
+from aptbench_callback.config.settings import FIT_WINDOW, Settings
 
 if TYPE_CHECKING:
     from aptbench_callback.items.item_sets import ItemSet
     from aptbench_callback.suites.aptbench.plan import TaskPlan
+    from aptbench_callback.suites.trajectories.suite import TrajectorySuite
+    from aptbench_callback.suites.trajectories.windows import Window
 
 app = typer.Typer(help="Download and inspect items.", no_args_is_help=True)
 app.command()(audit)
 Model = Annotated[
-    str | None, typer.Option(help="A folder or hub model, for its tokenizer and window.")
+    str | None, typer.Option(help="A folder or hub model, for its tokenizer and context length.")
 ]
 _HEADINGS = {"fit": "rows that fit", "fit_bpb": "fit for bpb", "shots": "shots kept: rows"}
+Line = dict[str, Any]
+
+
+class _LoadedModel(NamedTuple):
+    """All that these commands need of a model."""
+
+    tokenizer: Any
+    context: int
 
 
 @app.command()
 @with_settings("items")
 def fetch(layers: Layers, as_json: JsonFlag = False) -> None:
-    """Download the official items, check them, and print their folder."""
+    """Download the official items and public trajectories, check them, and print their folders."""
     from aptbench_callback.cli import output
+    from aptbench_callback.items.trajectories.sources import fetch_set, pinned_sets
 
-    _, items = _open(layers)
+    settings, items = _open(layers)
+    sets = {n: str(fetch_set(n)) for n in settings.trajectories or [] if n in pinned_sets()}
+    folder = str(items.root) if items.tasks else None
+    if not (folder or sets):
+        raise UsageError(f"Nothing to download. The public sets are {', '.join(pinned_sets())}.")
     if as_json:
-        output.print_json({"folder": str(items.root), "tasks": [t.name for t in items.tasks]})
+        line = {"folder": folder, "tasks": [task.name for task in items.tasks]}
+        output.print_json(line | ({"trajectories": sets} if sets else {}))
     else:
-        print(items.root)
+        print(*filter(None, [folder, *sets.values()]), sep="\n")
 
 
 @app.command("list")
 @with_settings("items", "prompts")
 def list_tasks(layers: Layers, model: Model = None, as_json: JsonFlag = False) -> None:
     """List the tasks. With --model: the rows that fit, the shots kept, and the cost in tokens."""
-    from aptbench_callback.base.log import logger
     from aptbench_callback.cli import output
-    from aptbench_callback.items.exclusions import excluded_rows
-    from aptbench_callback.suites.aptbench.plan import cost, thin_coverage
 
     settings, items = _open(layers)
-    lines: list[dict[str, Any]] = [
+    loaded = _load(model, settings) if model else None
+    lines = _task_lines(items, settings, loaded) if items.tasks else []
+    if settings.trajectories:
+        lines.append(_trajectory_line(settings, loaded))
+    if as_json:
+        for line in lines:
+            output.print_json(line)
+        return
+    hidden = ("invalid_percent", *(("domain", "answer") if model else ()))
+    shown = [key for key in lines[0] if key not in hidden]
+    faulted = [line for line in lines if line.get("invalid_percent")]
+    rows = [
+        [line["task"] + "*" * (line in faulted), *(_cell(line.get(key)) for key in shown[1:])]
+        for line in lines
+    ]
+    output.print_table([_HEADINGS.get(key, key) for key in shown], rows)
+    if model:
+        print(f"These cost at most {sum(line['tokens'] for line in lines):,} tokens an evaluation.")
+    if faulted:
+        shares = ", ".join(f"{line['invalid_percent']}% of {line['task']}" for line in faulted)
+        print(f"* An outside audit (arXiv:2610.10478) calls these questions invalid: {shares}.")
+    if items.manifest.note:
+        output.print_text(items.manifest.note)
+
+
+@app.command()
+@with_settings("items", "prompts")
+def prompts(layers: Layers, model: Model = None, as_json: JsonFlag = False) -> None:
+    """Print what the model sees, and which parts of a trajectory are scored."""
+    from aptbench_callback.cli import output
+
+    settings, items = _open(layers)
+    loaded = _load(model, settings) if model else None
+    for line in chain(
+        _item_prompts(items, settings, loaded) if items.tasks else (),
+        _trajectory_prompts(settings, loaded) if settings.trajectories else (),
+    ):
+        title = f"=== {line['task']} row {line['row']}"
+        if as_json:
+            output.print_json(line)
+        elif "spans" in line:
+            output.print_text(f"{title} ({line['run']})\n{_with_margin(line)}")
+        else:
+            skipped = f" (skipped: {line['skipped']})" if line["skipped"] else ""
+            output.print_text(f"{title}{skipped}\n{line['prompt'] or ''}")
+
+
+def _task_lines(items: "ItemSet", settings: Settings, loaded: _LoadedModel | None) -> list[Line]:
+    from aptbench_callback.base.log import logger
+    from aptbench_callback.items.exclusions import excluded_rows
+    from aptbench_callback.items.item_sets import OfficialManifest
+    from aptbench_callback.suites.aptbench.plan import cost, thin_coverage
+
+    lines: list[Line] = [
         {"task": task.name, "ability": task.ability, "domain": task.domain, "answer": task.answer}
         for task in items.tasks
     ]
-    if model is None:
+    if loaded is None:
         for line, task in zip(lines, items.tasks, strict=True):
             line["rows"] = len(items.rows(task))
     else:
-        plans = _plan(items, settings, model)
+        plans = _plan(items, settings, loaded)
         for line, plan in zip(lines, plans, strict=True):
             line |= {
                 "rows": plan.total,
@@ -65,55 +132,93 @@ def list_tasks(layers: Layers, model: Model = None, as_json: JsonFlag = False) -
             }
         for warning in thin_coverage(plans):
             logger.warning(warning)
-    if settings.exclude:
-        excluded = excluded_rows(settings.exclude, items)
-        for line in lines:
+    excluded = excluded_rows(settings.exclude, items)
+    for line in lines:
+        if settings.exclude:
             line["excluded"] = len(excluded[line["task"]])
-    if as_json:
-        for line in lines:
-            output.print_json(line)
-        return
-    shown = [key for key in lines[0] if not (model and key in ("domain", "answer"))]
-    rows = [[_cell(line[key]) for key in shown] for line in lines]
-    output.print_table([_HEADINGS.get(key, key) for key in shown], rows)
-    if model:
-        print(f"These cost at most {sum(line['tokens'] for line in lines):,} tokens an evaluation.")
-    if items.manifest.note:
-        output.print_text(items.manifest.note)
+        if isinstance(items.manifest, OfficialManifest):
+            line["invalid_percent"] = items.manifest.invalid_percent.get(line["task"])
+    return lines
 
 
-@app.command()
-@with_settings("items", "prompts")
-def prompts(layers: Layers, model: Model = None, as_json: JsonFlag = False) -> None:
-    """Print what the model sees."""
+def _trajectory_line(settings: Settings, loaded: _LoadedModel | None) -> Line:
+    from aptbench_callback.suites.aptbench.plan import cost
+    from aptbench_callback.suites.trajectories.suite import TASK
+
+    line: Line = {"task": TASK, "ability": None, "domain": None, "answer": None}
+    if loaded is None:
+        return line | {"rows": _planned_windows(settings)[1]}
+    suite = _trajectory_suite(settings, loaded)
+    line |= {"rows": suite.total, "fit": None, "fit_bpb": suite.total, "shots": {}}
+    return line | {"asked": len(suite.windows), "tokens": cost(suite.requests())}
+
+
+def _trajectory_prompts(settings: Settings, loaded: _LoadedModel | None) -> Iterator[Line]:
+    from aptbench_callback.suites.trajectories.suite import TASK
+
+    if loaded is None:
+        shown = [(row, w.run, *w.render()) for row, w in _planned_windows(settings)[0].items()]
+    else:
+        windows = _trajectory_suite(settings, loaded).windows.items()
+        shown = [(row, w.window.run, w.text, [span for span, _ in w.spans]) for row, w in windows]
+    for row, run, text, spans in shown:
+        line = {"task": TASK, "row": row, "prompt": text, "skipped": None, "run": run}
+        yield line | {"spans": [span._asdict() for span in spans]}
+
+
+def _planned_windows(settings: Settings) -> tuple[dict[int, "Window"], int]:
     from aptbench_callback.base.log import logger
-    from aptbench_callback.cli import output
+    from aptbench_callback.suites.trajectories.suite import plan_windows
+
+    chosen, total, warnings = plan_windows(settings, settings.max_context or FIT_WINDOW)
+    for warning in warnings:
+        logger.warning(warning)
+    return chosen, total
+
+
+def _trajectory_suite(settings: Settings, loaded: _LoadedModel) -> "TrajectorySuite":
+    from aptbench_callback.base.log import logger
+    from aptbench_callback.suites.trajectories.suite import TrajectorySuite
+
+    suite = TrajectorySuite(loaded.tokenizer, settings, loaded.context)
+    for warning in suite.warnings:
+        logger.warning(warning)
+    return suite
+
+
+def _with_margin(window: Line) -> str:
+    """Each line of the text, after the name of what it is scored as."""
+    spans, lines, start = list(window["spans"]), [], 0
+    for line in window["prompt"].split("\n")[:-1]:
+        while spans and spans[0]["end"] <= start:
+            del spans[0]
+        start += len(line) + 1
+        kind = spans[0]["kind"] if spans and spans[0]["start"] < start else ""
+        lines.append(f"{kind:>11} | {line}")
+    return "\n".join(lines)
+
+
+def _item_prompts(
+    items: "ItemSet", settings: Settings, loaded: _LoadedModel | None
+) -> Iterator[Line]:
+    from aptbench_callback.base.log import logger
     from aptbench_callback.items.exclusions import excluded_rows
 
-    settings, items = _open(layers)
-    if model is None and (settings.protocol == "fit" or settings.max_context):
+    if loaded is None and (settings.protocol == "fit" or settings.max_context):
         raise UsageError(
             "What fits depends on the tokenizer: give --model. "
             "Or give --protocol official, and no --max-context, for the paper's prompts."
+            + " Give --items none for the trajectories alone."
+            * bool(settings.trajectories)
         )
     excluded = excluded_rows(settings.exclude, items)
     if count := sum(map(len, excluded.values())):
         logger.info(f"{count:,} rows are excluded.")
-    for line in (
-        _fitted_prompts(items, settings, model) if model else _whole_prompts(items, settings)
-    ):
-        if line["row"] in excluded[line["task"]]:
-            continue
-        if as_json:
-            output.print_json(line)
-        else:
-            skipped = f" (skipped: {line['skipped']})" if line["skipped"] else ""
-            output.print_text(
-                f"=== {line['task']} row {line['row']}{skipped}\n{line['prompt'] or ''}"
-            )
+    lines = _fitted_prompts(items, settings, loaded) if loaded else _whole_prompts(items, settings)
+    return (line for line in lines if line["row"] not in excluded[line["task"]])
 
 
-def _whole_prompts(items: "ItemSet", settings: Settings) -> Iterator[dict[str, Any]]:
+def _whole_prompts(items: "ItemSet", settings: Settings) -> Iterator[Line]:
     from aptbench_callback.items.prompts import render
     from aptbench_callback.suites.aptbench.plan import limited
 
@@ -127,10 +232,10 @@ def _whole_prompts(items: "ItemSet", settings: Settings) -> Iterator[dict[str, A
             yield {"task": task.name, "row": item.row, "prompt": prompt, "skipped": None}
 
 
-def _fitted_prompts(items: "ItemSet", settings: Settings, model: str) -> Iterator[dict[str, Any]]:
+def _fitted_prompts(items: "ItemSet", settings: Settings, loaded: _LoadedModel) -> Iterator[Line]:
     from aptbench_callback.items.prompts import render
 
-    for plan in _plan(items, settings, model):
+    for plan in _plan(items, settings, loaded):
         template = items.template(plan.task)
         for planned in plan.items:
             fit = planned.fit
@@ -151,24 +256,29 @@ def _open(layers: Layers) -> tuple[Settings, "ItemSet"]:
     from aptbench_callback.items.item_sets import open_items
 
     settings = load_settings(*layers)
+    if settings.items == "none" and not settings.trajectories:
+        raise UsageError("items=none leaves nothing to show. Give --trajectories too.")
     return settings, open_items(settings.items, settings.tasks)
 
 
-def _plan(items: "ItemSet", settings: Settings, model: str) -> list["TaskPlan"]:
+def _load(model: str, settings: Settings) -> _LoadedModel:
     from aptbench_callback.config.loading import choose_window
-    from aptbench_callback.suites.aptbench.plan import plan_tasks
-    from aptbench_callback.suites.codec import Codec
     from aptbench_callback.weights.loading import load_config, load_tokenizer, locate, model_window
 
     folder, trusted = locate(model, weights=False), settings.trust_remote_code
     has_config = (folder / "config.json").exists()
-    window = choose_window(
-        settings, model_window(load_config(folder, trusted)) if has_config else None
-    )
-    return plan_tasks(items, Codec(load_tokenizer(folder, trusted)), settings, window)
+    longest = model_window(load_config(folder, trusted)) if has_config else None
+    return _LoadedModel(load_tokenizer(folder, trusted), choose_window(settings, longest))
+
+
+def _plan(items: "ItemSet", settings: Settings, loaded: _LoadedModel) -> list["TaskPlan"]:
+    from aptbench_callback.suites.aptbench.plan import plan_tasks
+    from aptbench_callback.suites.codec import Codec
+
+    return plan_tasks(items, Codec(loaded.tokenizer), settings, loaded.context)
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, dict):
+    if value and isinstance(value, dict):
         return ", ".join(f"{shots}: {rows:,}" for shots, rows in value.items())
     return f"{value:,}" if isinstance(value, int) else value or "none"

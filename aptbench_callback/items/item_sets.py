@@ -29,6 +29,7 @@ class OfficialManifest(Manifest):
     commit: str
     rouge_tokenizer: str
     renamed: dict[str, str]
+    invalid_percent: dict[str, float]  # by task, according to an outside audit
     blob_ids: dict[str, str]
 
 

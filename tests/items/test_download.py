@@ -4,13 +4,17 @@ import threading
 import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from support import aptbench, outside
 
-from aptbench_callback.items.item_sets import official_manifest
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.items.item_sets import official_manifest, select
+from aptbench_callback.items.trajectories.sources import pinned_sets
 
 ROWS = "data/env_setup/action/input_data.jsonl"
+TAU = "historical_trajectories/gpt-4o-airline.json"
 FETCH = ["items", "fetch", "--tasks", "env_setup/action"]
 
 
@@ -18,16 +22,22 @@ FETCH = ["items", "fetch", "--tasks", "env_setup/action"]
 def server(monkeypatch):
     """Serves the real files. `faults` are applied to the rows, one for each request."""
     root = outside("aptbench")
+    runs = {
+        f"{pinned_sets()[name].folder}/{file}": outside("trajectories") / folder / file
+        for name, folder in (("swe-verified", "swe-verified"), ("tau-airline", "tau-bench"))
+        for file in pinned_sets()[name].blob_ids
+    }
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             name = self.path.lstrip("/")
             served.requests[name] += 1
             served.login = self.headers["Authorization"]
-            if not (root / name).is_file():
+            path = runs.get(name, root / name)
+            if not path.is_file():
                 return self.send_error(404)
-            body = (root / name).read_bytes()
-            fault = served.faults.pop(0) if name == ROWS and served.faults else None
+            body = path.read_bytes()
+            fault = served.faults.pop(0) if name in (ROWS, TAU) and served.faults else None
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -116,3 +126,35 @@ def test_two_ranks_that_start_together_download_each_file_once(server, cached):
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     assert [rank.communicate()[0].strip() for rank in ranks] == [str(cached)] * 2
     assert list(server.requests.values()) == [1, 1]
+
+
+@pytest.mark.parametrize(("name", "runs"), [("swe-verified", 64), ("tau-airline", 84)])
+def test_a_public_set_is_downloaded_once_with_its_outcomes(server, name, runs):
+    given = ["--items=none", "--trajectories", name]
+    folder = Path(aptbench("items", "fetch", *given).out.strip())
+    assert all((folder / file).is_file() for file in pinned_sets()[name].blob_ids)
+    [line] = aptbench("items", "list", *given, "--max-context=131072", "--json").lines
+    assert line["rows"] == runs
+    assert set(server.requests.values()) == {1}
+
+
+def test_a_public_set_that_differs_from_its_pin_is_refused(server):
+    server.faults = ["corrupt"] * 3
+    refused = aptbench("items", "prompts", "--items=none", "--trajectories=tau-airline")
+    assert (refused.code, refused.out) == (2, "")
+    assert "pinned id" in refused.err and "--trajectories tau-airline" in refused.err
+
+
+def test_the_list_marks_the_tasks_that_the_outside_audit_faults(server):
+    given = ["items", "list", "--tasks=env_setup/action,env_setup/error"]
+    assert [line["invalid_percent"] for line in aptbench(*given, "--json").lines] == [None, 90.5]
+    table = aptbench(*given).out
+    assert "env_setup/error*" in table and "env_setup/action*" not in table
+    assert "90.5% of env_setup/error" in table
+
+
+def test_the_pretrain_preset_has_bits_per_byte_and_no_faulted_task():
+    settings, manifest = load_settings("pretrain"), official_manifest()
+    tasks = select(manifest.tasks, settings.tasks)
+    assert settings.trajectories == ["swe-verified"]
+    assert all(task.has_bpb and task.name not in manifest.invalid_percent for task in tasks)

@@ -13,6 +13,11 @@ from aptbench_callback.items.trajectories import common
 from aptbench_callback.items.trajectories.trajectory import Trajectory
 
 UNKNOWN = "the outcome is unknown"
+FAILURES = _LISTED_FAILURE, _RECORDED_FAILURE, _NOT_LISTED = (
+    "--outcomes says that the run failed",
+    "the file says that the run failed",
+    "--outcomes does not list the run",
+)
 _SUFFIXES = re.compile(r"(\.(json|jsonl|ndjson|traj|trajectory|cont-\d+))+$", re.IGNORECASE)
 _FAILED_LISTS = ("unresolved_ids", "error_ids", "empty_patch_ids", "completed_ids", "submitted_ids")
 _VERDICT = re.compile(r"true|false|(un)?resolved|failed|yes|no|[01]", re.IGNORECASE)
@@ -36,13 +41,13 @@ class Outcomes:
         if listed := next((name for name in names if name in self._verdicts), None):
             self.matched[listed] += 1
             if not self._verdicts[listed]:
-                return "--outcomes says that the run failed"
+                return _LISTED_FAILURE
         if run.success is False:  # even if it is listed: that may be another try at its task
-            return "the file says that the run failed"
+            return _RECORDED_FAILURE
         if listed or run.success:
             return None
         if self._lists_successes:
-            return "--outcomes does not list the run"
+            return _NOT_LISTED
         return None if self._assume else UNKNOWN
 
     def _read(self, path: Path) -> Iterator[tuple[str, bool]]:

@@ -13,7 +13,7 @@ from aptbench_callback.base.files import read_yaml, shipped
 from aptbench_callback.items.download import fetch
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.items.trajectories.files import Unreadable, find_files, read_runs
-from aptbench_callback.items.trajectories.outcomes import UNKNOWN, Outcomes
+from aptbench_callback.items.trajectories.outcomes import FAILURES, UNKNOWN, Outcomes
 from aptbench_callback.items.trajectories.trajectory import Trajectory
 from aptbench_callback.items.trajectories.transcript import Transcript, transcribe
 from aptbench_callback.store.versioned import Stored
@@ -45,9 +45,11 @@ def fetch_set(name: str) -> Path:
     blob_ids = {f"{pinned.folder}/{file}": id_ for file, id_ in pinned.blob_ids.items()}
     advice = (
         f"trajectories={name}: cannot download the set ({{}}). On a machine with a network, run "
-        f"`aptbench items fetch --items none --trajectories {name}`, copy its cache folder, and "
-        "set APTBENCH_CACHE to the copy."
+        f"`aptbench items fetch --items none --trajectories {name}`, copy the folder that it "
+        "prints, and set trajectories to the copy's path."
     )
+    if pinned.outcomes:
+        advice += f" Set outcomes to the file in its {Path(pinned.outcomes[0]).parent} folder."
     return fetch(pinned.repository, pinned.commit, blob_ids, advice) / pinned.folder
 
 
@@ -80,11 +82,15 @@ class SuccessfulRuns:
                     f"set: {', '.join(pinned_sets())}."
                 )
         self.used = 0
-        self.left_out = Counter[str]()  # runs, by reason
-        self.unreadable = Counter[str]()  # records, by file and cause
+        self.left_out = Counter[str]()  # runs and unreadable records, by reason
+
+    @property
+    def problems(self) -> Counter[str]:
+        """What was left out, apart from the runs that failed."""
+        return Counter({why: n for why, n in self.left_out.items() if why not in FAILURES})
 
     def __iter__(self) -> Iterator[Run]:
-        self.used, self.left_out, self.unreadable = 0, Counter(), Counter()
+        self.used, self.left_out = 0, Counter()
         seen: set[str] = set()
         clusters: dict[str, str] = {}
         for name, run in self._successful():
@@ -104,14 +110,14 @@ class SuccessfulRuns:
             advice = " List the successful runs in a file, and set outcomes to it."
             raise UsageError(
                 "trajectories: there is no successful run to score. Left out: "
-                f"{describe(self.unreadable + self.left_out)}.{advice * (UNKNOWN in self.left_out)}"
+                f"{describe(self.left_out)}.{advice * (UNKNOWN in self.left_out)}"
             )
 
     def _successful(self) -> Iterator[tuple[str, Trajectory]]:
         for file, name, outcomes in self._files:
             for number, run in enumerate(read_runs(file), start=1):
                 if isinstance(run, Unreadable):
-                    self.unreadable[f"{name}: {run.cause}"] += 1
+                    self.left_out[f"{name}: {run.cause}"] += 1
                 elif objection := outcomes.objection(run, file):
                     self.left_out[objection] += 1
                 else:

@@ -1,0 +1,1 @@
+"""Bits per byte of successful agent runs."""

@@ -1,0 +1,246 @@
+"""Scores the agent's text in windows of successful runs, with one forward pass a window."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from aptbench_callback.backends.base import Request, Response, Tokens, as_tokens
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.exclusions import read_exclusions
+from aptbench_callback.items.tasks import short_hash
+from aptbench_callback.items.trajectories.sources import SuccessfulRuns, describe
+from aptbench_callback.items.trajectories.transcript import AGENT_KINDS
+from aptbench_callback.store.results import ItemRecord, Score
+from aptbench_callback.suites.base import Ask, Key, Suite, bits
+from aptbench_callback.suites.codec import Codec
+from aptbench_callback.suites.scoring import score_keys
+from aptbench_callback.suites.trajectories.windows import (
+    SMALLEST_BUDGET,
+    Span,
+    Window,
+    choose_windows,
+)
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+TASK = "trajectory"
+_CONTROL = "trajectory/observation_bpb"
+# Each metric of a record, and the kinds of span that it sums.
+_METRICS = {
+    "gold": AGENT_KINDS,
+    "action": ("action", "edit"),
+    "edit": ("edit",),
+    "observation": ("observation",),
+}
+# Without `limit`, as many windows as hold this many tokens, so that memory has a bound.
+_DEFAULT_TOKENS, _DEFAULT_WINDOWS = 2**21, 256
+
+
+def _key(name: str, metric: str) -> Key:
+    is_control = name == _CONTROL
+    return Key.bits_per_byte(
+        name,
+        TASK,
+        f"{metric}_bits",
+        f"{metric}_bytes",
+        headline=True,
+        featured=True,
+        is_control=is_control,
+        control=None if is_control else _CONTROL,
+    )
+
+
+@dataclass(frozen=True)
+class EncodedWindow:
+    window: Window
+    text: str
+    tokens: Tokens
+    spans: list[tuple[Span, range]]  # each with the positions of its tokens
+    unspelled: int  # spans that are left out
+
+    def request(self) -> Request:
+        first, end = self.spans[0][1].start, self.spans[-1][1].stop
+        return Request(self.tokens[:first], (tuple(self.tokens[first:end]),))
+
+    def metrics(self, response: Response) -> dict[str, float]:
+        [logprobs], first = response.logprobs, self.spans[0][1].start
+        metrics: dict[str, float] = {}
+        for name, kinds in _METRICS.items():
+            if own := [(span, places) for span, places in self.spans if span.kind in kinds]:
+                scored = "".join(self.text[span.start : span.end] for span, _ in own)
+                metrics[f"{name}_bits"] = bits([logprobs[i - first] for _, p in own for i in p])
+                metrics[f"{name}_bytes"] = len(scored.encode())
+        return metrics
+
+
+class TrajectorySuite(Suite):
+    """Its records hold no text, as users' runs may hold secrets."""
+
+    name = "trajectories"
+    order = 20
+    keys = (
+        _key("trajectory_bpb", "gold"),
+        _key("trajectory/action_bpb", "action"),
+        _key("trajectory/edit_bpb", "edit"),
+        _key(_CONTROL, "observation"),
+    )
+    primary_keys = ("trajectory_bpb",)
+    note = (
+        "trajectory/edit_bpb scores each run's last edit. That only stands in for the decisive "
+        "action, the first after which the task's tests pass."
+    )
+
+    @classmethod
+    def enabled(cls, settings: Settings) -> bool:
+        return bool(settings.trajectories)
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        next(iter(SuccessfulRuns(settings.trajectories or [], settings.outcomes)))
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
+        self._tokenizer, self._context = tokenizer, window
+        chosen, self.total, warnings = plan_windows(settings, window)
+        self.windows: dict[int, EncodedWindow] = {}
+        recut = unspelled = 0
+        for row, planned in chosen.items():
+            parts = list(self._fit(planned, window))
+            recut += parts[0].window != planned
+            unspelled += sum(part.unspelled for part in parts)
+            parts = [part for part in parts if part.spans]
+            parts.sort(key=lambda part: not part.window.holds("edit"))
+            # Further parts take new rows, so that other rows stay as under other tokenizers.
+            for number, part in enumerate(parts[:1] if settings.limit else parts):
+                self.windows[self.total if number else row] = part
+                self.total += number > 0
+        if not self.windows:
+            raise UsageError("trajectories: the tokenizer cannot spell the runs' text.")
+        if recut:
+            warnings.append(
+                f"trajectories: {recut:,} of {len(chosen):,} windows were too long under this "
+                "tokenizer and were cut again, so other tokenizers may score other text."
+            )
+        if unspelled:
+            warnings.append(
+                f"trajectories: {unspelled:,} messages are not scored, as the tokenizer cannot "
+                "spell them."
+            )
+        if settings.early_stop.rule:
+            self._require_key(settings.early_stop.key)
+        self.warnings = warnings
+
+    def summary(self) -> str:
+        runs = len({own.window.run for own in self.windows.values()})
+        return f"{len(self.windows):,} of {self.total:,} windows from {runs:,} agent runs"
+
+    def identity(self) -> Iterator[bytes]:
+        yield self.name.encode()
+        for row, own in self.windows.items():
+            yield ascii((row, own.window.cluster, own.spans)).encode() + own.tokens.tobytes()
+
+    def requests(self) -> list[Request]:
+        return [own.request() for own in self.windows.values()]
+
+    def run(self, ask: Ask) -> list[ItemRecord]:
+        return [
+            ItemRecord(
+                suite=self.name,
+                task=TASK,
+                row=row,
+                cluster=own.window.cluster,
+                prompt_hash=short_hash(ascii((own.text, [tuple(span) for span, _ in own.spans]))),
+                prompt_tokens=len(own.tokens),
+                metrics=own.metrics(response),
+            )
+            for (row, own), response in zip(self.windows.items(), ask(self.requests()), strict=True)
+        ]
+
+    def scores(self, records: Sequence[ItemRecord]) -> dict[str, Score]:
+        return score_keys(self.keys, records, {TASK: self.total})
+
+    def _require_key(self, name: str) -> None:
+        found = {span.kind for own in self.windows.values() for span, _ in own.spans}
+        for key, kinds in zip(self.keys, _METRICS.values(), strict=True):
+            if key.name == name and found.isdisjoint(kinds):
+                raise UsageError(
+                    f"early_stop.key: the windows hold no {kinds[0]}, so there will be no {name}."
+                )
+
+    def _fit(self, window: Window, budget: int) -> Iterator[EncodedWindow]:
+        """The window, or smaller ones where the estimate of its tokens was too low."""
+        encoded = self._encode(window)
+        if len(encoded.tokens) <= self._context:
+            yield encoded
+            return
+        if budget <= SMALLEST_BUDGET:
+            raise _too_short(self._context)
+        budget = max(SMALLEST_BUDGET, int(0.95 * budget * self._context / len(encoded.tokens)))
+        for part in window.cut(budget):
+            yield from self._fit(part, budget)
+
+    def _encode(self, window: Window) -> EncodedWindow:
+        """A token is scored if it lies wholly in a span, so that no part of a label is."""
+        text, spans = window.render()
+        tokens, ends = self._tokenize(text, spans)
+        unknown, unknown_id = self._tokenizer.unk_token, self._tokenizer.unk_token_id
+        scored, unspelled = [], 0
+        for span in spans:
+            start = ends[min(bisect_left(ends, span.start), len(ends) - 1)]
+            places = range(bisect_right(ends, start), bisect_right(ends, span.end))
+            # An unknown token would stand for any amount of text at one token's cost.
+            if unknown and unknown_id in tokens[places.start : places.stop] and unknown not in text:
+                unspelled += 1
+            elif places:
+                scored.append((Span(start, ends[places[-1]], span.kind), places))
+        return EncodedWindow(window, text, as_tokens(tokens), scored, unspelled)
+
+    def _tokenize(self, text: str, spans: list[Span]) -> tuple[list[int], list[int]]:
+        """The tokens, with any BOS, and the character at which each ends."""
+        if getattr(self._tokenizer, "is_fast", False):
+            found = self._tokenizer(text, return_offsets_mapping=True, verbose=False)
+            ends = [end for _, end in found["offset_mapping"]]
+            while not ends[-1]:  # an EOS that the tokenizer adds
+                ends.pop()
+            return found["input_ids"][: len(ends)], list(accumulate(ends, max))
+        # Other tokenizers give no offsets, so each span is tokenized on its own.
+        codec = Codec(self._tokenizer)
+        cuts = [place for span in spans for place in (span.start, span.end)]
+        tokens = codec.prompts([text[: cuts[0]]])[0].tolist()
+        ends = [cuts[0]] * len(tokens)
+        for start, end in pairwise(cuts):
+            own = codec.continuation(text[start:end]) or (self._tokenizer.unk_token_id,)
+            tokens += own
+            ends += [end] * len(own)
+        return tokens, ends
+
+
+def plan_windows(settings: Settings, context: int) -> tuple[dict[int, Window], int, list[str]]:
+    """The chosen windows by row, the number of all windows, and warnings."""
+    if context < 2 * SMALLEST_BUDGET:
+        raise _too_short(context)
+    runs = SuccessfulRuns(settings.trajectories or [], settings.outcomes)
+    excluded = read_exclusions(Path(settings.exclude)).runs if settings.exclude else {}
+    limit = settings.limit or max(_DEFAULT_WINDOWS, _DEFAULT_TOKENS // context)
+    chosen, total = choose_windows(runs, context, limit, settings.row_slice, excluded)
+    if not chosen:
+        raise UsageError("trajectories: exclude and rows leave no window to score.")
+    warnings = []
+    if unused := runs.problems:
+        warnings.append(f"trajectories: {runs.used:,} runs are used. Left out: {describe(unused)}.")
+    if len(chosen) == limit < total and not settings.limit:
+        warnings.append(
+            f"trajectories: {limit:,} of {total:,} windows are scored. Set limit to change that."
+        )
+    return chosen, total, warnings
+
+
+def _too_short(context: int) -> UsageError:
+    return UsageError(
+        f"trajectories: a context of {context:,} tokens cannot hold a task and a turn. "
+        "Raise max_context; 1,024 is enough."
+    )

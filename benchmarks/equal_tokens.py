@@ -1,0 +1,117 @@
+"""How well each suite tells two models apart, when each may run the same number of tokens.
+
+    python benchmarks/equal_tokens.py APTBENCH_CHECKOUT WORK_FOLDER
+
+Results are kept in the work folder, so an interrupted run goes on where it stopped.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from bisect import bisect_right
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from aptbench_callback.backends.base import added_tokens
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.evaluation.plan import EvalPlan
+
+MODELS = [f"HuggingFaceTB/SmolLM{name}" for name in ("-135M", "2-135M", "2-360M")]
+TOKENS = 25_000
+# The tasks whose rows the test data holds, that have bits per byte and fit SmolLM's 2,048 tokens.
+TASKS = "env_setup/action,env_setup/error,deepresearch/plan_zh,deepresearch/summ_ans_en"
+PARTS = ("action", "edit", "observation")
+
+
+def within_budget(settings: dict) -> tuple[dict, int]:
+    """The settings with the largest `limit` that runs at most TOKENS, and those tokens."""
+    tokenizer = AutoTokenizer.from_pretrained(MODELS[0])
+
+    def cost(limit: int) -> int:
+        given = load_settings(settings, {"limit": limit, "likelihood_only": True})
+        [suite] = EvalPlan(given, given.max_context, tokenizer, len(tokenizer)).suites
+        return sum(added_tokens(suite.requests()).values())
+
+    high = 4
+    while cost(high) <= TOKENS:
+        high *= 4
+    limit = bisect_right(range(high), TOKENS, lo=1, key=cost) - 1
+    return settings | {"limit": limit}, cost(limit)
+
+
+def score(model: str, settings: dict, saved: Path) -> list[dict]:
+    if not saved.exists():
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        flags += ["--likelihood-only", "--dtype=float32", f"--output-dir={saved.with_suffix('')}"]
+        command = [sys.executable, "-m", "aptbench_callback", "eval", model, *flags, "--json"]
+        saved.write_bytes(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return json.loads(saved.read_bytes())["items"]
+
+
+def totals(items: list[dict], metric: str) -> np.ndarray:
+    """Bits and bytes, by task and cluster."""
+    tasks, clusters = (sorted({item[name] for item in items}) for name in ("task", "cluster"))
+    table = np.zeros((2, len(tasks), len(clusters)))
+    for item in items:
+        own = [item["metrics"].get(f"{metric}_{unit}", 0) for unit in ("bits", "bytes")]
+        table[:, tasks.index(item["task"]), clusters.index(item["cluster"])] += own
+    return table
+
+
+def replicates(items: list[dict], metric: str) -> np.ndarray:
+    """The mean of the tasks' bits per byte: on all clusters, and then without each in turn."""
+    table = totals([item for item in items if item["metrics"]], metric)
+    whole = table.sum(axis=2, keepdims=True)
+    bits, sizes = np.concatenate([whole, whole - table], axis=2)
+    return (bits / sizes).mean(axis=0)
+
+
+def z(gains: np.ndarray) -> float:
+    """The gain over its standard error, by the cluster jackknife."""
+    return gains[0] / np.sqrt(gains[1:].var() * (len(gains) - 2))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("items", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--trajectories", default="swe-verified")
+    parser.add_argument("--outcomes")
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    runs = {"trajectories": options.trajectories, "items": "none", "max_context": 1024}
+    runs |= {"outcomes": options.outcomes} if options.outcomes else {}
+    official = {"items": options.items, "max_context": 2048}
+    suites = {
+        "trajectory_bpb": runs,
+        "overall_bpb": official | {"tasks": TASKS},
+        "env_setup/action_bpb": official | {"tasks": "env_setup/action", "max_context": 1024},
+    }
+    print(
+        "| Key | Limit | Tokens | SmolLM-135M | SmolLM2-135M | SmolLM2-360M | z, data | z, size |"
+    )
+    print("|---" * 8 + "|")
+    for key, given in suites.items():
+        settings, tokens = within_budget(given)
+        name = key.replace("/", "-")
+        scored = [score(m, settings, options.work / f"{name}.{Path(m).name}.json") for m in MODELS]
+        metrics = {key: "gold"} | {f"trajectory/{p}_bpb": p for p in PARTS if given is runs}
+        values = {k: [replicates(items, m) for items in scored] for k, m in metrics.items()}
+        for name, own in values.items():
+            cells = [f"`{name}`", settings["limit"], f"{tokens:,}", *(f"{v[0]:.3f}" for v in own)]
+            cells += [f"{z(first - second):+.1f}" for first, second in pairwise(own)]
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+        if control := values.get("trajectory/observation_bpb"):
+            for name in (key, "trajectory/action_bpb"):
+                pairs = zip(pairwise(values[name]), pairwise(control), strict=True)
+                gains = [d / c - b / a for (a, b), (c, d) in pairs]
+                cells = [f"{gain[0]:+.1%}, z {z(gain):+.1f}" for gain in gains]
+                print(f"| `{name}`, net of the results | | | | | |", " | ".join(cells), "|")
+
+
+if __name__ == "__main__":
+    main()
