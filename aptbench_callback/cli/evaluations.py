@@ -39,7 +39,7 @@ def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bo
 def print_scores(evaluation: Evaluation) -> None:
     assert evaluation.method is not None
     method, scores = evaluation.method, evaluation.scores
-    print_text(f"Step {evaluation.step}: {method.describe()}. Fingerprint {method.fingerprint}.")
+    print_text(f"Step {evaluation.step}: {method.describe()}.\nFingerprint {method.fingerprint}.\n")
     tables = {suite: table for suite in suites_of(method) if (table := suite.table(scores))}
     keys = [key_info(name, method) for name in scores if suite_of(name, method) not in tables]
     keys = [key for key in keys if not key.diagnostic]

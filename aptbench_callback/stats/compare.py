@@ -23,6 +23,7 @@ Winner = Literal["a", "b", "unclear"]
 Scope = Literal["mixes", "runs", "checkpoints"]
 
 _POINTS_IN_MEMORY = 16
+_FEW_CLUSTERS = 5
 _LARGEST_LOGARITHM = 700  # beyond it a float overflows
 # A gain is general if the interval shows that at most this share of it is specific.
 _MOST_SPECIFIC_SHARE = 0.5
@@ -126,7 +127,14 @@ class Comparison:
         return [self.lined[point][0].step for point in self.recent_points]
 
     def notes(self) -> list[str]:
-        return caveats(self.mixes, self.lined, self._shared_points, self.panels, self._by)
+        notes = caveats(self.mixes, self.lined, self._shared_points, self.panels, self._by)
+        control = self._control(self.key, 0, 1)
+        if control and (count := len(self.panels[control].items.clusters)) < _FEW_CLUSTERS:
+            notes.append(
+                f"{control} rests on only {count} independent passage{'s' * (count > 1)}, so "
+                "intervals net of it are wide. Use a longer control."
+            )
+        return notes
 
     def recent(self) -> list[Verdict]:
         """Of two mixes: each key, over the last few points."""

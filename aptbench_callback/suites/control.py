@@ -29,7 +29,7 @@ class ControlSuite(Suite):
 
     @classmethod
     def enabled(cls, settings: Settings) -> bool:
-        return bool(settings.control)
+        return bool(settings.controls)
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -104,8 +104,7 @@ class ControlSuite(Suite):
 
 def _files(settings: Settings) -> dict[str, str]:
     """Each text's path, by the name of its task."""
-    controls = getattr(settings, "controls", None) or {"": settings.control or ""}
-    return {f"control/{name}".rstrip("/"): path for name, path in controls.items()}
+    return {f"control/{name}".rstrip("/"): path for name, path in settings.controls.items()}
 
 
 def _read(path: str) -> str:

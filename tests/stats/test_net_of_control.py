@@ -135,4 +135,6 @@ def test_what_a_cluster_does_to_both_key_and_control_cancels():
 
 def test_a_control_of_one_passage_shows_no_specific_gain():
     pair = mixes(0, 1, 1, [0.8, 0.9, 0.9])
-    assert headline(compare(*pair, clusters="one passage"))[1] == "unclear"
+    comparison = compare(*pair, clusters="one passage")
+    assert headline(comparison)[1] == "unclear"
+    assert "only 1 independent passage," in comparison.notes()[-1]
