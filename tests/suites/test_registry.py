@@ -47,7 +47,7 @@ def test_the_manuals_suite_gets_curves_a_verdict_a_report_and_a_stop(example_sui
     assert to_row(last, {})["aptbench/counting_bpb"] == bpb.value
     assert deserves_a_chart("aptbench/counting_bpb") and bpb.low < bpb.value < bpb.high
     assert "* counting_bpb" in aptbench("show", a).out
-    assert "counting_bpb" in log_line(last, {})
+    assert f"{bpb.value:.3f}" in log_line(last, {})
     assert show(a)[-1]["counting"] == last.method.fingerprint
     assert last.stop.step == 3
 
