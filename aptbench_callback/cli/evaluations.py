@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from aptbench_callback.cli.output import print_json, print_table, print_text
+from aptbench_callback.cli.output import print_json, print_paragraphs, print_table, print_text
 from aptbench_callback.store.results import Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.base import UNREADABLE, Key
@@ -39,7 +39,8 @@ def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bo
 def print_scores(evaluation: Evaluation) -> None:
     assert evaluation.method is not None
     method, scores = evaluation.method, evaluation.scores
-    print_text(f"Step {evaluation.step}: {method.describe()}.\nFingerprint {method.fingerprint}.\n")
+    print_paragraphs([f"Step {evaluation.step}: {method.describe()}."])
+    print_text(f"Fingerprint {method.fingerprint}.\n")
     tables = {suite: table for suite in suites_of(method) if (table := suite.table(scores))}
     keys = [key_info(name, method) for name in scores if suite_of(name, method) not in tables]
     keys = [key for key in keys if not key.diagnostic]
@@ -54,13 +55,12 @@ def print_scores(evaluation: Evaluation) -> None:
     elif method.items == "official":
         print("Not comparable with the paper: that takes protocol=official and every row scored.")
     elif method.items != "none":
-        print_text(method.note or "These are not APTBench scores.")
+        print_paragraphs([method.note or "These are not APTBench scores."])
     for suite in suites_of(method):
         if table := tables.get(suite):
             print()
             print_table([table.headings[0] + evaluation.series, *table.headings[1:]], table.rows)
-        for line in filter(None, [*(table.remarks if table else []), suite.note]):
-            print_text(line)
+        print_paragraphs([*(table.remarks if table else []), *filter(None, [suite.note])])
 
 
 def _print_keys(evaluation: Evaluation, keys: Sequence[Key]) -> None:
@@ -95,7 +95,7 @@ def print_run(run: RunFolder) -> None:
         if evaluation.status != "ok":
             print_log_line(run, evaluation)
     if stop := next((evaluation.stop for evaluation in scored if evaluation.stop), None):
-        print_text(f"The stop rule fired. {stop.reason}")
+        print_paragraphs([f"The stop rule fired. {stop.reason}"])
     if not evaluations:
         print_text(f"{run.path} holds no evaluations yet.")
 

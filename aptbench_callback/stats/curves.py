@@ -71,8 +71,6 @@ class Curve:
             known = self._item_scores[evaluation.name] = ItemScores(self.run, evaluation)
         return known
 
-    sheet = item_scores  # goes once nothing uses it
-
 
 @dataclass(frozen=True)
 class Mix:

@@ -207,15 +207,6 @@ class KeyPanel(Panel):
         self.key, self.items, self._lined = key, items, lined
         self.item_df, self.least_variance = items.item_df, items.least_variance
 
-    @property
-    def readings(self) -> JackknifeTable:  # goes once nothing uses it
-        return self.items.table(self._lined[-1])
-
-    @property
-    def mixes(self) -> list[Array]:  # goes once nothing uses it
-        table = np.array(self.load(range(len(self.steps)))).swapaxes(0, 1)
-        return [table[runs] for runs in self._runs]
-
     def _compute(self, points: Sequence[int]) -> Array:
         table = self.items.table([scores for point in points for scores in self._lined[point]])
         return table.table.reshape(len(points), sum(self.seeds), -1)

@@ -1,6 +1,7 @@
 """The ladder as a suite, a command and a setting of the callback."""
 
 import math
+import re
 import runpy
 import sys
 
@@ -205,7 +206,9 @@ def test_the_ladder_leaves_aptbenchs_scores_and_curves_alone(model, tmp_path):
     _, both, alone = RunFolder(tmp_path).evaluations()
     assert alone.series and not both.series
     assert not both.method.is_like(both.method.model_copy(update={"ladder": "another"}))
-    assert "action_bpb" in (line := log_line(both, {})) and "ladder 0.0 (tier 1: 0, 2: 0," in line
+    line = log_line(both, {})
+    assert re.search(r"\n  ladder +0\.0%", line) and "ladder: tier 1: 0, 2: 0," in line
+    assert "\n  action " in line
     printed = aptbench("show", tmp_path).out
     assert "# ladder" in printed and "overall" in printed and printed.count("2: one call") == 2
 
