@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from support import aptbench, assert_same_records, json_lines, show
 
-from aptbench_callback.items.builder.endpoint import Reply
-from aptbench_callback.items.builder.folder import BuildRecord
+from aptbench_callback.items.builder.item_folder import BuildRecord
+from aptbench_callback.items.builder.llm_client import Reply
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.training_log import read_log
 

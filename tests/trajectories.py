@@ -4,7 +4,7 @@ import json
 from random import Random
 from typing import NamedTuple
 
-from support import aptbench, json_lines
+from support import aptbench, json_lines, outside
 
 WORDS = """ledger parcel invoice sensor router tariff garden ticket harbour lantern orchard pillar
 quarry saddle timber valley walnut anchor bridge candle""".split()  # noqa: SIM905
@@ -54,6 +54,22 @@ def coding_run(number):
     return _marked(number, f"Case {number}: load_{function} in {package} loses a row.", steps)
 
 
+def checking_run(number):
+    """As `coding_run`, and then it reads its change and tests it with a script of its own."""
+    run, rng = coding_run(number), Random(number)
+    target, line = run.turns[-3].command.split()[-1], rng.randint(20, 900)
+    script, name = f"check_{rng.choice(WORDS)}.py", run.task.split()[2]
+    steps = [(turn.command, turn.output.rpartition("\n")[0], turn.code) for turn in run.turns]
+    steps[-1:-1] = [
+        (f'grep -n "{name}" {target}', f"{line}:def {name}(rows):"),
+        (f"sed -n '{line},{line + 9}p' {target}", "    return rows[0:]"),
+        (f"cat > {script} <<EOF\nprint({name}([1]))\nEOF", ""),
+        (f"python {script}", "[1]"),
+        (f"rm {script}", ""),
+    ]
+    return _marked(number, run.task, steps)
+
+
 def research_run(number):
     rng = Random(number)
     town, other, trade = (word.capitalize() for word in rng.sample(WORDS, 3))
@@ -70,8 +86,9 @@ def research_run(number):
 
 def _marked(number, task, steps):
     turns = [
-        Turn(f"On we go. thought@{number}.{n}", command, f"{out}\nseen@{number}.{n}", *code)
+        Turn(f"On to {name}. thought@{number}.{n}", command, f"{out}\nseen@{number}.{n}", *code)
         for n, (command, out, *code) in enumerate(steps, start=1)
+        for name in [command.split()[-1]]
     ]
     return Run(f"case-{number}", task, turns)
 
@@ -160,13 +177,19 @@ def save_many(folder, count):
         if number % 4 == 3:
             save(folder, research_run(number))
         else:
-            save(folder, coding_run(number), list(FORMATS)[number % 5])
+            save(folder, checking_run(number), list(FORMATS)[number % 5])
     return folder
+
+
+def small_samples():
+    """The twelve public files, without the two large sets beside them."""
+    return [outside("trajectories") / name for name in FORMATS]
 
 
 def build(source, folder, *more, assume=True):
     assumed = ["--assume-successful"] * assume
-    return aptbench("build", source, "--output-dir", folder, "--json", *assumed, *more)
+    sources = source if isinstance(source, list) else [source]
+    return aptbench("build", *sources, "--output-dir", folder, "--json", *assumed, *more)
 
 
 def rows(folder, task="*"):

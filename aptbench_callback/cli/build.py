@@ -52,12 +52,11 @@ def build(
     """Turn successful agent trajectories into items."""
     from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
     from aptbench_callback.items.builder.build import Build
-    from aptbench_callback.items.builder.endpoint import Endpoint
-    from aptbench_callback.items.builder.folder import ItemFolder
-    from aptbench_callback.items.builder.llm import LlmGenerator
-    from aptbench_callback.items.builder.rules import RuleGenerator
-    from aptbench_callback.items.builder.summary import log_requests
-    from aptbench_callback.items.builder.tasks import Recipe
+    from aptbench_callback.items.builder.item_folder import ItemFolder
+    from aptbench_callback.items.builder.llm_client import Endpoint
+    from aptbench_callback.items.builder.llm_options import LlmGenerator
+    from aptbench_callback.items.builder.rows import BuildSettings
+    from aptbench_callback.items.builder.rule_options import RuleGenerator
     from aptbench_callback.items.trajectories.outcomes import Outcomes
 
     folder, endpoint = ItemFolder(output_dir), None
@@ -68,22 +67,19 @@ def build(
         raise UsageError("To use an LLM, give both --llm-url and --llm-model.")
     generator = LlmGenerator(endpoint, seed, llm_concurrency) if endpoint else RuleGenerator(seed)
     with only_ours_on_stdout():
-        recipe = Recipe(generator, _token_counter(model), max_tokens, limit, seed)
-    job = Build(files, folder, Outcomes(outcomes or [], assume_successful), recipe)
-    with progress_bar("Reading", "files") as progress:
-        job.read(progress)
+        settings = BuildSettings(generator, _token_counter(model), max_tokens, limit, seed)
+    job = Build(files, folder, Outcomes(outcomes or [], assume_successful), settings)
     try:
-        job.require_runs()
+        with progress_bar("Reading", "files") as progress:
+            job.read(progress)
+        with progress_bar("Building", "questions") as progress:
+            job.make_items(progress)
+        if endpoint:
+            endpoint.log_requests()
+        job.write()
     except UsageError:
         _print_files(job, as_json)
         raise
-    with progress_bar("Building", "questions") as progress:
-        job.ask(progress)
-    if endpoint:
-        if endpoint.failed and not endpoint.answered + endpoint.reused:
-            raise endpoint.failure()
-        log_requests(endpoint)
-    job.write()
     _print_files(job, as_json)
     if not as_json:
         _print_tasks(job, output_dir)
@@ -149,11 +145,10 @@ def _print_files(job: "Build", as_json: bool) -> None:
 def _print_tasks(job: "Build", output_dir: Path) -> None:
     from aptbench_callback.cli.output import print_table, print_text
 
-    if rows := [
-        [task.form.task.name, task.form.ability, f"{len(task.rows):,}", str(len(task.shots))]
-        for task in job.tasks
-        if task.rows
-    ]:
-        print()
-        print_table(["task", "ability", "items", "shots"], rows)
-        print_text(f"To score them, set items to {output_dir}.")
+    rows = [
+        [own.template.task.name, own.template.ability, f"{len(own.rows):,}", str(len(own.shots))]
+        for own in job.tasks
+    ]
+    print()
+    print_table(["task", "ability", "items", "shots"], rows)
+    print_text(f"To score them, set items to {output_dir}.")

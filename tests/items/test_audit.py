@@ -10,9 +10,11 @@ import pytest
 from support import ROOT, aptbench, outside, tiny_tokenizer
 
 from aptbench_callback.config.loading import load_settings
-from aptbench_callback.items.audit import corpus
+from aptbench_callback.items.audit import contamination
 from aptbench_callback.items.audit.shortcuts import shortcut_scores
+from aptbench_callback.items.exclusions import read_exclusions
 from aptbench_callback.items.item_sets import ItemSet, open_items
+from aptbench_callback.items.trajectories.sources import SuccessfulRuns
 from aptbench_callback.suites.aptbench.suite import APTBenchSuite
 from aptbench_callback.suites.codec import Codec
 
@@ -72,7 +74,7 @@ def test_a_tie_shares_the_credit():
 
 def test_each_kind_of_finding_names_its_row(folder):
     findings = audit(folder)["terminal/plan"]["findings"]
-    assert {kind: [f["row"] for f in own] for kind, own in findings.items()} == {
+    assert {kind: [f["row"] for f in own] for kind, own in findings.items() if own} == {
         "duplicate": [1],
         "missing_gold": [2],
         "repeated_gold": [3],
@@ -82,6 +84,60 @@ def test_each_kind_of_finding_names_its_row(folder):
     assert "terminal/plan, leaked gold: rows 4" in aptbench("items", "audit", "--items", folder).out
 
 
+def test_each_flaw_of_built_items_is_found(tmp_path):
+    items = shutil.copytree(ROOT / "tests/samples/format-1/items", tmp_path / "items")
+    seen = "Step 1: ls -R\nResult: a/b.py a/c.py d.py e.py"
+
+    def write(task, *changes):
+        fair = {"query": "Mend it.", "steps": seen, "intent": "Go on.", "answer": "A"}
+        fair |= {"choices": "(A) cat a/b.py\n(B) cat a/c.py", "generator": "rules"}
+        own = [fair | {"source": {"run": str(n), "step": 2}} | c for n, c in enumerate(changes)]
+        (items / f"{task}.jsonl").write_text("\n".join(map(json.dumps, own)))
+
+    write(
+        "next_step",
+        {},
+        {"errors": {"B": ["dropped"]}},
+        {"errors": {"B": ["dropped"]}, "generator": "llm:made-it-up"},
+        {"choices": "(A) cat a/z.py\n(B) cat a/c.py"},
+        {},
+        {"source": {"run": "4", "step": 5}, "answer": "B"},
+    )
+    write("recovery", {}, {"steps": f"{seen}\nStep 2: (no action)\nResult (an error): One action!"})
+    write(
+        "file_to_change", {"choices": "(A) a/b.py (B) a/c.py"}, {"choices": "(A) a/b.py (B) d.py"}
+    )
+    golds = ("cat a/b.py", 'transfer(summary="She wants her money back")', 'get(id="X91")')
+    write("next_action", *({"answer": gold} for gold in golds))
+    lines = audit(items, "--tasks=*/next_*", "--tasks=*/recovery", "--tasks=*/file_to_change")
+    assert found(lines, "later_step") == {"agent/next_step": [1, 4]}
+    assert found(lines, "not_a_failure") == {"agent/recovery": [1]}
+    assert found(lines, "free_text") == {"agent/next_action": [1]}
+    assert found(lines, "unseen_value") == {"agent/next_step": [3], "agent/next_action": [2]}
+    assert found(lines, "only_directory") == {"agent/file_to_change": [1]}
+
+
+def test_a_trajectory_is_found_by_part_of_its_text_or_by_its_task(tmp_path):
+    runs = outside("trajectories/swe-verified")
+    files, [outcomes] = sorted(runs.glob("p*/*.traj.json"))[:6], runs.glob("sb-cli-reports/*")
+    flags = ["--outcomes", outcomes, *(f"--trajectories={file}" for file in files)]
+    used = list(SuccessfulRuns(list(map(str, files)), [str(outcomes)]))
+    (corpus := tmp_path / "corpus").mkdir()
+    start = "\n".join(used[1].transcript.agent_texts())[:12_000]
+    (corpus / "turns.jsonl").write_text(json.dumps({"text": start}))
+    (corpus / "issue.txt").write_text(used[3].transcript.task)
+    shutil.copy(sorted(runs.glob("django*/*.traj.json"))[0], corpus)  # the same agent's habits
+    exclude = tmp_path / "exclude.json"
+    [line] = audit("none", *flags, "--corpus", corpus, "--write-exclude", exclude).values()
+    assert (line["task"], line["rows"]) == ("trajectories", len(used))
+    assert [(f["row"], f["detail"].split(", in ")[0]) for f in line["findings"]["in_corpus"]] == [
+        (1, f"{used[1].name}: the agent's text"),
+        (3, f"{used[3].name}: its task"),
+    ]
+    assert set(read_exclusions(exclude).runs) == {used[1].key, used[3].key}
+    assert aptbench("items", "audit", "--items=none", *flags).code == 2
+
+
 def test_planted_items_are_found_however_the_corpus_holds_them(tmp_path):
     items = open_items(str(outside("aptbench")), None)
     by_name = {task.name: items.rows(task) for task in items.tasks}
@@ -89,7 +145,7 @@ def test_planted_items_are_found_however_the_corpus_holds_them(tmp_path):
     def text(task, row):
         return "\n".join(by_name[task][row].values.values())
 
-    across_a_seam = filler(corpus._STRETCH - 300) + text("issue_fix/locate", 7) + filler(999)
+    across_a_seam = filler(contamination._STRETCH - 300) + text("issue_fix/locate", 7) + filler(999)
     (tmp_path / "one-line.txt").write_text(across_a_seam)
     (tmp_path / "rewrapped").write_text("\r\n".join(text("env_setup/error", 100).upper().split()))
     escaped = json.dumps({"text": text("deepresearch/summ_ans_zh", 50)})
@@ -120,11 +176,12 @@ def test_a_corpus_that_cannot_be_read_is_not_called_clean(tmp_path, name, conten
 
 
 def test_a_corpus_is_never_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "_STRETCH", 1 << 16)
+    monkeypatch.setattr(contamination, "_STRETCH", 1 << 16)
     items, peaks = open_items("builtin", None), []
+    probes = list(map(contamination.item_probes, items.rows(items.tasks[0])))
     for stretches in (4, 64):
         (tmp_path / "text").write_text(filler(1 << 16) * stretches)
-        search = corpus.CorpusSearch(items.rows(items.tasks[0]))
+        search = contamination.CorpusSearch(probes)
         tracemalloc.start()
         search.read(tmp_path / "text")
         peaks.append(tracemalloc.get_traced_memory()[1])

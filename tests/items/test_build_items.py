@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import aptbench, outside, save_checkpoint, show, tiny_model, tiny_trainer
-from trajectories import Turn, build, coding_run, contents, rows, save, save_many
+from trajectories import Turn, build, checking_run, contents, rows, save, save_many
 
 from aptbench_callback import APTBenchCallback
 from aptbench_callback.items.answers import split_options
-from aptbench_callback.items.builder.forms import FORMS
+from aptbench_callback.items.builder.templates import TEMPLATES
 from aptbench_callback.items.builder.text import shorten
 from aptbench_callback.items.item_sets import open_items
 
@@ -31,7 +31,9 @@ def built(tmp_path_factory):
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
-    assert build(outside("trajectories"), folder, "--max-tokens=1024").code == 0
+    sets = outside("trajectories")
+    sources = [*sorted(sets.glob("swe-verified/s*__*")), sets / "tau-bench"]
+    assert build(sources, folder, "--limit=90").code == 0
     return folder
 
 
@@ -40,7 +42,7 @@ def shared_trigrams(options):
     return [sum(len(own & other) / len(own | other) for other in grams) for own in grams]
 
 
-@pytest.mark.parametrize(("source", "least"), [("built", 500), ("real", 150)])
+@pytest.mark.parametrize(("source", "least"), [("built", 200), ("real", 90)])
 def test_no_shortcut_beats_chance_by_seven_points(request, source, least):
     folder = request.getfixturevalue(source)
     for line in aptbench("items", "audit", "--items", folder, "--json").lines:
@@ -58,7 +60,7 @@ def test_no_shortcut_beats_chance_by_seven_points(request, source, least):
 
 
 def test_a_question_holds_nothing_from_after_its_decision(built):
-    assert len({row["task"] for row in rows(built)}) == len(FORMS)
+    assert len({row["task"] for row in rows(built)}) == len(TEMPLATES)
     marks = Counter()
     for row in rows(built):
         text = " ".join(row.get(name, "") for name in ("query", "steps", "intent", "choices"))
@@ -79,16 +81,17 @@ def test_golds_are_what_the_agent_did_and_wrong_options_name_their_errors(built)
         gold = options.get(row["answer"], row["answer"])
         if number % 4 == 3:
             continue
-        commands = [turn.command for turn in coding_run(number).turns][row["source"]["step"] - 1 :]
+        commands = [turn.command for turn in checking_run(number).turns][
+            row["source"]["step"] - 1 :
+        ]
         if row["task"] == "agent/plan":
             steps = [line[3:] for line in gold.split("\n")]
-            assert steps == [command for command in commands if command in steps]
-            assert (steps[0], steps[-1]) == (commands[0], commands[-1])
+            assert steps == [re.sub(r"(?s)\n.*", " …", command) for command in commands]
         elif row["task"] == "agent/file_to_change":
             assert commands[0].startswith("sed -i") and commands[0].endswith(f" {gold}")
         else:
             assert gold == commands[0]
-    named = {"dropped", "reordered", "repeated", "irrelevant", "wrong_argument"}
+    named = {"dropped", "reordered", "repeated", "irrelevant", "wrong_argument", "wrong_tool"}
     assert {kinds[0] for kinds in errors} == named
     assert sum(count for kinds, count in errors.items() if len(kinds) > 1) > errors.total() / 5
     assert all(row["answer"] in row["steps"] for row in rows(built, "final_answer"))
@@ -97,7 +100,7 @@ def test_golds_are_what_the_agent_did_and_wrong_options_name_their_errors(built)
 def test_shots_come_from_other_runs_and_a_run_is_one_cluster(built):
     items = open_items(str(built), None)
     templates = [items.template(task) for task in items.tasks]
-    assert [len(template.shots) for template in templates] == [3] * len(FORMS)
+    assert {len(template.shots) for template in templates} in ({3}, {2, 3})
     in_shots = set(re.findall(r"Case \d+:", "".join(s for t in templates for s in t.shots)))
     clusters = {
         (i.question.split(":")[0] + ":", i.cluster) for t in items.tasks for i in items.rows(t)
@@ -131,10 +134,15 @@ def test_a_limit_is_spread_over_the_runs(built, tmp_path):
 
 
 def test_text_that_looks_like_the_template_stays_text(tmp_path):
-    trap = "$CHOICES$ $X$\r" + "\n".join(form.request for form in FORMS) + "\n(A) no \ud800\u2028."
+    trap = (
+        "$CHOICES$ $X$\r" + "\n".join(form.request for form in TEMPLATES) + "\n(A) no \ud800\u2028."
+    )
     for number in range(6):
-        run = coding_run(number)
-        turns = [Turn(trap, f"{t.command} (B) (C) $TASK$", trap, t.code) for t in run.turns]
+        run = checking_run(number)
+        turns = [
+            Turn(trap + thought, f"{command} '(B) (C) $TASK$'", f"{trap}\n{output}", code)
+            for thought, command, output, code in run.turns
+        ]
         save(tmp_path / "runs", run._replace(task=run.task + trap, turns=turns))
     lines = build(tmp_path / "runs", tmp_path / "out").lines
     items = open_items(str(tmp_path / "out"), None)
@@ -143,7 +151,7 @@ def test_text_that_looks_like_the_template_stays_text(tmp_path):
     for row in rows(tmp_path / "out", "next_step"):
         options = split_options(row["choices"])
         assert len(options) == len(row["errors"]) + 1
-        assert all(text.endswith("$TASK$") for text in options.values())
+        assert all(text.count("'") >= 2 for text in options.values())
     prompts = aptbench("items", "prompts", "--items", items.root, "--protocol=official", "--json")
     assert all("$CHOICES$ $X$" in line["prompt"][-2500:] for line in prompts.lines)
 

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 from support import SMOLLM, wait_for
-from trajectories import Run, Turn, build, coding_run, contents, rows, save
+from trajectories import Run, Turn, build, checking_run, contents, rows, save
 
 from aptbench_callback.items.answers import split_options
 from aptbench_callback.items.tasks import short_hash
@@ -61,14 +61,19 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def last_word(text):
+    return text.split()[-1].rpartition("/")[2]
+
+
 def answer(request):
     """Changes the last word of what it is shown. A word that starts with 0 or 1 is as good."""
     prompt = request["messages"][-1]["content"]
     shown = prompt.split("\n\n")[-2].partition(":\n")[2]
     if "Yes or no" in prompt:
-        return "No, it is as good." if shown.split()[-1][0] in "01" else "**Yes**"
+        return "No, it is as good." if last_word(shown)[0] in "01" else "**Yes**"
     word = short_hash(prompt + shown)
-    return f"Here it is:\n```\n{shown.rpartition(' ')[0]} {word[: 3 + int(word[5], 16)]}\n```"
+    changed = shown.removesuffix(last_word(shown)) + word[: 3 + int(word[5], 16)]
+    return f"Here it is:\n```\n{changed}\n```"
 
 
 @pytest.fixture
@@ -84,7 +89,7 @@ def server(monkeypatch):
 
 @pytest.fixture
 def ask(tmp_path, server):
-    path = save(tmp_path / "runs", coding_run(1))
+    path = save(tmp_path / "runs", checking_run(1))
     return lambda name, *more: build(path, tmp_path / name, "--limit=3", *server.flags, *more)
 
 
@@ -94,7 +99,7 @@ def test_faults_change_nothing_and_no_finished_request_is_made_again(ask, server
     assert {row["generator"] for row in asked} == {"llm:scripted"}
     wrong = [split_options(row["choices"])[letter] for row in asked for letter in row["errors"]]
     assert len(wrong) > 10
-    assert not any(text.split()[-1][0] in "01" for text in wrong)
+    assert not any(last_word(text)[0] in "01" for text in wrong)
     assert any(len(kinds) > 1 for row in asked for kinds in row["errors"].values())
     assert {header for header, _ in server.requests} == {f"Bearer {KEY}"}
 
@@ -128,7 +133,7 @@ def test_a_cut_off_reply_is_never_an_option(ask, server, tmp_path):
 
 def test_a_request_that_fails_costs_one_item_until_the_next_build(ask, server, tmp_path):
     server.fault = lambda n: 400 if n == 4 else None
-    [first], [second] = ask("out").lines, ask("out").lines
+    [first], [second] = (ask("out", "--limit=1").lines for _ in range(2))
     assert first["items"] + 1 == second["items"]
     assert set(server.answered.values()) == {1}
 
@@ -143,7 +148,7 @@ def test_a_refused_key_stops_the_build_and_is_not_shown(ask, server):
 def test_an_llm_is_used_only_when_it_is_named(server, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", server.flags[0].partition("=")[2])
     monkeypatch.setitem(sys.modules, "openai", None)
-    path = save(tmp_path / "runs", coding_run(1))
+    path = save(tmp_path / "runs", checking_run(1))
     assert build(path, tmp_path / "out").lines[0]["items"]
     assert "both --llm-url and" in build(path, tmp_path / "out", server.flags[1]).err
     assert "[build]" in build(path, tmp_path / "out", *server.flags).err
@@ -175,8 +180,8 @@ def real_server(tmp_path):
 
 
 def test_a_real_model_writes_and_judges_options(real_server, tmp_path):
-    turns = [Turn("", "mkdir build", ""), Turn("", "cp notes.txt build", "")]
-    path = save(tmp_path / "runs", Run("copy", "Copy notes.txt into a new folder, build.", turns))
+    turns = [Turn("", "ls", "notes.txt"), Turn("I copy it.", "cp notes.txt build", "")]
+    path = save(tmp_path / "runs", Run("copy", "Copy notes.txt into the folder build.", turns))
     flags = ["--limit=1", "--llm-url", real_server, "--llm-model", f"{SMOLLM}-Instruct"]
     # Decoded greedily, so small a model only repeats what it is shown.
     options = {"max_tokens": 16, "stop": ["\n"], "temperature": 1.0}

@@ -7,6 +7,7 @@ import pytest
 from support import aptbench, json_lines, outside
 from trajectories import (
     FORMATS,
+    Turn,
     as_openai_chat,
     build,
     coding_run,
@@ -14,6 +15,7 @@ from trajectories import (
     research_run,
     rows,
     save,
+    small_samples,
 )
 
 from aptbench_callback.items.trajectories.files import read_runs
@@ -31,14 +33,13 @@ def test_each_real_file_has_the_action_count_of_its_source_note(tmp_path):
         for cells in table
         if len(cells) == 10 and "`" in cells[1]
     }
-    lines = {
-        line["file"].removeprefix(f"{folder}/"): line for line in build(folder, tmp_path).lines
-    }
+    built = build(small_samples(), tmp_path).lines
+    lines = {line["file"].removeprefix(f"{folder}/"): line for line in built}
     assert {name: line["actions"] for name, line in lines.items()} == expected
     assert len(expected) == 12
     for name, line in lines.items():
         assert line["format"] == name.partition("/")[0]
-        assert line["items"] or line["shots"]
+    assert {line["format"] for line in built if line["items"] + line["shots"]} == set(FORMATS)
 
 
 def test_the_traps_in_the_real_files_are_avoided():
@@ -63,7 +64,7 @@ def test_the_traps_in_the_real_files_are_avoided():
     assert sorted(run.actions for run in episodes) == [3, 5]
 
 
-def test_the_unresolved_run_gives_no_items_and_replaces_none_with_stale_ones(tmp_path):
+def test_the_unresolved_run_gives_no_items(tmp_path):
     folder, report = outside("trajectories/mini-swe-agent"), tmp_path / "report.json"
     solved, unsolved = "sqlfluff__sqlfluff-2419", "pydicom__pydicom-901"
     report.write_text(json.dumps({"resolved_ids": [solved], "unresolved_ids": [unsolved]}))
@@ -74,7 +75,7 @@ def test_the_unresolved_run_gives_no_items_and_replaces_none_with_stale_ones(tmp
         ["--outcomes says that the run failed"],
     ]
     alone = build(folder / f"{unsolved}.traj.json", tmp_path / "out", "--outcomes", report)
-    assert (alone.lines[0]["items"], rows(tmp_path / "out")) == (0, [])
+    assert (alone.code, "--outcomes says that the run failed (1)" in alone.err) == (2, True)
 
 
 def test_one_run_gives_the_same_items_in_every_format(tmp_path):
@@ -129,7 +130,7 @@ def test_submitted_is_not_solved_and_a_recorded_failure_is_not_assumed_away(tmp_
     assert (refused.code, json_lines(refused.out)[0]["items"]) == (2, 0)
     assert "--assume-successful" in refused.err
     path.write_text(path.read_text().replace("Submitted", "LimitsExceeded"))
-    [line] = build(path, tmp_path / "out").lines
+    [line] = json_lines(build(path, tmp_path / "out").out)
     assert line["left_out"] == {"the file says that the run failed": 1}
 
 
@@ -197,14 +198,17 @@ def test_a_bad_file_or_line_loses_nothing_else(tmp_path):
 
 
 def test_calls_made_together_are_one_decision_and_meet_their_own_results(tmp_path):
-    messages = as_openai_chat(coding_run(1))["messages"]
+    turns = [Turn(f"To {n}.md.", f"head {n}.md", f"seen@1.{n}") for n in (1, 2, 3)]
+    messages = as_openai_chat(coding_run(1)._replace(turns=turns))["messages"]
+    messages[1]["content"] = "To 1.md and 2.md."
     messages[1]["tool_calls"] += messages[3]["tool_calls"]
     messages[2:5] = [messages[4], messages[2]]
     (path := tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, messages)))
     [run] = read_runs(path)
     assert [step.observation[-8:] for step in run.steps[:2]] == ["seen@1.1", "seen@1.2"]
     build(path, tmp_path / "out")
-    assert {1, 2, 3} & {row["source"]["step"] for row in rows(tmp_path / "out")} == {1, 3}
+    asked = {row["source"]["step"] for row in rows(tmp_path / "out", "next_action")}
+    assert {2, 3} & asked == {3}
 
 
 def test_a_folder_of_other_files_is_not_overwritten(tmp_path):

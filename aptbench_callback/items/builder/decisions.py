@@ -4,20 +4,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from aptbench_callback.items.builder import forms
-from aptbench_callback.items.builder.forms import Form
-from aptbench_callback.items.builder.paths import paths_in, same_file
-from aptbench_callback.items.builder.text import one_line
-from aptbench_callback.items.trajectories.trajectory import (
-    Step,
-    Trajectory,
-    is_sound,
-    only_looks,
-    writes_file,
-)
+from aptbench_callback.items.audit.fairness import creates_file, shows
+from aptbench_callback.items.builder import templates
+from aptbench_callback.items.builder.paths import is_test, paths_in, same_file
+from aptbench_callback.items.builder.templates import TaskTemplate
+from aptbench_callback.items.trajectories.trajectory import Step, Trajectory, is_sound, writes_file
 
-STEP_WIDTH = 100  # characters of a step in an option
-SHORTEST_PLAN, LONGEST_PLAN = 3, 8
+STEP_WIDTH = 300  # characters of a step in an option
+_SHORTEST_PLAN, _LONGEST_PLAN = 3, 6
 _STATED_ANSWER = re.compile(
     r"<answer>\s*(.+?)\s*</answer>|\\boxed\{([^{}]+)\}"
     r"|(?im:(?:\bfinal answer|^\W*answer)\W*?:[ *]*(.+)$)",
@@ -28,79 +22,67 @@ _NO_ANSWER = {"done", "ok", "success", "finished", "completed", "complete", "pas
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    form: Form
+    template: TaskTemplate
     run: Trajectory
     position: int  # of the step that was decided on
     shown: int  # the question shows this many steps, and never more than came before
-    answer: str = ""  # where the gold is not made of the run's steps
+    gold: tuple[str, ...]  # a step, a path or an answer; or the steps of a plan
 
     @property
     def key(self) -> str:
-        return f"{self.form.name}:{self.run.key}:{self.position}:{self.answer}"
+        return f"{self.template.name}:{self.run.key}:{self.position}"
 
 
 def decisions(run: Trajectory) -> Iterator[Decision]:
-    remaining = sum(map(is_sound, run.steps))
-    total = remaining
     for position, step in enumerate(run.steps):
-        if is_sound(step) and not step.batched:
-            yield Decision(forms.NEXT_ACTION, run, position, position)
-            recovers = position > 0 and _recovers(run.steps[position - 1], step)
-            yield Decision(forms.RECOVERY if recovers else forms.NEXT_STEP, run, position, position)
-            plannable = remaining == total or remaining <= LONGEST_PLAN
-            if plannable and remaining >= SHORTEST_PLAN and not run.continued:
-                yield Decision(forms.PLAN, run, position, position)
-        remaining -= is_sound(step)
-    yield from _file_decisions(run)
-    if answer := _final_answer(run):
-        yield Decision(forms.FINAL_ANSWER, run, len(run.steps) - 1, len(run.steps) - 1, answer)
-
-
-def summary(step: Step) -> str:
-    return one_line(step.action, STEP_WIDTH)
-
-
-def plan(decision: Decision, longest: int) -> tuple[str, ...]:
-    """The rest of the run. Of a long one: its ends, its changes, and what followed them."""
-    steps = [step for step in decision.run.steps[decision.position :] if is_sound(step)]
-
-    def importance(index: int) -> tuple[int, int]:
-        action, changed = steps[index].action, decision.run.changed_files
-        if index in (0, len(steps) - 1):
-            return 5, index
-        if writes_file(action):
-            if not (paths := paths_in(action[:STEP_WIDTH].partition("\n")[0])):
-                return 4, index  # an edit of the open file; the last ones are likeliest the fix
-            return 4 if any(same_file(a, b) for a in paths for b in changed) else 2, -index
-        if only_looks(action):
-            return 3 * writes_file(steps[index + 1].action), -index
-        return 3 if writes_file(steps[index - 1].action) else 1, -index
-
-    kept = sorted(sorted(range(len(steps)), key=importance)[-longest:])
-    return tuple(summary(steps[index]) for index in kept)
-
-
-def _recovers(before: Step, step: Step) -> bool:
-    return bool(before.failed) and not step.failed and before.action != step.action
-
-
-def _file_decisions(run: Trajectory) -> Iterator[Decision]:
-    if not run.changed_files:
-        return
-    named = [paths_in(step.action) if step.kind == "call" else [] for step in run.steps]
-    for file in run.changed_files:
-        # The steps that open the file would give it away, so the question ends before them.
-        opened = next(
-            (n for n, own in enumerate(named) if any(same_file(file, p) for p in own)), None
-        )
-        if opened is None:
+        before = run.steps[position - 1] if position else None
+        # After a complaint about its format, the agent only says the same thing again.
+        if not is_sound(step) or step.batched or (before and not before.action):
             continue
-        edits = (n for n in range(opened, len(named)) if writes_file(run.steps[n].action))
-        position = next(edits, opened)
-        while opened and run.steps[opened].batched:
-            opened -= 1
-        yield Decision(forms.FILE_TO_CHANGE, run, position, opened, file)
-        return  # a second file would be a second right answer to much the same question
+        if fits_one_line(step.action):
+            recovers = before and before.failed and not step.failed and before.action != step.action
+            choice = templates.RECOVERY if recovers else templates.NEXT_STEP
+            for template in (templates.NEXT_ACTION, choice):
+                yield Decision(template, run, position, position, (step.action,))
+        if not run.continued and (plan := _plan(run.steps[position:])):
+            yield Decision(templates.PLAN, run, position, position, plan)
+    yield from _file_decision(run)
+    if answer := _final_answer(run):
+        last = len(run.steps) - 1
+        yield Decision(templates.FINAL_ANSWER, run, last, last, (answer,))
+
+
+def fits_one_line(action: str) -> bool:
+    """A step that an option would cut may differ from another only in what was cut."""
+    return "\n" not in action and 0 < len(action) <= STEP_WIDTH and not action.startswith("#")
+
+
+def _plan(rest: list[Step]) -> tuple[str, ...]:
+    """All the calls that are left, if none fails and the user says nothing new between them."""
+    rest = [step for step in rest if step.action]
+    while rest and rest[-1].kind == "reply":
+        rest.pop()
+    if not _SHORTEST_PLAN <= len(rest) <= _LONGEST_PLAN or any(step.user for step in rest[:-1]):
+        return ()
+    plan = tuple(
+        f"{first} …" if body and creates_file(first) else step.action
+        for step in rest
+        for first, _, body in [step.action.partition("\n")]
+    )
+    return plan if all(map(is_sound, rest)) and all(map(fits_one_line, plan)) else ()
+
+
+def _file_decision(run: Trajectory) -> Iterator[Decision]:
+    files = [file for file in run.changed_files if not is_test(file)] or run.changed_files
+    if len(files) != 1:  # a second file would be a second right answer
+        return
+    for opened, step in enumerate(run.steps):
+        if step.kind == "call" and any(same_file(files[0], p) for p in paths_in(step.action)):
+            edits = (n for n in range(opened, len(run.steps)) if writes_file(run.steps[n].action))
+            # The steps that open the file would give it away, so the question ends before them.
+            shown = next((n for n in range(opened, 0, -1) if not run.steps[n].batched), 0)
+            yield Decision(templates.FILE_TO_CHANGE, run, next(edits, opened), shown, (files[0],))
+            return
 
 
 def _final_answer(run: Trajectory) -> str:
@@ -114,5 +96,4 @@ def _final_answer(run: Trajectory) -> str:
 
 
 def is_observed(answer: str, run: Trajectory) -> bool:
-    whole = re.compile(rf"(?<![A-Za-z0-9]){re.escape(answer)}(?![A-Za-z0-9])")
-    return any(whole.search(step.observation) for step in run.steps[:-1])
+    return any(shows(step.observation, answer) for step in run.steps[:-1])

@@ -2,13 +2,13 @@
 
 import re
 
+from aptbench_callback.items.audit.fairness import creates_file
 from aptbench_callback.items.trajectories.trajectory import Trajectory, is_sound, writes_file
 
 _PATH = re.compile(
     r"(?<![\w./:@-])(?:\.{0,2}/)?((?:[\w.-]+/)*[\w-]+(?:\.[\w-]+)*\.[A-Za-z]\w{0,4})\b"
 )
 _PATCHED = re.compile(r"(?m)^diff --git a/(\S+) b/\S+\n(?!new file)")
-_CREATES = re.compile(r"^create\b|command=.create\b|^str_replace_editor create|(?<![\d>])> ?[\w./]")
 _WORKSPACE = re.compile(r"^(?:testbed|workspace|app|repo|[\w.-]+__[\w.-]+|[ab])/")
 
 
@@ -20,10 +20,6 @@ def paths_in(text: str) -> list[str]:
 
 def same_file(first: str, second: str) -> bool:
     return f"/{first}".endswith(f"/{second}") or f"/{second}".endswith(f"/{first}")
-
-
-def creates_file(action: str) -> bool:
-    return bool(_CREATES.search(action[:300]))
 
 
 def is_test(path: str) -> bool:

@@ -1,12 +1,24 @@
 """Takes keys and tokens out of a run before anything else sees it."""
 
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from aptbench_callback.items.builder.extra import import_extra
+from aptbench_callback.base.errors import UsageError
 
 REDACTED = "[REDACTED]"
 _DISTINCTIVE = 10  # bytes
+
+
+def import_extra(module: str, purpose: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"aptbench build needs {module} for {purpose}. Install it with "
+            "`pip install 'aptbench-callback[build]'`, or `pip install '.[build]'` in a checkout."
+        ) from error
 
 
 class SecretFinder:

@@ -1,4 +1,4 @@
-"""Finds items in training text, in memory that depends on the items alone."""
+"""Finds items and agent runs in training text, with memory that does not grow with the text."""
 
 import bz2
 import gzip
@@ -21,11 +21,14 @@ from aptbench_callback.base.files import MIB
 from aptbench_callback.base.folders import files_under
 from aptbench_callback.items.audit.checks import question_fields
 from aptbench_callback.items.tasks import Item
+from aptbench_callback.items.trajectories.transcript import Transcript
 
 STANDARD_INPUT = Path("-")
 _PROBE = 24  # bytes of letters and digits: about five words, or eight Chinese characters
 _PROBES_A_FIELD = 32
 _FOUND_SHARE = 0.7
+_PASSAGE = 4000  # bytes of an agent's text that are looked for together
+_LONG_TASK = 8  # probes. A shorter task may be a greeting that many conversations open with
 # An item's probes must lie in one stretch, as a large corpus holds most short phrases somewhere.
 _STRETCH, _OVERLAP = 2 * MIB, MIB // 2
 _BLOCK = 1 << 16  # hashed at once, to stay in the processor's cache
@@ -40,33 +43,34 @@ _PUNCTUATION = bytes(byte for byte in range(128) if not chr(byte).isalnum())
 _LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 
 Hashes = NDArray[np.uint64]
+# The parts of an item or a run, each with what to call it. To find one is to find the whole.
+Probes = list[tuple[str, Hashes]]
 
 
 class CorpusSearch:
-    def __init__(self, items: Sequence[Item]) -> None:
-        # Each item whole, and then each one's question alone, as its source would hold it.
-        self._items = len(items)
-        probes = [*map(_probes, items), *map(_question_probes, items)]
+    def __init__(self, targets: Sequence[Probes]) -> None:
+        parts = [(index, *part) for index, target in enumerate(targets) for part in target]
+        self._parts = [(index, name) for index, name, _ in parts]
+        probes = [hashes for _, _, hashes in parts]
         self._sizes = np.array([len(own) for own in probes])
         self._owners = np.repeat(np.arange(len(probes)), self._sizes)
         self._hashes, self._slots = np.unique(np.concatenate(probes), return_inverse=True)
         self._sieve = np.zeros(1 << _SIEVE_BITS, dtype=bool)
         self._sieve[_sieve_index(self._hashes)] = True
-        self.too_short = int((self._sizes[: len(items)] == 0).sum())
-        self.found: dict[int, str] = {}  # by index among the items: where
+        self.too_short = sum(not any(len(hashes) for _, hashes in own) for own in targets)
+        self.found: dict[int, str] = {}  # by index among the targets: where
         self.bytes_read = 0
 
     def read(self, path: Path) -> None:
         tail, offset = b"", 0
         for chunk in _chunks(path):
-            for index in self._items_in(_letters(tail + chunk)):
-                only_question, item = divmod(index, self._items)
-                place = f"{path}, after byte {offset - len(tail):,}"
-                self.found.setdefault(item, "its question, in " * only_question + place)
+            for index in self._parts_in(_letters(tail + chunk)):
+                target, name = self._parts[index]
+                self.found.setdefault(target, f"{name}{path}, after byte {offset - len(tail):,}")
             tail, offset = chunk[-_OVERLAP:], offset + len(chunk)
         self.bytes_read += offset
 
-    def _items_in(self, text: bytes) -> list[int]:
+    def _parts_in(self, text: bytes) -> list[int]:
         seen = np.zeros(len(self._hashes), dtype=bool)
         for start in range(0, len(text), _BLOCK):
             hashes = _hash_windows(text[start : start + _BLOCK + _PROBE - 1])
@@ -116,27 +120,33 @@ def _letters(text: bytes) -> bytes:
     return text.translate(_LOWER_CASE, _PUNCTUATION)
 
 
-def _probes(item: Item) -> Hashes:
-    """Windows spread over the question, and over the answers too where it is short."""
-    probes = _spread_windows(question_fields(item))
-    if len(probes) < 3:
-        return _spread_windows([*item.values.values(), item.gold])
-    return probes
+def item_probes(item: Item) -> Probes:
+    """The item whole, with its answers where it is short; and its question, as a source has it."""
+    whole, question = _spread_windows(question_fields(item)), _spread_windows([item.question or ""])
+    if len(whole) < 3:
+        whole = _spread_windows([*item.values.values(), item.gold])
+    return [("", whole), ("its question, in ", question if len(question) >= 3 else question[:0])]
 
 
-def _question_probes(item: Item) -> Hashes:
-    probes = _spread_windows([item.question or ""])
-    return probes if len(probes) >= 3 else probes[:0]
+def run_probes(run: Transcript) -> Probes:
+    """Passages of the agent's text, since a corpus may hold only part of a run; and the task."""
+    texts = (_letters(text.encode(errors="ignore")) for text in run.agent_texts())
+    written, task = np.concatenate(list(map(_hash_windows, texts))), _spread_windows([run.task])
+    passages = np.array_split(written, len(written) // _PASSAGE or 1)
+    return [
+        *(("the agent's text, in ", np.unique(_spread(passage))) for passage in passages),
+        ("its task, in ", task if len(task) >= _LONG_TASK else task[:0]),
+    ]
 
 
 def _spread_windows(texts: Sequence[str]) -> Hashes:
-    windows = [np.empty(0, dtype=np.uint64)]
-    for text in texts:
-        hashes = _hash_windows(_letters(text.encode(errors="ignore")))
-        if len(hashes):
-            count = min(_PROBES_A_FIELD, len(hashes) // _PROBE + 2)
-            windows.append(hashes[np.linspace(0, len(hashes) - 1, count).astype(int)])
-    return np.unique(np.concatenate(windows))
+    windows = [_hash_windows(_letters(text.encode(errors="ignore"))) for text in ("", *texts)]
+    return np.unique(np.concatenate(list(map(_spread, windows))))
+
+
+def _spread(hashes: Hashes) -> Hashes:
+    count = min(_PROBES_A_FIELD, len(hashes) // _PROBE + 2) if len(hashes) else 0
+    return hashes[np.linspace(0, len(hashes) - 1, count).astype(int)]
 
 
 def _hash_windows(text: bytes) -> Hashes:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
-from aptbench_callback.items.builder import forms
+from aptbench_callback.items.builder import templates
 from aptbench_callback.items.builder.decisions import STEP_WIDTH
-from aptbench_callback.items.builder.endpoint import Endpoint, RequestFailed
+from aptbench_callback.items.builder.llm_client import Endpoint, RequestFailed
 from aptbench_callback.items.builder.options import Error, Option, grow
 from aptbench_callback.items.builder.paths import same_file
 from aptbench_callback.items.builder.questions import Question
@@ -16,7 +16,6 @@ from aptbench_callback.items.trajectories.trajectory import Trajectory
 
 _IN_STEP: dict[Error, str] = {
     "wrong_argument": "Change one of its arguments to a plausible but wrong one.",
-    "dropped": "Replace it with a later step, which cannot work before this one is done.",
     "repeated": "Replace it with a step that does again what was already done.",
     "irrelevant": "Replace it with a plausible step that does nothing for the task.",
 }
@@ -48,6 +47,8 @@ _VERDICT = re.compile(r"\W*(?:answer\W+)?(yes|no)\b", re.IGNORECASE)
 
 
 class LlmGenerator:
+    is_costly = True
+
     def __init__(self, endpoint: Endpoint, seed: int, concurrency: int) -> None:
         self.name = f"llm:{endpoint.model}"
         self._endpoint, self._seed, self._concurrency = endpoint, seed, concurrency
@@ -112,8 +113,11 @@ class LlmGenerator:
 
 
 def _subject(question: Question) -> tuple[str, dict[Error, str]]:
-    subjects = {forms.PLAN: ("plan", _IN_PLAN), forms.FILE_TO_CHANGE: ("file to change", _IN_FILE)}
-    return subjects.get(question.decision.form, ("next step", _IN_STEP))
+    subjects = {
+        templates.PLAN: ("plan", _IN_PLAN),
+        templates.FILE_TO_CHANGE: ("file to change", _IN_FILE),
+    }
+    return subjects.get(question.decision.template, ("next step", _IN_STEP))
 
 
 def _context(question: Question) -> str:

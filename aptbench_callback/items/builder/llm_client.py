@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.items.builder.extra import import_extra
-from aptbench_callback.items.builder.secrets import REDACTED
+from aptbench_callback.base.log import logger
+from aptbench_callback.items.builder.secrets import REDACTED, import_extra
 from aptbench_callback.items.builder.text import clean, one_line
 from aptbench_callback.items.trajectories.common import text
 from aptbench_callback.store.versioned import Stored
@@ -75,6 +75,19 @@ class Endpoint:
             f"The LLM endpoint fails: {self.last_failure} The replies so far are kept: run the "
             "same command again to go on."
         )
+
+    def log_requests(self) -> None:
+        if self.failed and not self.answered + self.reused:
+            raise self.failure()
+        logger.info(
+            f"The LLM answered {self.answered:,} requests, and {self.reused:,} replies were "
+            f"reused. Cut off at max_tokens, which --llm-options can raise: {self.cut_off:,}."
+        )
+        if self.failed:
+            logger.warning(
+                f"{self.failed:,} requests failed: {self.last_failure} "
+                "Run the same command again to add their items."
+            )
 
     def _request(self, body: dict[str, Any]) -> Reply:
         if self._stopped.is_set():

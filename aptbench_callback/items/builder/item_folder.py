@@ -8,8 +8,8 @@ import yaml
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import write_atomically
-from aptbench_callback.items.builder.forms import FORMS
-from aptbench_callback.items.builder.tasks import BuiltTask
+from aptbench_callback.items.builder.rows import BuiltTask
+from aptbench_callback.items.builder.templates import TEMPLATES
 from aptbench_callback.items.item_sets import Manifest
 from aptbench_callback.store.versioned import Stored
 
@@ -29,7 +29,7 @@ class ItemFolder:
         self.path = path
         self.replies = path / ".llm-replies"
         self._manifest, self._record = path / "tasks.yaml", path / "build.json"
-        tasks = [form.task for form in FORMS]
+        tasks = [template.task for template in TEMPLATES]
         self._task_files = [path / name for task in tasks for name in (task.template, task.rows)]
         self.files = [self._manifest, self._record, *self._task_files]
 
@@ -52,14 +52,14 @@ class ItemFolder:
         # The manifest goes first and comes last, so that half a build is no item set.
         for file in (self._manifest, *self._task_files):
             file.unlink(missing_ok=True)
-        if not (filled := [task for task in tasks if task.rows]):
-            return
-        for built in filled:
-            form = built.form
-            shots = "".join(form.shot(shot.fields) for shot in built.shots)
-            write_atomically(self.path / form.task.template, shots + form.query)
+        for built in tasks:
+            template = built.template
+            shots = "".join(template.shot(shot.fields) for shot in built.shots)
+            write_atomically(self.path / template.task.template, shots + template.query)
             lines = (json.dumps(row.fields, ensure_ascii=False) + "\n" for row in built.rows)
-            write_atomically(self.path / form.task.rows, "".join(lines))
-        manifest = Manifest(name="built", note=_NOTE, tasks=[built.form.task for built in filled])
+            write_atomically(self.path / template.task.rows, "".join(lines))
+        manifest = Manifest(
+            name="built", note=_NOTE, tasks=[built.template.task for built in tasks]
+        )
         content = {"format": manifest.format} | manifest.model_dump(exclude_defaults=True)
         write_atomically(self._manifest, _HEADER + yaml.safe_dump(content, sort_keys=False))

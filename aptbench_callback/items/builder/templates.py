@@ -1,17 +1,17 @@
-"""The tasks that a build makes, and their wording."""
+"""The tasks that a build makes, and the template of each."""
 
 from dataclasses import dataclass
 
 from aptbench_callback.items.answers import TERMINATORS
 from aptbench_callback.items.tasks import PLACEHOLDER, Ability, AnswerKind, Task
 
-_FIELDS = {"TASK": "query", "STEPS": "steps", "INTENT": "intent", "CHOICES": "choices"}
+_FIELDS = {"TASK": "query"} | {n.upper(): n for n in ("steps", "tools", "intent", "choices")}
 _CONTEXT = "Task: $TASK$\nSteps so far:\n$STEPS$"
 _NEW_TOKENS = {"letter": 10, "command": 80, "phrase": 48}
 
 
 @dataclass(frozen=True)
-class Form:
+class TaskTemplate:
     name: str
     ability: Ability
     answer: AnswerKind
@@ -48,46 +48,46 @@ class Form:
         return answered.replace(f"\n{self.request}", f"\n {self.request}").rstrip("\n") + "\n\n"
 
 
-NEXT_ACTION = Form(
+NEXT_ACTION = TaskTemplate(
     "next_action",
     "action",
     "command",
-    "Write the first line of the agent's next command or call.",
-    "Intent: $INTENT$\nNext action:\n",
+    "Write the agent's next command or call, in one of the forms that are listed.",
+    "Forms:\n$TOOLS$\nIntent: $INTENT$\nNext action:\n",
 )
-NEXT_STEP = Form(
+NEXT_STEP = TaskTemplate(
     "next_step",
     "planning",
     "letter",
     "Choose the agent's best next step.",
     "Options: $CHOICES$\nThe best next step is (",
 )
-PLAN = Form(
+PLAN = TaskTemplate(
     "plan",
     "planning",
     "letter",
     "Choose the plan that takes the agent to the end of its task.",
     "Options: $CHOICES$\nThe best plan is (",
 )
-FILE_TO_CHANGE = Form(
+FILE_TO_CHANGE = TaskTemplate(
     "file_to_change",
     "atomic",
     "letter",
     "Choose the file that the agent must change.",
     "Options: $CHOICES$\nThe file to change is (",
 )
-RECOVERY = Form(
+RECOVERY = TaskTemplate(
     "recovery",
     "atomic",
     "letter",
-    "The agent's last step met an error. Choose the best way on.",
-    "Options: $CHOICES$\nThe best way on is (",
+    "The agent's last step failed. Choose its best next step.",
+    "Options: $CHOICES$\nThe best next step is (",
 )
-FINAL_ANSWER = Form(
+FINAL_ANSWER = TaskTemplate(
     "final_answer",
     "atomic",
     "phrase",
     "Give the agent's final answer, briefly.",
     "The answer is [",
 )
-FORMS = (NEXT_STEP, PLAN, NEXT_ACTION, FILE_TO_CHANGE, RECOVERY, FINAL_ANSWER)
+TEMPLATES = (NEXT_STEP, PLAN, NEXT_ACTION, FILE_TO_CHANGE, RECOVERY, FINAL_ANSWER)
