@@ -68,6 +68,8 @@ OLDEST_TORCH ?= $(TORCH)
 # The official vLLM, on a CPU. Its server, scheduler, prefix cache and model runner run unchanged,
 # with Triton's kernels interpreted. Its wheel has only CUDA kernels for matrices and attention, so
 # those come from a third party's CPU build, which needs libnuma and brings the dependencies too.
+# As on a GPU, cache blocks may hold 16 tokens, and a single worker runs in the engine's process.
+# Setting VLLM_CPU_SIM_MULTI_NUMA to anything lets several workers share one NUMA node.
 VLLM_PACKAGES := .venv-vllm/lib/python*/site-packages
 $(VLLM_INSTALLED):
 	test -d .venv-vllm || $(PYTHON) -m venv .venv-vllm
@@ -79,5 +81,7 @@ $(VLLM_INSTALLED):
 	cd $(VLLM_PACKAGES) && rm vllm/*.so && mv cpu-kernels/* vllm && rmdir cpu-kernels && \
 		sed -i 's/^Version: .*/&+cpu/' vllm-$(VLLM).dist-info/METADATA && \
 		echo 'HAS_TRITON = True' >> vllm/triton_utils/importing.py && \
-		echo 'import gc, os; gc.set_threshold(100_000); os.environ["TRITON_INTERPRET"] = "1"' > on-cpu.pth
+		sed -i 's/MultipleOf(32)/MultipleOf(16)/' vllm/v1/attention/backends/cpu_attn.py && \
+		echo 'import gc, os; gc.set_threshold(100_000); os.environ.update(TRITON_INTERPRET="1",' \
+			'VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_SIM_MULTI_NUMA="0")' > on-cpu.pth
 	touch $@

@@ -62,8 +62,8 @@ class TokenCount:
     def watch_server(self, server) -> None:
         post = server.post
 
-        def counted(route, body=None):
-            reply = post(route, body)
+        def counted(route, body=None, **options):
+            reply = post(route, body, **options)
             if usage := (reply or {}).get("usage"):
                 cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
                 self._add(usage["total_tokens"] - cached - 1)

@@ -27,6 +27,7 @@ from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.suites.aptbench.plan import plan_tasks
 from aptbench_callback.suites.codec import Codec
 from aptbench_callback.weights.loading import load_tokenizer, locate
+from aptbench_callback.weights.sources import SavedWeights
 
 WINDOW = 4096
 
@@ -49,7 +50,7 @@ def peak_memory(reset: bool = False) -> int:
 
 
 def measure(backend, folder: Path, requests) -> tuple[int, float, float, float]:
-    backend.load(folder)
+    backend.load(SavedWeights(folder, False), lambda: None)
     before, busy, started = peak_memory(reset=True), psutil.cpu_times(), time.perf_counter()
     dict(backend.run(requests))
     seconds, now = time.perf_counter() - started, psutil.cpu_times()
@@ -83,7 +84,7 @@ def main() -> None:
     results = []
     with tempfile.TemporaryDirectory() as logs:
         backend = (
-            VllmBackend(settings, runtime, WINDOW, Path(logs, "vllm.log"))
+            VllmBackend(settings, runtime, WINDOW, Path(logs))
             if given.vllm_python
             else TransformersBackend(settings, runtime, WINDOW)
         )

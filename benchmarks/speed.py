@@ -30,6 +30,7 @@ from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.suites.aptbench.plan import plan_tasks
 from aptbench_callback.suites.codec import Codec
 from aptbench_callback.weights.loading import load_tokenizer, locate
+from aptbench_callback.weights.sources import SavedWeights
 
 WINDOW = 4096
 FEW_ROWS_WINDOW = 2048
@@ -94,7 +95,7 @@ def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool,
     measure = partial(timed, count)
 
     def fresh():  # with no prefixes from the contender before
-        backend.load(folder)
+        backend.load(SavedWeights(folder, False), lambda: None)
         count.watch_model(backend._model)
         contenders.prefill(backend._model, job, 1)
         return backend
@@ -130,10 +131,10 @@ def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool,
 def on_vllm(backend, count: TokenCount, job: Job, only_ours: bool):
     actions = {OURS_ON_VLLM: partial(contenders.ours, backend, job)}
     if not only_ours:
-        actions["vLLM baseline"] = partial(contenders.vllm_baseline, backend._server, job)
+        actions["vLLM baseline"] = partial(contenders.vllm_baseline, backend.server, job)
     timings = {}
     for name, action in actions.items():
-        if (backend._server.post("/reset_prefix_cache") or {}).get("success") is False:
+        if (backend.server.post("/reset_prefix_cache") or {}).get("success") is False:
             raise SystemExit("vLLM kept its prefix cache.")
         timings[name] = timed(count, name, action)
     return timings
@@ -218,10 +219,10 @@ def main() -> None:
         runtime = Runtime("vllm", given.dtype, gpus, str(Path(given.vllm_python).absolute()))
         with (
             tempfile.TemporaryDirectory() as logs,
-            closing(VllmBackend(settings, runtime, WINDOW, Path(logs, "vllm.log"))) as backend,
+            closing(VllmBackend(settings, runtime, WINDOW, Path(logs))) as backend,
         ):
-            backend.load(folder)
-            (count := TokenCount()).watch_server(backend._server)
+            backend.load(SavedWeights(folder, False), lambda: None)
+            (count := TokenCount()).watch_server(backend.server)
             for job, answers in zip(jobs, expected, strict=True):
                 agreed.append(report(job, on_vllm(backend, count, job, given.only_ours), answers))
     if given.dtype == "float32" and not all(agreed):

@@ -24,7 +24,7 @@ _PARTS = {
     "lm-eval": (find_spec("lm_eval"), "the benchmark's baselines: lm-eval is not installed"),
     "two GPUs": (
         GPUS >= 2,
-        "a reserved GPU, tensor parallelism, and NCCL between ranks: they take two GPUs",
+        "a reserved GPU, tensor parallelism, replicas and NCCL between ranks: they take two GPUs",
     ),
 }
 LEFT_OUT = {name: why for name, (present, why) in _PARTS.items() if not present}

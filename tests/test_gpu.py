@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 import torch
+from families import family_model
 from gpu_checks import WINDOW, assert_backend_runs, gpu_model
 from gpu_machine import GPUS, LEFT_OUT, VLLM_PYTHON
 from layout_checks import (
@@ -23,15 +24,21 @@ from support import (
     descendants,
     flags,
     launch,
-    save_checkpoint,
     show,
     tiny_trainer,
+)
+from vllm_checks import (
+    FAULTY,
+    assert_bad_swaps_are_caught,
+    computed_tokens,
+    load,
+    starts,
+    vllm_backend,
 )
 
 from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.backends.hf import backend as in_process
-from aptbench_callback.backends.registry import Runtime
-from aptbench_callback.backends.vllm.backend import VllmBackend
+from aptbench_callback.backends.registry import Runtime, choose_runtime
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
@@ -152,7 +159,7 @@ def test_transformers_shares_prefixes_rightly(dtype, attention, tmp_path, monkey
     monkeypatch.setattr(in_process, "is_flash_attn_2_available", lambda: attention != "sdpa")
     runtime, over_a_cached_prefix = Runtime("transformers", dtype, 1, ""), set()
     with closing(in_process.TransformersBackend(load_settings({}), runtime, WINDOW)) as backend:
-        backend.load(save_checkpoint(tmp_path, model := gpu_model()))
+        load(backend, model := gpu_model(), tmp_path)
         assert (backend._model.device.type, backend._model.dtype) == ("cuda", getattr(torch, dtype))
         assert backend._shares_prefixes, "it fell back to plain passes"
         backend._model.register_forward_pre_hook(note, with_kwargs=True)
@@ -164,32 +171,63 @@ def test_transformers_shares_prefixes_rightly(dtype, attention, tmp_path, monkey
 def test_transformers_shares_prefixes_over_two_gpus(tmp_path):
     runtime = Runtime("transformers", "float32", 2, "")
     with closing(in_process.TransformersBackend(load_settings({}), runtime, WINDOW)) as backend:
-        backend.load(save_checkpoint(tmp_path, model := gpu_model()))
+        load(backend, model := gpu_model(), tmp_path)
         assert backend._shares_prefixes, "it fell back to plain passes"
         assert_backend_runs(backend, model, "float32")
 
 
 @needs("vllm")
 @pytest.mark.parametrize(
-    ("dtype", "tied", "gpus"),
+    ("dtype", "tied", "gpus", "sizes"),
     [
-        ("bfloat16", True, 1),
-        ("float32", False, 1),
-        given("bfloat16", True, 2, only_with="two GPUs"),
+        ("bfloat16", True, 1, {}),
+        ("float32", False, 1, {}),
+        given("bfloat16", True, 2, {"tensor_parallel_size": 2}, only_with="two GPUs"),
+        given("bfloat16", False, 2, {}, only_with="two GPUs"),
     ],
+    ids=["bfloat16", "float32", "tensor-parallel", "replicas"],
 )
-def test_vllm_swaps_weights_under_its_cuda_graphs(dtype, tied, gpus, tmp_path):
-    settings = load_settings({"sidecar": SMALL_CACHE})
-    runtime, log = Runtime("vllm", dtype, gpus, VLLM_PYTHON), tmp_path / "vllm.log"
-    with closing(VllmBackend(settings, runtime, WINDOW, log)) as backend:
+def test_vllm_streams_weights_under_its_cuda_graphs(dtype, tied, gpus, sizes, tmp_path):
+    config = gpu_model(tie_word_embeddings=tied).config
+    options = {"window": WINDOW, "gpus": gpus, "dtype": dtype}
+    flags = SMALL_CACHE["vllm_args"] | sizes
+    with vllm_backend(VLLM_PYTHON, config, tmp_path, vllm_args=flags, **options) as backend:
         for seed in range(3):
-            model = gpu_model(seed, tie_word_embeddings=tied)
-            backend.load(save_checkpoint(tmp_path / str(seed), model))
+            load(backend, model := gpu_model(seed, tie_word_embeddings=tied), tmp_path / str(seed))
             assert_backend_runs(backend, model, dtype)
-        assert backend._server.cache_tokens > 2 * WINDOW, "its metrics gave no cache size"
-    said = log.read_text(errors="replace")
-    assert "Graph capturing finished" in said
-    assert said.count("Application startup complete") == 1, "a swap failed, and it was restarted"
+        assert backend.server.cache_tokens > 2 * WINDOW, "its metrics gave no cache size"
+        computed = computed_tokens(backend.server)
+        assert len(computed) == (1 if sizes else gpus)
+        assert min(computed) > 1000, "a replica got none of the requests"
+    assert "Graph capturing finished" in (tmp_path / "vllm.log").read_text(errors="replace")
+    assert starts(tmp_path) == 1, "a swap failed, and it was restarted"
+
+
+@needs("vllm")
+def test_vllm_has_its_bad_swaps_caught(tmp_path):
+    model, flags = gpu_model(initializer_range=0.2), SMALL_CACHE["vllm_args"] | FAULTY
+    options = {"gpus": 1, "dtype": "bfloat16", "vllm_args": flags}
+    with vllm_backend(VLLM_PYTHON, model.config, tmp_path, **options) as backend:
+        assert_bad_swaps_are_caught(backend, model, tmp_path)
+
+
+@needs("vllm")
+@pytest.mark.parametrize("family", ["qwen-moe", "deepseek-moe", "qwen3.5-vision"])
+def test_vllm_swaps_weights_that_its_kernels_rearrange(family, tmp_path):
+    """Each load checks the served bits, and the first compares vLLM with transformers."""
+    config, options = family_model(family).config, {"gpus": 1, "dtype": "bfloat16", **SMALL_CACHE}
+    with vllm_backend(VLLM_PYTHON, config, tmp_path, **options) as backend:
+        for seed in range(2):
+            load(backend, family_model(family, seed), tmp_path / str(seed))
+    assert starts(tmp_path) == 1, "a swap failed, and it was restarted"
+
+
+def test_the_driver_and_torch_agree_on_the_gpus():
+    settings = load_settings({"backend": "transformers"})
+    memory = min(torch.cuda.get_device_properties(n).total_memory for n in range(GPUS))
+    assert choose_runtime(settings, GPUS).gpu_bytes == pytest.approx(memory, rel=0.02)
+    with pytest.raises(UsageError, match=f"finds {GPUS} of them"):
+        choose_runtime(settings, GPUS + 1)
 
 
 def test_a_snapshot_waits_for_queued_kernels_and_takes_no_gpu_memory(tmp_path):

@@ -1,18 +1,47 @@
-"""Which backend scores, in which precision."""
+"""Which backend scores, in which precision. Importing this does not import torch."""
 
+import json
+import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+from packaging.version import Version
 
 from aptbench_callback.backends.base import Backend
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.processes import child_environment
 from aptbench_callback.config.settings import Settings
 
-_HAS_VLLM = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
+# Earlier versions cannot score a continuation after a cached prompt on a GPU.
+OLDEST_VLLM = "0.34"
+
+_VLLM_VERSION = """
+import importlib.metadata, importlib.util, json
+try:
+    version = importlib.metadata.version("vllm")
+except ImportError:
+    version = importlib.util.find_spec("vllm") and "unknown"
+print(json.dumps(version))
+"""
+# The driver reads CUDA_VISIBLE_DEVICES once, so each question takes a process of its own.
+_GPU_MEMORY = """
+import ctypes, json, os
+try:
+    cuda = ctypes.CDLL("libcuda.so.1")
+except OSError:
+    print("null" if os.name == "nt" or os.path.exists("/dev/kfd") else "[]")
+    raise SystemExit
+count, size, sizes = ctypes.c_int(), ctypes.c_size_t(), []
+cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+for device in range(count.value):
+    cuda.cuDeviceTotalMem_v2(ctypes.byref(size), device)
+    sizes.append(size.value)
+print(json.dumps(sizes))
+"""
 
 
 @dataclass(frozen=True)
@@ -21,52 +50,88 @@ class Runtime:
     dtype: str
     gpus: int
     python: str
+    gpu_bytes: int | None = None  # of the smallest GPU, where the driver tells
+
+
+def _transformers(settings: Settings, runtime: Runtime, window: int, logs: Path) -> Backend:
+    from aptbench_callback.backends.hf.backend import TransformersBackend
+
+    return TransformersBackend(settings, runtime, window)
+
+
+def _vllm(settings: Settings, runtime: Runtime, window: int, logs: Path) -> Backend:
+    from aptbench_callback.backends.vllm.backend import VllmBackend
+
+    return VllmBackend(settings, runtime, window, logs)
+
+
+BACKENDS = {"transformers": _transformers, "vllm": _vllm}
 
 
 def open_backend(settings: Settings, config: Any, window: int, gpus: int, logs: Path) -> Backend:
     """Checks the settings against the machine. Nothing starts before the first `load`."""
-    from aptbench_callback.backends.hf.backend import TransformersBackend
-    from aptbench_callback.backends.vllm.backend import VllmBackend
+    runtime = choose_runtime(settings, gpus)
+    if runtime.gpus and (runtime.backend == "transformers" or runtime.gpu_bytes is None):
+        import torch
 
-    heads = getattr(config.get_text_config(), "num_attention_heads", None)
-    runtime = choose_runtime(settings, gpus, heads)
-    if runtime.backend == "vllm":
-        return VllmBackend(settings, runtime, window, logs / "vllm.log")
-    return TransformersBackend(settings, runtime, window)
+        _require_gpus(gpus, torch.cuda.device_count(), "torch")
+    return BACKENDS[runtime.backend](settings, runtime, window, logs)
 
 
-def choose_runtime(settings: Settings, gpus: int, heads: int | None) -> Runtime:
-    """`gpus` counts those in CUDA_VISIBLE_DEVICES that the sidecar was given."""
+def choose_runtime(settings: Settings, gpus: int, devices: Sequence[str] | None = None) -> Runtime:
+    """Checks vLLM's version and the number of GPUs, without importing torch or vLLM.
+
+    `devices` is the sidecar's CUDA_VISIBLE_DEVICES, where that is not this process's own.
+    """
     python, backend = settings.sidecar.python or sys.executable, settings.backend
-    if backend != "transformers":
-        if _has_vllm(python):
-            backend = "vllm"
-        elif backend == "vllm" or settings.sidecar.python:
-            raise UsageError(
-                f"{'sidecar.python' if settings.sidecar.python else 'backend'}: {python} has no "
-                "vLLM. Run `pip install vllm` in an environment of its own, and set sidecar.python "
-                "to that environment's interpreter."
-            )
-        else:
-            backend = "transformers"
-    if backend == "transformers" and gpus > (seen := torch.cuda.device_count()):
-        raise UsageError(f"sidecar.devices names {gpus} GPUs, but torch finds {seen} of them.")
-    if backend == "vllm" and gpus and heads:
-        usable = max(count for count in range(1, gpus + 1) if heads % count == 0)
-        parallel = any("parallel" in name for name in settings.sidecar.vllm_args or {})
-        if usable < gpus and settings.sidecar.devices and not parallel:
-            raise UsageError(
-                f"sidecar.devices: the model's {heads} attention heads cannot be divided among "
-                f"{gpus} GPUs. Name {usable}."
-            )
-        gpus = usable
+    if backend in ("auto", "vllm"):
+        backend = "vllm" if _has_vllm(settings, python) else "transformers"
+    sizes = _ask(sys.executable, _GPU_MEMORY, devices) if gpus else None
+    if sizes is not None:
+        _require_gpus(gpus, len(sizes), "the NVIDIA driver")
     automatic = "bfloat16" if gpus else "float32"
-    return Runtime(backend, automatic if settings.dtype == "auto" else settings.dtype, gpus, python)
+    dtype = automatic if settings.dtype == "auto" else settings.dtype
+    return Runtime(backend, dtype, gpus, python, min(sizes[:gpus]) if sizes else None)
 
 
-def _has_vllm(python: str) -> bool:
+def _require_gpus(named: int, found: int, finder: str) -> None:
+    if found < named:
+        raise UsageError(
+            f"sidecar.devices names {named} GPU{'s' * (named > 1)}, but {finder} finds {found} "
+            "of them. `nvidia-smi -L` lists this machine's GPUs."
+        )
+
+
+def _has_vllm(settings: Settings, python: str) -> bool:
+    setting = "sidecar.python" if settings.sidecar.python else "backend"
+    version = _ask(python, _VLLM_VERSION, None)
+    if version is None and (settings.backend == "vllm" or settings.sidecar.python):
+        raise UsageError(
+            f"{setting}: {python} has no vLLM. Run `pip install vllm` in an environment of its "
+            "own, and set sidecar.python to that environment's interpreter."
+        )
+    if version not in (None, "unknown") and Version(version).release < Version(OLDEST_VLLM).release:
+        upgrade = shlex.join([python, "-m", "pip", "install", "--upgrade", f"vllm>={OLDEST_VLLM}"])
+        raise UsageError(
+            f"{setting}: vLLM {version} is too old. Run `{upgrade}`, which may upgrade torch too. "
+            "Or set sidecar.python to another environment's interpreter, or backend=transformers."
+        )
+    return version is not None
+
+
+def _ask(python: str, script: str, devices: Sequence[str] | None) -> Any:
     try:
-        command = [python, "-c", _HAS_VLLM]
-        return not subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL).returncode
+        answer = subprocess.run(
+            [python, "-c", script],
+            env=child_environment(devices),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=120,
+        )
+        return json.loads(answer.stdout.splitlines()[-1])
     except OSError as error:
         raise UsageError(f"sidecar.python: cannot run {python}: {error.strerror}.") from error
+    except (subprocess.TimeoutExpired, IndexError, ValueError) as error:
+        if python == sys.executable:  # a driver that crashes or hangs: torch is asked later
+            return None
+        raise UsageError(f"sidecar.python: {python} does not answer as Python does.") from error

@@ -19,8 +19,10 @@ _OF_THE_LAUNCHER = re.compile(
     r"|(TORCHELASTIC|PET|ACCELERATE|FSDP|DEEPSPEED|DS|OMPI|PMIX?|WANDB)_.*"
 )
 _ERROR_LINE = re.compile(r"\w*(Error|Exception|error): .*")
+_AT_WORK = re.compile(r" INFO (?!.*(shut|exit|terminat|throughput))", re.IGNORECASE)
+_HARMLESS_HEADING = re.compile(r"was found but failed to import|Exception ignored")
 _EXIT_WAIT_S = 15
-_LOG_TAIL_BYTES = 1 << 16
+_LOG_TAIL_BYTES = 1 << 18
 
 
 def child_environment(devices: Sequence[str] | None) -> dict[str, str]:
@@ -45,6 +47,8 @@ class TetheredProcess:
             )
         self._log = log
         self._stopped = False
+        self._messages: set[str] = set()
+        self._peak_memory = 0
         tether = [sys.executable, "-I", "-S", str(Path(__file__).with_name("tether.py"))]
         with log.open("ab") as output:
             self._log_start = output.tell()
@@ -70,16 +74,34 @@ class TetheredProcess:
         with suppress(OSError):
             self._log_start = self._log.stat().st_size
 
+    def has_advanced(self) -> bool:
+        """Whether it has logged something new, or holds more memory than ever, since the last call.
+
+        CPU time would not tell: a hung collective spins, and repeats one message.
+        """
+        messages = {re.sub(r"\d+", "", line) for line in self._log_tail()}
+        memory = 0
+        with suppress(psutil.Error):
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            memory = sum(process.memory_info().rss for process in family)
+        advanced = not messages <= self._messages or memory > self._peak_memory + (1 << 20)
+        if advanced:
+            self._messages |= messages
+            self._peak_memory = max(memory, self._peak_memory)
+        return advanced
+
     def last_words(self) -> str:
         """The lines of its log that best say why it ended."""
-        lines: list[str] = []
+        lines = self._log_tail()
+        endings = [line for line in lines[-3:] if line.startswith("The process ended")]
+        cause = [f"{error.rstrip('. ')}."] if (error := fatal_error(lines)) else []
+        return " ".join([*cause, *endings, f"See {self._log}."])
+
+    def _log_tail(self) -> list[str]:
         with suppress(OSError), self._log.open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-            lines = log.read().decode(errors="replace").splitlines()
-        lines = [line for line in lines if " WARNING " not in line]  # these quote errors too
-        errors = [found[0][:400] for line in lines if (found := _ERROR_LINE.search(line))]
-        endings = [line for line in lines[-3:] if line.startswith("The process ended")]
-        return " ".join([*errors[:1], *endings, f"See {self._log}."])
+            return log.read().decode(errors="replace").splitlines()
+        return []
 
     def stop(self) -> None:
         """Returns once all its processes are gone, and their GPU memory with them."""
@@ -99,6 +121,25 @@ class TetheredProcess:
         deadline = time.monotonic() + _EXIT_WAIT_S
         while (self.alive or any(map(_runs, family))) and time.monotonic() < deadline:
             time.sleep(0.02)
+
+
+def fatal_error(lines: Sequence[str]) -> str | None:
+    """The first error whose process logged no more work. Later ones are its consequences."""
+    errors: dict[str | None, str] = {}  # by process, where the line names one, oldest first
+    harmless = False
+    for line in lines:
+        process = named[1] if (named := re.match(r"\(\S+ pid=(\d+)\)", line)) else None
+        if _AT_WORK.search(line):
+            errors = {key: error for key, error in errors.items() if key not in (process, None)}
+        elif " WARNING " in line:  # these quote errors too
+            continue
+        elif found := _ERROR_LINE.search(line):
+            if not harmless:
+                errors.setdefault(process, found[0][:400])
+            harmless = False
+        elif _HARMLESS_HEADING.search(line):
+            harmless = True
+    return next(iter(errors.values()), None)
 
 
 def _runs(process: psutil.Process) -> bool:

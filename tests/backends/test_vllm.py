@@ -1,57 +1,70 @@
-"""Against a real `vllm serve`, in its own environment. Each start takes about a minute."""
+"""Against the official `vllm serve`, in its own environment. Each start takes half a minute."""
 
-from contextlib import closing
-from unittest.mock import Mock
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 from example_checks import assert_example_scores_its_checkpoints
-from scoring_checks import (
-    STYLES,
-    assert_likelihoods_match_a_plain_pass,
-    assert_reference_predictions,
-)
+from families import FAMILIES, WINDOW, family_model
+from scoring_checks import assert_likelihoods_match_a_plain_pass, assert_reference_predictions
 from support import (
     FEW_ITEMS,
     at_step,
     descendants,
     is_alive,
-    save_checkpoint,
     show,
     tiny_model,
     tiny_tokenizer,
     tiny_trainer,
+    wait_for,
+)
+from vllm_checks import (
+    FAULTY,
+    ask,
+    assert_bad_swaps_are_caught,
+    computed_tokens,
+    load,
+    saved,
+    starts,
+    vllm_backend,
 )
 
 from aptbench_callback import APTBenchCallback
-from aptbench_callback.backends.base import Request, as_tokens
+from aptbench_callback.backends.base import Request, Stop, added_tokens, as_tokens
 from aptbench_callback.backends.hf.unshared import run_plainly
-from aptbench_callback.backends.registry import choose_runtime
-from aptbench_callback.backends.vllm import backend as vllm
-from aptbench_callback.backends.vllm.server import RefusedError
 from aptbench_callback.base.errors import BackendError
+from aptbench_callback.base.processes import TetheredProcess
 from aptbench_callback.config.loading import load_settings
-from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.suites.aptbench.suite import APTBenchSuite
-from aptbench_callback.suites.codec import Codec
 
 pytestmark = pytest.mark.vllm
 SERVER = "vllm.entrypoints"
+# APTBENCH_TEST_ALL_FAMILIES=1 runs the others too. The other tests here run Llama.
+EVERYTHING = os.environ.get("APTBENCH_TEST_ALL_FAMILIES")
+TESTED_FAMILIES = list(FAMILIES) if EVERYTHING else ["gemma3-vision"]
 
 
-def starts(log):
-    return log.read_text().count("Application startup complete")
+def tokens(count, seed=0):
+    draw = random.Random(seed)
+    return tuple(draw.randrange(3, 500) for _ in range(count))
 
 
-def refusing_cached(post):
-    """As when the entries for cached positions hold a NaN."""
+def shared_prefixes():
+    """Two tasks, each with its shots, as prompts have them."""
+    return [
+        Request(as_tokens(tokens(200, row % 2) + tokens(60, 2 + row)), (tokens(6, row),), 2)
+        for row in range(10)
+    ]
 
-    def refusing(route, body):
-        if "skip_reading_prefix_cache" in body["sampling_params"]:
-            raise RefusedError("Out of range float values are not JSON compliant")
-        return post(route, body)
 
-    return refusing
+def assert_plain_answers(backend, model, requests):
+    for request, response in zip(requests, ask(backend, requests), strict=True):
+        expected = run_plainly(model.eval(), request)
+        assert response.generated == expected.generated
+        for found, wanted in zip(response.logprobs, expected.logprobs, strict=True):
+            assert found == pytest.approx(wanted, abs=2e-3)
 
 
 def test_the_zero3_example_swaps_each_snapshot_into_one_server(tmp_path, vllm_python):
@@ -60,82 +73,137 @@ def test_the_zero3_example_swaps_each_snapshot_into_one_server(tmp_path, vllm_py
         script, tmp_path, loss, f"sidecar.python={vllm_python}"
     )
     assert {result["backend"] for result in results.values()} == {"vllm"}
-    assert starts(tmp_path / "aptbench/logs/vllm.log") == 1
+    assert starts(tmp_path / "aptbench/logs") == 1
 
 
 def test_smollm2_gives_the_reference_predictions(tmp_path, vllm_python):
-    assert (
-        assert_reference_predictions(tmp_path, "--sidecar-python", vllm_python)["backend"] == "vllm"
-    )
+    result = assert_reference_predictions(tmp_path, "--sidecar-python", vllm_python)
+    assert result["backend"] == "vllm"
 
 
-def test_likelihoods_swaps_and_restarts(tmp_path, vllm_python, monkeypatch):
-    given = {"items": "builtin", "limit": 3, "rank_options": True, "sidecar.python": vllm_python}
-    settings, log = load_settings(given, {"sidecar.memory_gb": 0.01}), tmp_path / "vllm.log"
+def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
+    settings = load_settings({"items": "builtin", "limit": 1, "rank_options": True})
+    suite = APTBenchSuite(tiny_tokenizer(), settings, 512)
+    model, requests = tiny_model(seed=1), shared_prefixes()
 
-    def ask(requests):
-        return [response for _, response in sorted(backend.run(requests), key=lambda pair: pair[0])]
+    def measure(backend):
+        load(backend, model, tmp_path / "model")
+        before = computed_tokens(backend.server)
+        assert_plain_answers(backend, model, requests)
+        computed = [b - a for a, b in zip(before, computed_tokens(backend.server), strict=True)]
+        records = [record.model_dump() for record in suite.run(lambda asked: ask(backend, asked))]
+        assert_likelihoods_match_a_plain_pass(records, model, "plain")
+        return computed, records
 
-    def load_and_check(name, model, style="plain"):
-        backend.load(save_checkpoint(tmp_path / name, model.eval()))
-        suite = APTBenchSuite(
-            open_items("builtin", None), Codec(tiny_tokenizer(style)), settings, 512
+    one = {"memory_gb": 0.01, "vllm_args": {"block_size": 16}}
+    with vllm_backend(vllm_python, model.config, tmp_path / "one", **one) as backend:
+        reports = []
+        backend.load(
+            saved(tiny_model(), tmp_path / "first"), lambda: reports.append(backend.server)
         )
-        records = [record.model_dump() for record in suite.run(ask)]
-        assert_likelihoods_match_a_plain_pass(records, model, style)
+        assert reports.count(None) > 5, "a start reports progress"
+        [alone], records = measure(backend)
+        assert alone <= 1.3 * sum(added_tokens(requests).values())
+        assert backend.server.cache_tokens == pytest.approx(0.01e9 / 1024, abs=64)
 
-    with closing(vllm.VllmBackend(settings, choose_runtime(settings, 0, 2), 512, log)) as backend:
-        for seed, style in enumerate(STYLES):
-            load_and_check(style, model := tiny_model(seed=seed), style)
-        assert starts(log) == 1
-
-        # The gold is cached when the model has just generated it. This also fills the window.
-        prompt = as_tokens([5 + n % 400 for n in range(442)])
-        gold = tuple(run_plainly(model, Request(prompt, (), 70)).generated)
-        [response] = ask([request := Request(prompt, (gold,), 70)])
-        assert response.logprobs[0] == pytest.approx(
-            run_plainly(model, request).logprobs[0], abs=1e-3
-        )
-        with monkeypatch.context() as patch:
-            patch.setattr(backend._server, "post", post := Mock(wraps=backend._server.post))
-            [again] = ask([Request(prompt, (gold,))])
-        assert again.logprobs[0] == pytest.approx(response.logprobs[0], abs=1e-3)
-        assert post.call_count <= 5  # and not one for each of the cached gold's tokens
-
-        assert backend._server.cache_tokens == pytest.approx(0.01e9 / 1024, abs=64)
-        for length in (3, 40):  # asked for token by token, and without the cache
-            with monkeypatch.context() as patch:
-                patch.setattr(backend._server, "post", refusing_cached(backend._server.post))
-                [response] = ask([shorter := Request(prompt, (gold[:length],))])
-            assert response.logprobs[0] == pytest.approx(
-                run_plainly(model, shorter).logprobs[0], abs=1e-3
-            )
+        prompt = as_tokens(tokens(504))
+        generated = tuple(run_plainly(model, Request(prompt, (), 8)).generated)
+        never = Stop(frozenset(range(400)), lambda _: False)
+        edges = [
+            Request(prompt, (generated,), 8),  # the gold is cached, and fills the window
+            Request(as_tokens([5]), (tokens(511), (7,), (7, 8))),
+            Request(as_tokens([5]), tuple((token,) for token in range(130))),
+            Request(as_tokens([6, 7]), (), 3, never),  # more stop tokens than vLLM's default limit
+        ]
+        assert_plain_answers(backend, model, edges)
+        assert starts(tmp_path / "one") == 1
 
         family = descendants("")
         sockets = [c for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
         assert {socket.laddr.ip for socket in sockets} <= {"127.0.0.1"}
         assert descendants(SERVER)[0].net_connections("inet") == []
 
-        with monkeypatch.context() as patch:  # vLLM answers 200, and keeps the old tied head
-            patch.setattr(vllm, "save_file", lambda *_: None)
-            load_and_check("stale", tiny_model(seed=7))
-        assert starts(log) == 2
-
-        rope = {"rope_type": "default", "rope_theta": 50.0}
-        load_and_check("extended", tiny_model(seed=7, rope_parameters=rope))
-        assert starts(log) == 3
-
         descendants(SERVER)[0].suspend()
-        backend._server._client.timeout = 1
-        with pytest.raises(BackendError, match="stopped answering"):
-            ask([request])
+        backend.server.timeout_s = 1
+        with pytest.raises(BackendError, match="answered nothing in 1 s"):
+            ask(backend, requests)
     assert descendants("vllm") == descendants("VLLM") == []
+
+    two = {"memory_gb": 0.01, "vllm_args": {"block_size": 16, "data_parallel_size": 2}}
+    with vllm_backend(vllm_python, model.config, tmp_path / "two", **two) as backend:
+        computed, again = measure(backend)
+    print(f"tokens computed: {alone} on one replica, {computed} on two")
+    assert min(computed) > 0.3 * alone
+    assert sum(computed) <= 1.2 * alone
+    for first, second in zip(records, again, strict=True):
+        assert first.pop("metrics") == pytest.approx(second.pop("metrics"), abs=1e-3)
+        assert first == second
+
+
+def test_bad_swaps_are_caught_in_bfloat16_and_end_in_a_restart(tmp_path, vllm_python, caplog):
+    model = tiny_model(vocab_size=520)  # which vLLM pads
+    options = {"dtype": "bfloat16", "vllm_args": FAULTY}
+    with vllm_backend(vllm_python, model.config, tmp_path, **options) as backend:
+        assert_bad_swaps_are_caught(backend, model, tmp_path)
+        assert starts(tmp_path) == 1
+        backend.server.call_workers("set_fault", fault="earlier")
+        load(backend, model, tmp_path / "again")
+    assert "Restarting vLLM after a failed swap" in caplog.text
+    assert starts(tmp_path) == 2
+
+
+def test_a_model_that_vllm_computes_differently_is_refused(tmp_path, vllm_python):
+    """Untrained weights hide the difference, so it is found once they are trained."""
+    other_rope = {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 2.0}}}
+    model = tiny_model(initializer_range=0.01)
+    with vllm_backend(vllm_python, model.config, tmp_path, vllm_args=other_rope) as backend:
+        load(backend, model, tmp_path / "untrained")
+        model.load_state_dict(tiny_model(initializer_range=0.5).state_dict())
+        with pytest.raises(BackendError, match="implements this model differently"):
+            load(backend, model, tmp_path / "trained")
+    assert starts(tmp_path) == 1
+
+
+@pytest.mark.parametrize("family", TESTED_FAMILIES)
+def test_a_family_gives_the_answers_of_transformers(family, tmp_path, vllm_python):
+    model = family_model(family)
+    with vllm_backend(vllm_python, model.config, tmp_path, window=WINDOW) as backend:
+        load(backend, model, tmp_path / "first")
+        load(backend, model := family_model(family, seed=1), tmp_path / "second")
+        model.config.output_router_logits = False
+        assert_plain_answers(backend, model, shared_prefixes()[:3])
+    assert starts(tmp_path) == 1
+
+
+def test_a_model_is_streamed_to_two_nodes(tmp_path, vllm_python):
+    """Both are this machine. The second runs the script that the manual tells users to run."""
+    model, script = tiny_model(tie_word_embeddings=False), tmp_path / "vllm-node.sh"
+    layout = {"nnodes": 2, "pipeline_parallel_size": 2, "master_addr": "127.0.0.1"}
+    loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    with (
+        ThreadPoolExecutor(1) as pool,
+        pytest.MonkeyPatch.context() as patch,
+        vllm_backend(vllm_python, model.config, tmp_path, vllm_args=layout) as backend,
+    ):
+        for name, value in loopback.items():
+            patch.setenv(name, value)
+        loading = pool.submit(load, backend, model, tmp_path / "first")
+        wait_for(lambda: script.exists() or loading.done())
+        node = TetheredProcess(["sh", script, "1"], os.environ, tmp_path / "node.log", piped=False)
+        try:
+            loading.result()
+            model = tiny_model(seed=1, tie_word_embeddings=False)
+            load(backend, model, tmp_path / "second")
+            assert_plain_answers(backend, model, shared_prefixes()[:2])
+            assert list(backend.server.shared_folder.glob("layer-*")) == []
+        finally:
+            node.stop()
 
 
 def test_a_run_goes_on_when_vllm_crashes_and_then_never_starts(tmp_path, vllm_python):
     """A swap that meets a dead server starts a new one, which this wrapper then refuses."""
     wrapper, family = tmp_path / "python", []
-    refuse = f"test -e {tmp_path}/broken && echo 'RuntimeError: no device' && exit 1"
+    refuse = f"test $1 = -m -a -e {tmp_path}/broken && echo 'RuntimeError: no device' && exit 1"
     wrapper.write_text(f'#!/bin/sh\n{refuse}\nexec {vllm_python} "$@"\n')
     wrapper.chmod(0o755)
 
@@ -146,7 +214,9 @@ def test_a_run_goes_on_when_vllm_crashes_and_then_never_starts(tmp_path, vllm_py
         server.kill()
 
     sidecar = {"python": wrapper, "restarts": 0}
-    callback = APTBenchCallback(FEW_ITEMS, every_steps=1, mode="blocking", sidecar=sidecar)
+    callback = APTBenchCallback(
+        FEW_ITEMS, every_steps=1, mode="blocking", likelihood_only=True, sidecar=sidecar
+    )
     assert tiny_trainer(tmp_path, [at_step(1, crash), callback], steps=2).train().global_step == 2
     results = show(tmp_path)
     assert [result["status"] for result in results] == ["ok", "failed", "failed"]

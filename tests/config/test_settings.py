@@ -6,8 +6,6 @@ from omegaconf import OmegaConf
 from support import ROOT
 
 from aptbench_callback import UsageError
-from aptbench_callback.backends.registry import Runtime, choose_runtime
-from aptbench_callback.backends.vllm.server import serve_flags
 from aptbench_callback.config.loading import choose_window, load_settings
 from aptbench_callback.config.settings import Settings, SidecarSettings, walk
 from aptbench_callback.items.item_sets import official_manifest, select
@@ -138,20 +136,3 @@ def test_numbers_are_refused_where_gpus_go_by_uuid():
     assert place(SidecarSettings(), ["GPU-a", "GPU-b"], ["GPU-a"], {"GPU-a"}) == ["GPU-b"]
     with pytest.raises(UsageError, match="UUID"):
         place(SidecarSettings(devices=[0]), ["GPU-a", "GPU-b"], ["GPU-a"], {"GPU-a"})
-
-
-def test_vllm_is_tensor_parallel_and_takes_other_options():
-    options = {"max_num_seqs": 8, "--enforce-eager": True, "hf_overrides": {"a": 1}}
-    settings = load_settings({"sidecar": {"vllm_args": options, "share": 0.2}})
-    assert {
-        "--tensor-parallel-size=2",
-        "--gpu-memory-utilization=0.2",
-        "--max-num-seqs=8",
-        "--enforce-eager",
-        '--hf-overrides={"a": 1}',
-    } <= set(serve_flags(settings, Runtime("vllm", "bfloat16", 2, "python"), 4096))
-
-
-def test_an_interpreter_that_cannot_run_is_named():
-    with pytest.raises(UsageError, match=r"sidecar\.python"):
-        choose_runtime(load_settings({"sidecar": {"python": "/no/such/python"}}), 0, 2)

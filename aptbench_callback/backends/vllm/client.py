@@ -1,27 +1,66 @@
-"""Answers one request over vLLM's token API, computing its prompt once."""
+"""Answers requests over vLLM's token API, in an order that its prefix caches reward."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+import base64
+import io
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any
 
-from aptbench_callback.backends.base import Request, Response
-from aptbench_callback.backends.vllm.server import RefusedError, VllmServer
+import numpy as np
+
+from aptbench_callback.backends.base import Request, Response, added_tokens
+from aptbench_callback.backends.vllm.server import MAX_LOGPROBS, VllmServer
 from aptbench_callback.base.errors import BackendError
 
-_NOT_COMPUTED = -9999.0  # vLLM's stand-in for a log-probability that it lacks
-_SHORT_PROMPT = 64
-_THROUGH_THE_CACHE = {"prompt_logprobs": 0, "skip_reading_prefix_cache": False}
-_TRIES = 3
-_TOKENS_A_CALL = 32  # a call's cost: the part of a block that is not cached, and its overhead
+_NOT_FINITE = -9999.0  # vLLM's stand-in for NaN and infinity
+_IN_FLIGHT = 256  # requests, on each replica
 
 
-def answer(server: VllmServer, request: Request) -> Response:
-    prompt = request.prompt.tolist()
+def answer_all(server: VllmServer, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+    added = added_tokens(requests)
+    queues = split_by_prefix(added, server.replicas)
+    flying: dict[Future[Response], tuple[int, int]] = {}
+    # A request takes several calls. With a fuller cache, its prompt could be dropped between them.
+    room = server.cache_tokens // 2
+    pool = ThreadPoolExecutor(_IN_FLIGHT * server.replicas)
+    try:
+        while flying or any(queues):
+            for replica, waiting in enumerate(queues):
+                sizes = [added[index] for owner, index in flying.values() if owner == replica]
+                while waiting and len(sizes) < _IN_FLIGHT:
+                    if sizes and sum(sizes) + added[waiting[0]] > room:
+                        break
+                    sizes.append(added[index := waiting.popleft()])
+                    flying[pool.submit(_answer, server, requests[index], replica)] = replica, index
+            done = wait(flying, server.timeout_s, FIRST_COMPLETED).done
+            if not done:
+                raise server.failure(
+                    f"answered nothing in {server.timeout_s:g} s (sidecar.timeout_s)"
+                )
+            for future in done:
+                yield flying.pop(future)[1], future.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def split_by_prefix(added: dict[int, int], replicas: int) -> list[deque[int]]:
+    """Cuts the prefix order into runs of equal cost, so only a cut recomputes a shared prefix."""
+    queues: list[deque[int]] = [deque() for _ in range(replicas)]
+    total, before = sum(added.values()) + 1, 0
+    for index, tokens in added.items():
+        queues[(before + tokens // 2) * replicas // total].append(index)
+        before += tokens
+    return queues
+
+
+def _answer(server: VllmServer, request: Request, replica: int) -> Response:
+    prompt, ask = request.prompt.tolist(), partial(server.generate, replica=replica, queued=True)
     generated: list[int] = []
     while request.wants_more(generated):  # again, where a stop token did not settle the answer
-        reply = _ask(
-            server,
+        reply = ask(
             prompt + generated,
             max_tokens=request.max_new_tokens - len(generated),
             stop_token_ids=sorted(request.stop.tokens) if request.stop else [],
@@ -29,64 +68,41 @@ def answer(server: VllmServer, request: Request) -> Response:
         if not (tokens := reply["choices"][0]["token_ids"]):
             raise BackendError("vLLM generated nothing.")
         generated += tokens
-    by_lead = defaultdict(list)
-    for continuation in request.continuations:
+    # The last token is not sent, so a continuation may fill the window, and letters share a call.
+    by_lead: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+    for continuation in dict.fromkeys(request.continuations):
         by_lead[continuation[:-1]].append(continuation[-1])
-    if not generated and any(by_lead) and len(prompt) > _SHORT_PROMPT:
-        _ask(server, prompt)  # caches the prompt without the cost of its logits
     scored: dict[tuple[int, ...], list[float]] = {}
-    for lead, lasts in by_lead.items():
-        of_lead, of_last = _score(server, prompt, lead, lasts)
-        scored |= {(*lead, last): [*of_lead, of_last[last]] for last in lasts}
+    for lead, all_lasts in by_lead.items():
+        for start in range(0, len(all_lasts), MAX_LOGPROBS):
+            lasts = all_lasts[start : start + MAX_LOGPROBS]
+            options = _score_lead(prompt, lead)
+            reply = ask([*prompt, *lead], logprobs=len(lasts), logprob_token_ids=lasts, **options)
+            of_lead, of_last = _logprobs(reply, len(lead), lasts)
+            scored |= {(*lead, last): [*of_lead, of_last[last]] for last in lasts}
     return Response(generated, [scored[continuation] for continuation in request.continuations])
 
 
-def _score(
-    server: VllmServer, prompt: list[int], lead: Sequence[int], lasts: list[int]
-) -> tuple[list[float], dict[int, float]]:
-    """The log-probability of each token of `lead`, and of each of `lasts` after it."""
-    tokens = [*prompt, *lead]
+def _score_lead(prompt: list[int], lead: Sequence[int]) -> dict[str, Any]:
+    """Reads the prompt from the cache, and takes logits only from its last token on."""
     if not lead:
-        return [], _next_token(server, tokens, lasts)[0]
-    reply, cached = None, len(tokens)
-    for _ in range(_TRIES):
-        # Entries for cached positions are uninitialised memory, and JSON refuses a NaN there.
-        with suppress(RefusedError):
-            of_last, reply = _next_token(server, tokens, lasts, **_THROUGH_THE_CACHE)
-            cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-            break
-    # A refused call caches the lead too. That leaves a call for each token, or the prompt again.
-    if (cached - len(prompt)) * _TOKENS_A_CALL > len(tokens):
-        of_last, reply = _next_token(server, tokens, lasts, prompt_logprobs=0)
-        cached = 0
-    elif reply is None:
-        of_last, reply = _next_token(server, tokens, lasts)
+        return {}
+    return {
+        "prompt_logprob_start": len(prompt) - 1,
+        "prompt_logprob_token_ids": [[token] for token in lead],
+        "skip_reading_prefix_cache": False,
+    }
+
+
+def _logprobs(reply: Any, leading: int, lasts: list[int]) -> tuple[list[float], dict[int, float]]:
     of_lead = []
-    for position in range(len(prompt), len(tokens)):
-        token = tokens[position]
-        if position > cached:  # the logits before this position were really computed
-            of_lead.append(reply["prompt_logprobs"][position][str(token)]["logprob"])
-        else:
-            of_lead.append(_next_token(server, tokens[:position], [token])[0][token])
-    return of_lead, of_last
-
-
-def _next_token(
-    server: VllmServer, tokens: list[int], candidates: list[int], **options: Any
-) -> tuple[dict[int, float], Any]:
-    wanted = list(dict.fromkeys(candidates))
-    # The reply is cut to as many entries as were asked for, and the sampled token takes one.
-    spare = next(token for token in range(len(wanted) + 1) if token not in wanted)
-    asked = [*wanted, spare]
-    reply = _ask(server, tokens, logprobs=len(asked), logprob_token_ids=asked, **options)
+    if table := reply.get("prompt_token_id_logprobs"):
+        of_lead = np.load(io.BytesIO(base64.b64decode(table)), allow_pickle=False)[:, 0].tolist()
     entries = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-    found = {entry["token_id"]: entry["logprob"] for entry in entries}
-    if any(found.get(token, _NOT_COMPUTED) <= _NOT_COMPUTED for token in wanted):
+    of_last = {
+        entry["token_id"]: entry["logprob"] if entry["logprob"] > _NOT_FINITE else math.nan
+        for entry in entries
+    }
+    if len(of_lead) != leading or not of_last.keys() >= set(lasts):
         raise BackendError("vLLM gave no log-probability for a token that was asked for.")
-    return found, reply
-
-
-def _ask(server: VllmServer, tokens: list[int], **sampling: Any) -> Any:
-    greedy = {"temperature": 0, "max_tokens": 1, "ignore_eos": True, "detokenize": False}
-    body = {"token_ids": tokens, "sampling_params": greedy | sampling}
-    return server.post("/inference/v1/generate", body)
+    return of_lead, of_last

@@ -1,138 +1,239 @@
 """One `vllm serve` process, on a Unix socket that only this user can open."""
 
 import json
+import math
 import os
 import re
+import shlex
+import shutil
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import httpx
+import torch
 
-from aptbench_callback.backends.hf.memory_budget import GB
 from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.backends.vllm import parallel
 from aptbench_callback.base.errors import BackendError
+from aptbench_callback.base.log import logger
 from aptbench_callback.base.processes import TetheredProcess, child_environment
 from aptbench_callback.config.settings import Settings
+from aptbench_callback.weights.assemble import skeleton
+from aptbench_callback.weights.sources import Weights
 
+MAX_LOGPROBS = 128
+_EXTENSION = "aptbench_worker_extension"
 _LONGEST_SOCKET_FOLDER = 40  # socket paths end at about 100 bytes, and vLLM adds its own here
 
 
 class VllmServer:
-    def __init__(
-        self, checkpoint: Path, settings: Settings, runtime: Runtime, window: int, log: Path
-    ) -> None:
-        short_enough = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
-        # The route that swaps weights has no key, so this folder's mode of 0700 is its guard.
-        self._folder = tempfile.TemporaryDirectory(
-            prefix="aptbench-", dir=None if short_enough else "/tmp", ignore_cleanup_errors=True
-        )
-        socket = str(Path(self._folder.name, "vllm.sock"))
-        self._client = httpx.Client(
-            transport=httpx.HTTPTransport(
-                uds=socket, limits=httpx.Limits(max_connections=None, keepalive_expiry=1)
-            ),
-            base_url="http://localhost",
-            timeout=settings.sidecar.timeout_s,
-            trust_env=False,
-        )
-        command = [runtime.python, "-m", "vllm.entrypoints.cli.main", "serve", str(checkpoint)]
-        command += ["--uds", socket, *serve_flags(settings, runtime, window)]
-        environment = _environment(runtime) | {"VLLM_RPC_BASE_PATH": self._folder.name}
-        self._process = TetheredProcess(command, environment, log, piped=False)
-        try:
-            self._wait_until_ready(settings.sidecar.timeout_s)
-            # Absent under disable_log_stats. Half of this, one window, always fits.
-            size = re.search(r'kv_cache_size_tokens="(\d+)"', self._client.get("/metrics").text)
-            self.cache_tokens = int(size[1]) if size else 2 * window
-        except BaseException:
-            self.close()
-            raise
+    """Starts with random weights. `swap_weights` brings the real ones."""
 
-    def post(self, route: str, body: Any = None) -> Any:
+    def __init__(
+        self,
+        weights: Weights,
+        settings: Settings,
+        runtime: Runtime,
+        window: int,
+        logs: Path,
+        progress: Callable[[], None],
+    ) -> None:
+        options = serve_options(settings, runtime, weights.config, window)
+        self.window, self.timeout_s = window, settings.sidecar.timeout_s
+        self.replicas = int(options.get("data-parallel-size") or 1)
+        with ExitStack() as stack:
+            short_enough = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
+            # The route that swaps weights has no key, so this folder's mode of 0700 is its guard.
+            private = _folder(stack, None if short_enough else Path("/tmp"))
+            many_nodes = int(options.get("nnodes") or 1) > 1
+            self.shared_folder = _folder(stack, logs.absolute()) if many_nodes else None
+            model = self.shared_folder or private
+            command, environment = _launch(weights, model, runtime, options)
+            if many_nodes:
+                _write_node_script(script := logs / "vllm-node.sh", command, environment)
+                stack.callback(script.unlink, missing_ok=True)
+            else:
+                environment |= {"VLLM_HOST_IP": "127.0.0.1"}
+                environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+            socket = str(private / "vllm.sock")
+            # A kept connection could be reused just as the server drops it. New ones are cheap.
+            limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+            self._client = httpx.Client(
+                transport=httpx.HTTPTransport(uds=socket, limits=limits),
+                base_url="http://localhost",
+                timeout=self.timeout_s,
+                trust_env=False,
+            )
+            stack.callback(self._client.close)
+            self._process = TetheredProcess(
+                [*command, "--uds", socket, "--api-server-count=1"],
+                _inherited(runtime) | environment | {"VLLM_RPC_BASE_PATH": str(private)},
+                logs / "vllm.log",
+                piped=False,
+            )
+            stack.callback(self._process.stop)
+            self._wait_until_ready(progress)
+            # These are absent under disable_log_stats. Half of two windows always fits.
+            metrics = self.metrics()
+            self.cache_tokens = _label(metrics, "kv_cache_size_tokens", 2 * window)
+            self.block_tokens = _label(metrics, "block_size", 256)
+            self.close = stack.pop_all().close
+
+    def generate(
+        self, tokens: list[int], replica: int, *, queued: bool = False, **sampling: Any
+    ) -> Any:
+        """A `queued` call may wait long for its turn, so its caller sets the time limit."""
+        greedy = {"temperature": 0, "max_tokens": 1, "ignore_eos": True, "detokenize": False}
+        body = {"token_ids": tokens, "sampling_params": greedy | sampling}
+        pinned = {"X-data-parallel-rank": str(replica)} if self.replicas > 1 else None
+        timeout = None if queued else self.timeout_s
+        return self.post("/inference/v1/generate", body, headers=pinned, timeout=timeout)
+
+    def call_workers(self, method: str, **arguments: Any) -> None:
+        self.post("/collective_rpc", {"method": method, "kwargs": arguments})
+
+    def post(self, route: str, body: Any = None, **options: Any) -> Any:
         try:
-            response = self._client.post(route, json=body)
+            response = self._client.post(route, json=body, **options)
         except httpx.HTTPError as error:
-            raise BackendError(
-                f"vLLM stopped answering ({type(error).__name__}). {self._process.last_words()}"
-            ) from error
+            raise self.failure(f"stopped answering ({type(error).__name__})") from error
+        if response.is_server_error:  # the reply says only that something failed
+            raise self.failure("failed")
         if response.is_error:
-            raise RefusedError(
+            raise BackendError(
                 f"vLLM answered {route} with HTTP {response.status_code}: {response.text[:300]}"
             )
         return response.json() if response.content else None
 
-    def close(self) -> None:
-        self._process.stop()
-        self._client.close()
-        self._folder.cleanup()
+    def metrics(self) -> str:
+        """In Prometheus's text format."""
+        return self._client.get("/metrics").text
 
-    def _wait_until_ready(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        while time.monotonic() < deadline:
+    def mark(self) -> None:
+        """vLLM works, so no error that it has logged so far is the cause of a later failure."""
+        self._process.mark()
+
+    def failure(self, what: str) -> BackendError:
+        return BackendError(f"vLLM {what}. {self._process.last_words()}")
+
+    def _wait_until_ready(self, progress: Callable[[], None]) -> None:
+        advanced = time.monotonic()
+        while time.monotonic() < advanced + self.timeout_s:
             if not self._process.alive:
-                raise BackendError(f"vLLM ended while starting. {self._process.last_words()}")
+                raise self.failure("ended while starting")
             with suppress(httpx.TransportError):
                 if self._client.get("/health", timeout=5).is_success:
-                    return
-            time.sleep(0.2)
-        raise BackendError(
-            f"vLLM did not start in {timeout_s:g} s (sidecar.timeout_s). "
-            + self._process.last_words()
-        )
+                    return self.mark()
+            if self._process.has_advanced():
+                advanced = time.monotonic()
+                progress()
+            time.sleep(0.3)
+        raise self.failure(f"hung for {self.timeout_s:g} s (sidecar.timeout_s) while starting")
 
 
-class RefusedError(BackendError):
-    """The server is there, and answered with an error."""
-
-
-def serve_flags(settings: Settings, runtime: Runtime, window: int) -> list[str]:
+def serve_options(settings: Settings, runtime: Runtime, config: Any, window: int) -> dict[str, Any]:
+    """The flags of `vllm serve`, by name."""
+    sidecar, itemsize = settings.sidecar, getattr(torch, runtime.dtype).itemsize
+    given = {k.lstrip("-").replace("_", "-"): v for k, v in (sidecar.vllm_args or {}).items()}
     options: dict[str, Any] = {
         "dtype": runtime.dtype,
         "max-model-len": window,
         "generation-config": "vllm",  # the checkpoint's could add sampling or penalties
         "skip-tokenizer-init": True,
+        "language-model-only": True,
         "enable-scale-out": True,
         "enable-prompt-tokens-details": True,
         "disable-uvicorn-access-log": True,
-        "max-logprobs": 32,
-        # Bounds the logits of prompt log-probabilities, which vLLM does not budget for.
+        "max-logprobs": MAX_LOGPROBS,
         "max-num-batched-tokens": 2048,
+        "trust-remote-code": settings.trust_remote_code or None,
     }
-    if settings.trust_remote_code:
-        options["trust-remote-code"] = True
     if runtime.gpus:
-        options["tensor-parallel-size"] = runtime.gpus
-        options["gpu-memory-utilization"] = settings.sidecar.share or 0.85
+        options["gpu-memory-utilization"] = sidecar.share or parallel.GPU_SHARE
+        options |= _parallel_sizes(settings, runtime, config, window, given)
     else:
-        options |= {"enforce-eager": True, "block-size": 32, "kv-cache-memory-bytes": "1G"}
-    if settings.sidecar.memory_gb:  # vLLM's figure is for each GPU
-        cache = settings.sidecar.memory_gb * GB / max(1, runtime.gpus)
-        options["kv-cache-memory-bytes"] = int(cache)
-    for name, value in (settings.sidecar.vllm_args or {}).items():
-        options[name.lstrip("-").replace("_", "-")] = value
-    return [_flag(name, value) for name, value in options.items() if value is not None]
+        cache = max(1 << 30, parallel.cache_bytes(config, 2 * window, itemsize))
+        options |= {"enforce-eager": True, "block-size": 32, "kv-cache-memory-bytes": cache}
+    if sidecar.memory_gb:  # vLLM's figure is for each GPU
+        options["kv-cache-memory-bytes"] = int(sidecar.memory_gb * 1e9 / max(1, runtime.gpus))
+    ours = {"load-format": "dummy", "worker-extension-cls": f"{_EXTENSION}.WeightReceiver"}
+    return {name: value for name, value in (options | given | ours).items() if value is not None}
+
+
+def _parallel_sizes(
+    settings: Settings, runtime: Runtime, config: Any, window: int, given: dict[str, Any]
+) -> dict[str, int]:
+    """Fills in the sizes that `sidecar.vllm_args` leaves open."""
+    stages, nodes = (int(given.get(name) or 1) for name in ("pipeline-parallel-size", "nnodes"))
+    gpus = max(1, runtime.gpus * nodes // stages // int(given.get("data-parallel-size") or 1))
+    size = given.get("tensor-parallel-size")
+    if not size and gpus > 1 and nodes == 1 and runtime.gpu_bytes:
+        itemsize = getattr(torch, runtime.dtype).itemsize
+        count = sum(p.numel() for p in skeleton(config, settings.trust_remote_code).parameters())
+        memory = runtime.gpu_bytes * (settings.sidecar.share or parallel.GPU_SHARE)
+        size = parallel.tensor_parallel_size(
+            config, count * itemsize // stages, window, itemsize, memory / parallel.GPU_SHARE, gpus
+        )
+    size = int(size or parallel.valid_sizes(config, gpus)[-1])
+    replicas = int(given.get("data-parallel-size") or (max(1, gpus // size) if nodes == 1 else 1))
+    # vLLM divides a mixture's experts among the replicas too, and not every count divides them.
+    text = config.get_text_config()
+    if any(name.endswith("_experts") and value for name, value in vars(text).items()):
+        replicas = 1 << int(math.log2(replicas))
+    if idle := max(0, runtime.gpus * nodes - size * stages * replicas):
+        logger.warning(f"{idle} of the sidecar's GPUs stay idle: a replica takes {size * stages}.")
+    return {"tensor-parallel-size": size, "data-parallel-size": replicas}
+
+
+def _launch(
+    weights: Weights, folder: Path, runtime: Runtime, options: dict[str, Any]
+) -> tuple[list[str], dict[str, str]]:
+    """The command and variables that every node needs. `folder` gets the files that they name."""
+    (model := folder / "model").mkdir()
+    weights.config.to_json_file(model / "config.json")
+    for file in weights.folder.glob("*.py"):
+        shutil.copyfile(file, model / file.name)
+    shutil.copyfile(Path(__file__).with_name("worker_extension.py"), folder / f"{_EXTENSION}.py")
+    command = [runtime.python, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    return [*command, *(_flag(name, value) for name, value in options.items())], {
+        # As if that environment were active: vLLM runs tools from it, such as ninja.
+        "PATH": os.pathsep.join([str(Path(runtime.python).parent), os.environ.get("PATH", "")]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_MAX_STOP_TOKEN_IDS": str(weights.config.get_text_config().vocab_size),
+        "VLLM_ENGINE_READY_TIMEOUT_S": str(24 * 3600),  # `_wait_until_ready` decides that
+    }
+
+
+def _inherited(runtime: Runtime) -> dict[str, str]:
+    # Training's allocator settings, such as expandable_segments, can break tensor parallelism.
+    unwanted = ("VLLM_API_KEY", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+    environment = {k: v for k, v in child_environment(devices=None).items() if k not in unwanted}
+    return environment if runtime.gpus else {"VLLM_CPU_OMP_THREADS_BIND": "nobind"} | environment
+
+
+def _write_node_script(path: Path, command: list[str], environment: dict[str, str]) -> None:
+    line = shlex.join(["env", *(f"{k}={v}" for k, v in environment.items()), *command])
+    path.write_text(f'exec {line} --headless --node-rank "$1"\n', encoding="utf-8")
+    logger.info(f"vLLM waits for its other nodes. On each, run: sh {path} NODE_RANK")
+
+
+def _folder(stack: ExitStack, parent: Path | None) -> Path:
+    made = tempfile.TemporaryDirectory(prefix="aptbench-", dir=parent, ignore_cleanup_errors=True)
+    return Path(stack.enter_context(made))
+
+
+def _label(metrics: str, name: str, default: int) -> int:
+    found = re.search(rf'[{{,]{name}="(\d+)"', metrics)
+    return int(found[1]) if found else default
 
 
 def _flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
     return f"--{name}={json.dumps(value) if isinstance(value, dict | list) else value}"
-
-
-def _environment(runtime: Runtime) -> dict[str, str]:
-    environment = child_environment(devices=None)
-    environment.pop("VLLM_API_KEY", None)
-    if not runtime.gpus:
-        environment.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    return environment | {
-        # As if that environment were active: vLLM runs tools from it, such as ninja.
-        "PATH": os.pathsep.join([str(Path(runtime.python).parent), environment.get("PATH", "")]),
-        "VLLM_SERVER_DEV_MODE": "1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
