@@ -25,8 +25,13 @@ from aptbench_callback.monitor import APTBenchMonitor
 from aptbench_callback.store.run_folder import RunFolder, versions
 from aptbench_callback.training.coordinator import disk_reserve
 from aptbench_callback.training.placement import visible_gpus
-from aptbench_callback.weights.assemble import skeleton
-from aptbench_callback.weights.loading import load_config, load_tokenizer, locate, model_window
+from aptbench_callback.weights.loading import (
+    count_parameters,
+    load_config,
+    load_tokenizer,
+    locate,
+    model_window,
+)
 
 Status = Literal["ok", "warning", "failed"]
 _Outcome = tuple[Status, str]
@@ -108,7 +113,7 @@ def _spool(settings: Settings, model: str | None) -> _Outcome:
     if model is None:
         return "ok", f"{detail} Give --model to see what it takes."
     config = load_config(locate(model, weights=False), settings.trust_remote_code)
-    count = sum(p.numel() for p in skeleton(config, settings.trust_remote_code).parameters())
+    count = count_parameters(config, settings.trust_remote_code)
     # The one being scored, its assembled copy, and the two that may wait.
     snapshots, reserve = 4 * count * torch.float32.itemsize, disk_reserve(settings, count)
     detail += (

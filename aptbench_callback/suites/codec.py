@@ -25,14 +25,15 @@ class Codec:
         if not self._plain("a"):
             raise UsageError("The tokenizer turns text into no tokens. Are its files missing?")
         self._adds_dummy_prefix = self.decode(self._plain("a") * 2) != "aa"
+        self._appended = self._appended_tokens()
 
     def prompts(self, texts: Sequence[str]) -> list[Tokens]:
-        """With the tokenizer's usual special tokens, such as a BOS."""
+        """With a BOS if the tokenizer adds one. An EOS would come between prompt and answer."""
         encoded: list[Tokens] = []
         remaining = iter(texts)
         while batch := list(islice(remaining, _BATCH)):
             ids = self._tokenizer(batch, return_attention_mask=False, verbose=False)["input_ids"]
-            encoded.extend(map(as_tokens, ids))
+            encoded.extend(as_tokens(own[: len(own) - self._appended]) for own in ids)
         return encoded
 
     def continuation(self, text: str) -> tuple[int, ...] | None:
@@ -65,6 +66,12 @@ class Codec:
     @cached_property
     def _vocabulary(self) -> list[str]:
         return self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
+
+    def _appended_tokens(self) -> int:
+        """How many special tokens the tokenizer puts after a text."""
+        whole = self._tokenizer.encode("a", verbose=False)
+        last = self._plain("a")[-1]
+        return whole[::-1].index(last) if last in whole else 0
 
     def _plain(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

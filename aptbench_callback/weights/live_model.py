@@ -9,10 +9,12 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import write_atomically
+from aptbench_callback.base.log import logger
 from aptbench_callback.store.versioned import Stored
-from aptbench_callback.weights.assemble import layout_problem, skeleton
-from aptbench_callback.weights.loading import load_config, load_tokenizer
+from aptbench_callback.weights.averaging import warning_for
+from aptbench_callback.weights.loading import load_config, load_tokenizer, save_tokenizer
 from aptbench_callback.weights.shards import Shard
+from aptbench_callback.weights.sources import choose_model, layout_problem
 
 
 class Layout(Stored):
@@ -32,7 +34,9 @@ def describe_model(
         if getattr(owner, "_auto_class", None):  # it has code of its own
             custom_object_save(owner, folder, config)
     write_atomically(folder / "config.json", config.to_json_string())
-    tokenizer.save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)
+    if warning := warning_for(optimizer, shards):
+        logger.warning(warning)
 
 
 def open_model(folder: Path, trust_remote_code: bool) -> tuple[Any, Any, list[str]]:
@@ -46,11 +50,7 @@ def _check_layout(path: Path, config: Any, trust_remote_code: bool) -> list[str]
     if not path.is_file():
         return []
     live = Layout.read(path)
-    try:
-        model = skeleton(config, trust_remote_code)
-        problem = layout_problem(model, live.shapes)
-    except ValueError as error:
-        problem = str(error).partition("\n")[0]
+    model, problem = choose_model(config, trust_remote_code, live.shapes, layout_problem)
     if problem:
         raise UsageError(
             f"This model cannot be exported rightly: {problem}. The sidecar rebuilds a causal "

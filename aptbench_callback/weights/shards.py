@@ -1,18 +1,20 @@
 """Finds this rank's share of each tensor of a live model, without any communication."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as ShardedAlong
 
 _WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# Matrices that an engine may hold in float32 beside bfloat16 weights: routers, and Mamba's decay.
+_PRECISE = (".gate.weight", "router", "A_log")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class Shard:
     # This rank's run of the flattened tensor. None where the layout is not recognised.
     local: torch.Tensor | None = None
     offset: int = 0
+    # The parameter itself, where the optimizer's state has the same layout.
+    parameter: torch.Tensor | None = None
+    is_buffer: bool = False
 
     @property
     def numel(self) -> int:
@@ -60,26 +65,47 @@ def find_shards(model: Any, rank: int, world: int) -> list[Shard]:
             seen.add(id(flat))
             members = (*flat._param_infos, *flat._shared_param_infos)
             flattened |= {(member.module, member.param_name) for member in members}
+    at_rest = _fsdp2_at_rest(model)
     for module, prefix in prefixes.items():
-        for name, parameter in module._parameters.items():
+        for name, current in module._parameters.items():
+            parameter = at_rest.get((module, name), current)
             if parameter is None or id(parameter) in seen or (module, name) in flattened:
                 continue
             seen.add(id(parameter))
-            shards.append(_parameter_shard(prefix + name, parameter, rank, world))
+            shards.append(shard_of(prefix + name, parameter, rank, world))
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 # Buffers may differ between ranks, and a checkpoint holds those of rank 0.
-                shards.append(_parameter_shard(prefix + name, buffer, rank, world, writers=1))
+                shard = shard_of(prefix + name, buffer, rank, world, writers=1)
+                shards.append(replace(shard, is_buffer=True))
     return shards
 
 
-def _parameter_shard(name: str, tensor: Any, rank: int, world: int, writers: int = 0) -> Shard:
+def keeps_precision(model: Any, name: str, shape: Sequence[int]) -> bool:
+    """Whether an engine may want this tensor in float32. All such tensors are small."""
+    named = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return len(shape) < 2 or any(part in name for part in (*_PRECISE, *named))
+
+
+def stored_dtype(model: Any, shard: Shard, dtype: str | None) -> torch.dtype:
+    """The shard's type in a snapshot that is to be scored in `dtype`."""
+    wide = shard.dtype in (torch.float32, torch.float64) and not shard.is_buffer
+    if dtype and wide and not keeps_precision(unwrap(model), shard.name, shard.shape):
+        return getattr(torch, dtype)
+    return shard.dtype
+
+
+def snapshot_bytes(model: Any, shards: Sequence[Shard], dtype: str | None) -> int:
+    return sum(shard.numel * stored_dtype(model, shard, dtype).itemsize for shard in shards)
+
+
+def shard_of(name: str, tensor: Any, rank: int, world: int, writers: int = 0) -> Shard:
     if hasattr(tensor, "ds_id"):
         return _zero3_shard(name, tensor, world)
     if isinstance(tensor, DTensor):
-        return _dtensor_shard(name, tensor)
+        return replace(_dtensor_shard(name, tensor), parameter=tensor)
     local, offset = _share(tensor.detach().reshape(-1), rank, writers or world)
-    return Shard(name, tuple(tensor.shape), tensor.dtype, tensor.detach, local, offset)
+    return Shard(name, tuple(tensor.shape), tensor.dtype, tensor.detach, local, offset, tensor)
 
 
 def _share(flat: torch.Tensor, index: int, copies: int) -> tuple[torch.Tensor, int]:
@@ -131,6 +157,24 @@ def _dtensor_shard(name: str, tensor: Any) -> Shard:
     )
 
 
+def _fsdp2_at_rest(model: Any) -> dict[tuple[Any, str], torch.Tensor]:
+    """The sharded parameters that FSDP 2 has set aside, by module and name.
+
+    A forward pass with no backward pass leaves stand-ins in their place: gathered, or sharded over
+    a smaller group under the full group's description, and in the precision of the pass.
+    """
+    found = {}
+    for state in (m._get_fsdp_state() for m in model.modules() if isinstance(m, FSDPModule)):
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for own in (own for group in groups if group for own in group.fsdp_params):
+            if own.sharded_state.name != "SHARDED":
+                info = own._module_info
+                shared = zip(info.shared_modules, info.shared_param_names, strict=True)
+                places = [(info.module, info.param_name), *shared]
+                found |= dict.fromkeys(places, own.sharded_param)
+    return found
+
+
 def _fsdp1_copy(wrapper: Any, rank: int, world: int) -> tuple[int, int]:
     """Which of how many ranks with the same shard this is."""
     if replicas := getattr(wrapper, "_inter_node_pg", None):
@@ -139,7 +183,7 @@ def _fsdp1_copy(wrapper: Any, rank: int, world: int) -> tuple[int, int]:
 
 
 def _fsdp1_shards(flat: Any, prefixes: dict[Any, str], copy: int, copies: int) -> Iterator[Shard]:
-    data = flat._local_shard.detach()
+    data = getattr(flat, "_local_shard", flat).detach()  # which the first forward pass sets
     for member, shape, held in zip(
         flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True
     ):

@@ -1,19 +1,42 @@
-"""The files of a snapshot: runs of flattened tensors, each with its name, shape and offset."""
+"""Safetensors files. Those of a snapshot hold slices: runs of flattened tensors, with checksums.
+
+They are written and read in pieces, which the safetensors library cannot do: it would hold every
+file mapped and open, and count it against this process's memory.
+"""
 
 import json
 import math
-import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from zlib_ng.zlib_ng import crc32  # five times as fast as zlib's
 
 from aptbench_callback.base.errors import EvaluationError
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+_CHUNK_BYTES = 2 << 20  # checked while it is still in the processor's cache
+_OPEN_FILES = 8
 
 
 @dataclass(frozen=True)
@@ -21,51 +44,138 @@ class Slice:
     name: str
     shape: tuple[int, ...]
     offset: int
-    data: torch.Tensor  # flat, in host memory
+    pieces: Sequence[torch.Tensor]  # flat, in host memory, one after another
 
 
 def write_slices(path: Path, slices: Sequence[Slice]) -> None:
-    places = {s.name: {"shape": s.shape, "offset": s.offset, "crc32": _crc(s.data)} for s in slices}
+    header: dict[str, Any] = {}
+    places, end = {}, 0
+    slices = sorted(slices, key=lambda s: -s.pieces[0].itemsize)  # which keeps each one aligned
+    for s in slices:
+        crc, start = 0, end
+        for piece in s.pieces:
+            crc, end = crc32(_bytes(piece), crc), end + piece.nbytes
+        places[s.name] = {"shape": s.shape, "offset": s.offset, "crc32": crc}
+        header[s.name] = {
+            "dtype": _CODES[s.pieces[0].dtype],
+            "shape": [sum(map(len, s.pieces))],
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header | {"__metadata__": {"slices": json.dumps(places)}}).encode()
+    text += b" " * (-len(text) % 8)
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({s.name: s.data for s in slices}, path, metadata={"slices": json.dumps(places)})
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(_bytes(piece) for s in slices for piece in s.pieces)
 
 
-class SliceReader:
-    """Joins one tensor at a time, and refuses any that is not exactly what the ranks wrote."""
+class _Run(NamedTuple):
+    offset: int  # in the flattened tensor
+    length: int
+    crc: int | None
+    path: Path
+    position: int  # in the file
 
-    def __init__(self, files: Sequence[Path]) -> None:
+
+class TensorReader:
+    """Reads the tensors of a checkpoint, or joins those of a snapshot from the ranks' slices."""
+
+    def __init__(
+        self, files: Sequence[Path], *, sliced: bool, progress: Callable[[], None] = lambda: None
+    ) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: defaultdict[str, list[tuple[int, int, Any]]] = defaultdict(list)
+        self.dtypes: dict[str, torch.dtype] = {}
+        self._runs: defaultdict[str, list[_Run]] = defaultdict(list)
+        self._sliced = sliced
         for path in files:
             try:
-                file = safe_open(path, "pt")
-                places = json.loads(file.metadata()["slices"])
-            except (SafetensorError, OSError, ValueError) as error:
-                raise _torn(f"{path.name} cannot be read ({error})") from error
-            for name, place in places.items():
-                self.shapes[name] = tuple(place["shape"])
-                self._places[name].append((place["offset"], place["crc32"], file))
+                self._read_header(path)
+            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+                raise self._damaged(f"{path.name} cannot be read ({error})") from error
+            progress()
+        for name in self._runs:
+            self._check_coverage(name)
 
-    def join(self, name: str) -> torch.Tensor:
-        size, filled = math.prod(self.shapes[name]), 0
-        whole = None
-        for offset, crc, file in sorted(self._places[name], key=lambda place: place[0]):
-            data = file.get_tensor(name)
-            if _crc(data) != crc:
-                raise _torn(f"a slice of {name} does not match its checksum")
-            if offset > filled:
+    def read(self, targets: Mapping[str, torch.Tensor]) -> None:
+        """Fills contiguous tensors of any type, on any device. Refuses a bad checksum or a NaN."""
+        by_file = defaultdict(list)
+        for name in targets:
+            for run in self._runs[name]:
+                by_file[run.path].append((name, run))
+
+        def read_file(path: Path) -> None:
+            try:
+                with path.open("rb") as file:
+                    for name, run in by_file[path]:
+                        self._read_run(file, name, run, targets[name].view(-1))
+            except OSError as error:
+                raise self._damaged(f"{path.name} cannot be read ({error})") from error
+
+        with ThreadPoolExecutor(_OPEN_FILES) as pool:  # a shared file system is slow to open one
+            list(pool.map(read_file, by_file))
+
+    def _read_header(self, path: Path) -> None:
+        with path.open("rb") as file:
+            start, size = 8 + int.from_bytes(file.read(8), "little"), path.stat().st_size
+            if start > min(size, _LONGEST_HEADER):
+                raise ValueError("it is cut short, or is no safetensors file")
+            header = json.loads(file.read(start - 8))
+        metadata = header.pop("__metadata__", None)
+        places = json.loads(metadata["slices"]) if self._sliced else {}
+        for name, entry in header.items():
+            place = places[name] if self._sliced else {"shape": entry["shape"], "offset": 0}
+            first, end = entry["data_offsets"]
+            if start + end > size:
+                raise ValueError("it is cut short")
+            # A type that only a quantizer knows is passed on as bytes.
+            shape, dtype = tuple(place["shape"]), _DTYPES.get(entry["dtype"], torch.uint8)
+            known = self.shapes.setdefault(name, shape), self.dtypes.setdefault(name, dtype)
+            if known != (shape, dtype):
+                raise ValueError(f"another file gives {name} another shape or type")
+            length = (end - first) // dtype.itemsize
+            run = _Run(place["offset"], length, place.get("crc32"), path, start + first)
+            self._runs[name].append(run)
+
+    def _check_coverage(self, name: str) -> None:
+        """Each number must come from exactly one place."""
+        runs = self._runs[name]
+        if self._sliced:  # replicas may write the very same slice
+            runs = list({(run.offset, run.length, run.crc): run for run in runs}.values())
+        runs = self._runs[name] = sorted(runs)
+        filled = 0
+        for before, run in zip([runs[0], *runs], runs, strict=False):
+            if run.offset < filled:
+                raise self._damaged(f"{before.path.name} and {run.path.name} overlap in {name}")
+            if run.offset > filled:
                 break
-            whole = torch.empty(size, dtype=data.dtype) if whole is None else whole
-            whole[offset : offset + len(data)] = data
-            filled = max(filled, offset + len(data))
-        if whole is None or filled < size:
-            raise _torn(f"part of {name} is missing")
-        return whole.view(self.shapes[name])
+            filled += run.length
+        if filled != (size := math.prod(self.shapes[name])):
+            raise self._damaged(f"part of {name} is {'missing' if filled < size else 'surplus'}")
+
+    def _read_run(self, file: BinaryIO, name: str, run: _Run, flat: torch.Tensor) -> None:
+        dtype, crc, finite = self.dtypes[name], 0, True
+        chunks = flat[run.offset :][: run.length].split(_CHUNK_BYTES // dtype.itemsize)
+        direct = flat.dtype == dtype and flat.device.type == "cpu"
+        scratch = None if direct else torch.empty(len(chunks[0]), dtype=dtype)
+        file.seek(run.position)
+        for chunk in filter(len, chunks):
+            data = chunk if scratch is None else scratch[: len(chunk)]
+            if file.readinto(raw := _bytes(data)) < len(raw):  # type: ignore[attr-defined]
+                raise OSError("it is cut short")
+            crc = crc32(raw, crc)
+            if dtype.is_floating_point and dtype.itemsize > 1:
+                finite = finite and all(map(math.isfinite, data.aminmax()))
+            if scratch is not None:
+                chunk.copy_(data)
+        if run.crc not in (None, crc):
+            raise self._damaged(f"a slice of {name} does not match its checksum")
+        if not finite:
+            raise EvaluationError(f"The weights hold NaN or infinity, in {name}.")
+
+    def _damaged(self, problem: str) -> EvaluationError:
+        what = "The snapshot is torn" if self._sliced else "The checkpoint is damaged"
+        return EvaluationError(f"{what}: {problem}.")
 
 
-def _crc(data: torch.Tensor) -> int:
-    return zlib.crc32(data.view(torch.uint8).numpy())
-
-
-def _torn(problem: str) -> EvaluationError:
-    return EvaluationError(f"The snapshot is torn: {problem}.")
+def _bytes(data: torch.Tensor) -> memoryview:
+    return data.view(torch.uint8).numpy().data

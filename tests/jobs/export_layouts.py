@@ -1,10 +1,11 @@
-"""On each rank: trains briefly in each layout, exports, and saves the full state dict."""
+"""On each rank: exports each layout at three moments, and saves the weights to expect."""
 
 import os
 import sys
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,13 @@ from safetensors.torch import save_file
 from support import tiny_model
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -34,12 +41,23 @@ if any(name.startswith("zero") for name in sys.argv[2:]):
 else:
     dist.init_process_group("nccl" if GPU else "gloo")
 RANKS = Ranks()
-exporter.BUCKET_BYTES = 50_000
+exporter.BUCKET_BYTES = 1 << 15
+
+
+class Job(NamedTuple):
+    model: Any
+    train: Any
+    full_state_dict: Any  # the framework's own, as Trainer would evaluate it
+    optimizer: Any
 
 
 def model(kind="llama", **changes):
-    # Odd sizes, so that shards are uneven and padded.
-    return tiny_model(kind, **{"vocab_size": 511, "intermediate_size": 33} | changes).to(DEVICE)
+    # Sizes that no count of ranks divides, so that shards are uneven and padded.
+    sizes = {"vocab_size": 511, "intermediate_size": 33}
+    plain = tiny_model(kind, **sizes | changes).to(DEVICE)
+    FIRST.clear()
+    FIRST.update({name: tensor.clone() for name, tensor in plain.state_dict().items()})
+    return plain
 
 
 def loss_of(wrapped, micro_step):
@@ -48,16 +66,28 @@ def loss_of(wrapped, micro_step):
     return wrapped(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def with_torch(wrapped):
-    optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
-    for micro_step in range(4):
-        loss_of(wrapped, micro_step).backward()
-        if micro_step % 2:
-            optimizer.step()
-            optimizer.zero_grad()
-    return wrapped, lambda: get_model_state_dict(
-        wrapped, options=StateDictOptions(full_state_dict=True)
-    )
+def with_torch(wrapped, *, schedule_free=False):
+    if schedule_free:
+        from schedulefree import AdamWScheduleFree
+
+        optimizer = AdamWScheduleFree(wrapped.parameters(), lr=0.01, foreach=False)
+        optimizer.train()
+    else:
+        optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
+
+    def train():
+        for micro_step in range(4):
+            loss_of(wrapped, micro_step).backward()
+            if micro_step % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def full_state_dict():
+        if schedule_free:
+            optimizer.eval()
+        return get_model_state_dict(wrapped, options=StateDictOptions(full_state_dict=True))
+
+    return Job(wrapped, train, full_state_dict, optimizer)
 
 
 def with_deepspeed(plain, stage, bf16=False, **zero):
@@ -74,12 +104,22 @@ def with_deepspeed(plain, stage, bf16=False, **zero):
             **zero,
         },
     }
+    if bf16:
+        FIRST.update({name: tensor.bfloat16() for name, tensor in FIRST.items()})
     optimizer = torch.optim.AdamW(plain.parameters(), lr=0.01)
     engine, *_ = deepspeed.initialize(model=plain, optimizer=optimizer, config=config)
-    for micro_step in range(4):
-        engine.backward(loss_of(engine, micro_step))
-        engine.step()
-    return engine, engine._zero3_consolidated_16bit_state_dict if stage == 3 else plain.state_dict
+
+    def train():
+        for micro_step in range(4):
+            engine.backward(loss_of(engine, micro_step))
+            engine.step()
+
+    full = engine._zero3_consolidated_16bit_state_dict if stage == 3 else plain.state_dict
+    return Job(engine, train, full, engine.optimizer)
+
+
+def mesh(*shape):
+    return init_device_mesh(DEVICE.type, shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
 
 
 def with_fsdp1(**options):
@@ -91,16 +131,20 @@ def with_fsdp1(**options):
     )
 
 
-def with_fsdp2(shape, **options):
-    plain = model(intermediate_size=34 if options else 33)
-    mesh = init_device_mesh(DEVICE.type, shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+def with_fsdp2(*shape, schedule_free=False, **options):
+    # FSDP 2 cuts along another dimension only where the ranks divide it.
+    plain = model(intermediate_size=36 if "shard_placement_fn" in options else 33)
+    devices = mesh(*shape or [RANKS.world])
     for module in (*plain.model.layers, plain):
-        fully_shard(module, mesh=mesh, **options)
-    return with_torch(plain)
+        fully_shard(module, mesh=devices, **options)
+    return with_torch(plain, schedule_free=schedule_free)
 
 
+FIRST = {}  # the weights of the newest model, before it was wrapped
+HALF = max(1, RANKS.world // 2)
+REPLICAS = (RANKS.world // HALF, HALF)
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
-EXPERTS = {"intermediate_size": 32, "num_local_experts": 2, "num_experts_per_tok": 2}
+EXPERTS = {"intermediate_size": 32, "num_local_experts": 3, "num_experts_per_tok": 3}
 LAYOUTS = {
     "ddp": lambda: with_torch(DistributedDataParallel(model())),
     "ddp-compiled": lambda: with_torch(
@@ -109,6 +153,7 @@ LAYOUTS = {
     "ddp-renamed-head": lambda: with_torch(
         DistributedDataParallel(model("gpt_neox", tie_word_embeddings=False))
     ),
+    "ddp-schedule-free": lambda: with_torch(DistributedDataParallel(model()), schedule_free=True),
     "zero1": lambda: with_deepspeed(model(), 1),
     "zero2": lambda: with_deepspeed(model(), 2),
     "zero2-offload": lambda: with_deepspeed(model(), 2, offload_optimizer={"device": "cpu"}),
@@ -116,35 +161,56 @@ LAYOUTS = {
     "zero3-bf16": lambda: with_deepspeed(model(), 3, bf16=True),
     "zero3-offload": lambda: with_deepspeed(model(), 3, **OFFLOAD),
     "zero3-experts": lambda: with_deepspeed(model("mixtral", **EXPERTS), 3),
+    "zero3-secondary": lambda: with_deepspeed(model(), 3, zero_hpz_partition_size=HALF),
     "fsdp1": lambda: with_fsdp1(use_orig_params=False),
     "fsdp1-original-parameters": lambda: with_fsdp1(use_orig_params=True),
-    "fsdp2": lambda: with_fsdp2((RANKS.world,)),
-    "fsdp2-offload": lambda: with_fsdp2((RANKS.world,), offload_policy=CPUOffloadPolicy()),
-    "fsdp2-replicated": lambda: with_fsdp2((RANKS.world, 1)),
-    "fsdp2-unfamiliar": lambda: with_fsdp2(
-        (RANKS.world,), shard_placement_fn=lambda p: Shard(p.dim() - 1)
+    "fsdp1-gradients-only": lambda: with_fsdp1(sharding_strategy=ShardingStrategy.SHARD_GRAD_OP),
+    "fsdp1-unsharded": lambda: with_fsdp1(sharding_strategy=ShardingStrategy.NO_SHARD),
+    "fsdp1-replicated": lambda: with_fsdp1(
+        sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=mesh(*REPLICAS)
     ),
+    "fsdp2": with_fsdp2,
+    "fsdp2-offload": lambda: with_fsdp2(offload_policy=CPUOffloadPolicy()),
+    "fsdp2-mixed-precision": lambda: with_fsdp2(
+        mp_policy=MixedPrecisionPolicy(torch.bfloat16), reshard_after_forward=False
+    ),
+    "fsdp2-replicated": lambda: with_fsdp2(*REPLICAS),
+    "fsdp2-resharded": lambda: with_fsdp2(reshard_after_forward=HALF),
+    "fsdp2-schedule-free": lambda: with_fsdp2(schedule_free=True),
+    "fsdp2-unfamiliar": lambda: with_fsdp2(shard_placement_fn=lambda p: Shard(p.dim() - 1)),
 }
 
-for name in sys.argv[2:]:
-    wrapped, full_state_dict = LAYOUTS[name]()
-    folder = Path(sys.argv[1], name)
-    recognised = all(
-        shard.local is not None for shard in find_shards(wrapped, RANKS.rank, RANKS.world)
-    )
-    for path, gathers in {"copied": False, "gathered": True}.items():
-        if gathers or recognised:
-            exporting = exporter.Exporter(wrapped, RANKS, gathers=gathers)
+
+def export(job, folder, dtype=None):
+    shards = find_shards(job.model, RANKS.rank, RANKS.world)
+    for way, gathers in {"copied": False, "gathered": True}.items():
+        if gathers or all(shard.local is not None for shard in shards):
+            exporting = exporter.Exporter(
+                job.model, RANKS, gathers=gathers, optimizer=job.optimizer, dtype=dtype
+            )
             exporting.export(
-                Snapshot(2, 1, folder / path), Checkpoint(step=2, attempt=1), time.monotonic()
+                Snapshot(2, 1, folder / way), Checkpoint(step=2, attempt=1), time.monotonic()
             )
             exporting.close(timeout_s=60)
             assert (failure := exporting.take_failure()) is None, failure
-    tensors = full_state_dict()
+
+
+def save(tensors, path):
     if RANKS.rank == 0:
-        save_file(
-            {k: v.detach().cpu().clone() for k, v in tensors.items()},
-            folder / "expected.safetensors",
-        )
+        save_file({name: t.detach().cpu().clone() for name, t in tensors.items()}, path)
+
+
+for name in sys.argv[2:]:
+    job, folder = LAYOUTS[name](), Path(sys.argv[1], name)
+    export(job, folder / "start")
+    save(FIRST, folder / "first.safetensors")
+    job.train()
+    export(job, folder / "step")
+    export(job, folder / "cast", "bfloat16")
+    save(job.full_state_dict(), folder / "trained.safetensors")
+    job.model.eval()
+    with torch.no_grad():
+        loss_of(job.model, 9)
+    export(job, folder / "validation")
 dist.barrier()
 dist.destroy_process_group()

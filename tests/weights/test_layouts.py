@@ -1,40 +1,20 @@
 import json
 import os
-import time
 
 import pytest
-from layout_checks import assert_every_layout_exports_exactly, assert_export_equals
-from support import FEW_ITEMS, ROOT, aptbench, assert_same_records, flags, launch, show, tiny_model
-
-from aptbench_callback.store.results import Checkpoint
-from aptbench_callback.store.spool import Snapshot
-from aptbench_callback.training.distributed import Ranks
-from aptbench_callback.training.exporter import Exporter
+from layout_checks import REPLICATED_LAYOUTS, assert_every_layout_exports_exactly
+from support import FEW_ITEMS, ROOT, aptbench, assert_same_records, flags, launch, show
 
 ON_CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-DEEPSEEK = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
-DEEPSEEK |= {"first_k_dense_replace": 1, "moe_intermediate_size": 8, "q_lora_rank": 8}
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes"), [("llama", {}), ("gpt2", {}), ("deepseek_v3", DEEPSEEK)]
-)
-def test_one_process_exports_the_weights_as_they_were_at_the_pause(kind, changes, tmp_path):
-    model = tiny_model(kind, **changes)
-    for name, buffer in model.named_buffers():
-        if "correction_bias" in name:  # a weight that is not a parameter
-            buffer.normal_()
-    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    exporter, snapshot = Exporter(model, Ranks(), gathers=False), Snapshot(0, 1, tmp_path)
-    exporter.export(snapshot, Checkpoint(step=0, attempt=1), time.monotonic())
-    for tensor in model.state_dict().values():
-        tensor.zero_()
-    exporter.close(timeout_s=60)
-    assert_export_equals(snapshot, expected)
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed]
 
 
 def test_every_layout_on_two_ranks_exports_the_frameworks_own_state_dict(tmp_path):
     assert_every_layout_exports_exactly(tmp_path, ON_CPU)
+
+
+def test_layouts_with_replicas_do_so_on_four_ranks(tmp_path):
+    assert_every_layout_exports_exactly(tmp_path, ON_CPU, REPLICATED_LAYOUTS, ranks=4)
 
 
 def test_a_zero3_run_is_bit_identical_outlasts_its_timeout_and_stops_early(tmp_path):

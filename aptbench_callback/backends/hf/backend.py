@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from aptbench_callback.backends.hf.tree_runner import TreeRunner
 from aptbench_callback.backends.hf.unshared import run_plainly
 from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
 from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.config.settings import FIT_WINDOW, Settings
-from aptbench_callback.weights.loading import load_model
 from aptbench_callback.weights.sources import Weights
 
 _SPAN_STEP = 256
@@ -26,56 +27,75 @@ _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
 class TransformersBackend:
     name = "transformers"
 
-    def __init__(self, settings: Settings, runtime: Runtime, window: int) -> None:
+    def __init__(
+        self, settings: Settings, runtime: Runtime, window: int, logs: Path | None = None
+    ) -> None:
         self.dtype = runtime.dtype
         self._settings, self._runtime, self._window = settings, runtime, window
         self._model: Any = None
-        self._flash = False
-        self._shares_prefixes = self._in_blocks = False
+        self._config: str | None = None  # of the weights that the model holds
+        self._flash = self._in_blocks = False
+        self._shares_prefixes: bool | None = None
         self._runner: TreeRunner | None = None
         self._bytes_a_token = self._span = 0
 
     def load(self, weights: Weights, progress: Callable[[], None]) -> None:
-        checkpoint = weights.folder
-        self.close()
-        runtime, share = self._runtime, self._settings.sidecar.share
-        if share and runtime.gpus:
-            for device in range(runtime.gpus):
-                torch.cuda.set_per_process_memory_fraction(share, device)
-        if not runtime.gpus:  # the CPU's attention takes grouped keys with a mask, uncopied
-            os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
-        self._model = load_model(
-            checkpoint,
-            self._settings.trust_remote_code,
-            dtype=getattr(torch, runtime.dtype),
-            device_map={0: None, 1: "cuda"}.get(runtime.gpus, "auto"),
-        )
-        self._flash = bool(
-            runtime.gpus
-            and runtime.dtype != "float32"
-            and is_flash_attn_2_available()
-            and self._model._supports_flash_attn
-            and self._model._supports_sdpa
-        )
-        # Masked pairs cost a GPU little, and a call for each block would cost it more.
-        may_split = not runtime.gpus and self._model.config._attn_implementation == "sdpa"
-        self._in_blocks = may_split and self._tree_is_exact(in_blocks=True)
-        self._shares_prefixes = self._in_blocks or self._tree_is_exact(in_blocks=False)
-        if not self._shares_prefixes:
-            warn_once("This model cannot share prefixes under transformers, so scoring is slow.")
-        if self._flash:
-            self._model.set_attn_implementation("flash_attention_2")
+        config, self._config = self._config, None  # until the model is whole again
+        self._runner = self._shares_prefixes = None
+        if config != weights.config.to_json_string() or not weights.load_into(
+            self._model, progress
+        ):
+            self.close()  # first, so that two models are never in memory
+            self._model = self._new_model(weights, progress)
+        self._config = weights.config.to_json_string()
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
-        if self._shares_prefixes:
+        if self.shares_prefixes():
             return self._run_as_tree(requests)
         return enumerate(run_plainly(self._model, request) for request in requests)
 
     def close(self) -> None:
         if self._model is not None:
-            self._model = self._runner = None
+            self._model = self._config = self._runner = None
             gc.collect()
             torch.cuda.empty_cache()
+
+    def shares_prefixes(self) -> bool:
+        """Tried anew on each set of weights: those at a run's start can hide a difference."""
+        if self._config is None:
+            raise BackendError("No weights are loaded.")
+        if self._shares_prefixes is None:
+            if self._flash:
+                self._model.set_attn_implementation("sdpa")
+            # Masked pairs cost a GPU little, and a call for each block would cost it more.
+            may_split = not self._runtime.gpus and self._model.config._attn_implementation == "sdpa"
+            self._in_blocks = may_split and self._tree_is_exact(in_blocks=True)
+            self._shares_prefixes = self._in_blocks or self._tree_is_exact(in_blocks=False)
+            if not self._shares_prefixes:
+                warn_once(
+                    "This model cannot share prefixes under transformers, so scoring is slow."
+                )
+            if self._flash:
+                self._model.set_attn_implementation("flash_attention_2")
+        return self._shares_prefixes
+
+    def _new_model(self, weights: Weights, progress: Callable[[], None]) -> Any:
+        gpus, share = self._runtime.gpus, self._settings.sidecar.share
+        if share:
+            for device in range(gpus):
+                torch.cuda.set_per_process_memory_fraction(share, device)
+        if not gpus:  # the CPU's attention takes grouped keys with a mask, uncopied
+            os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
+        device_map = {0: None, 1: "cuda"}.get(gpus, "auto")
+        model = weights.new_model(getattr(torch, self.dtype), device_map, progress)
+        self._flash = bool(
+            gpus
+            and self.dtype != "float32"
+            and is_flash_attn_2_available()
+            and model._supports_flash_attn
+            and model._supports_sdpa
+        )
+        return model
 
     def _tree_is_exact(self, *, in_blocks: bool) -> bool:
         """Not for models whose attention or state depends on where a token lies in the cache."""
