@@ -28,19 +28,20 @@ except ImportError:
 print(json.dumps(version))
 """
 # The driver reads CUDA_VISIBLE_DEVICES once, so each question takes a process of its own.
-_GPU_MEMORY = """
-import ctypes, json, os
+_GPUS = """
+import ctypes, json, os, uuid
 try:
     cuda = ctypes.CDLL("libcuda.so.1")
 except OSError:
     print("null" if os.name == "nt" or os.path.exists("/dev/kfd") else "[]")
     raise SystemExit
-count, size, sizes = ctypes.c_int(), ctypes.c_size_t(), []
+count, size, name, gpus = ctypes.c_int(), ctypes.c_size_t(), ctypes.create_string_buffer(16), []
 cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
 for device in range(count.value):
     cuda.cuDeviceTotalMem_v2(ctypes.byref(size), device)
-    sizes.append(size.value)
-print(json.dumps(sizes))
+    cuda.cuDeviceGetUuid_v2(name, device)
+    gpus.append({"bytes": size.value, "uuid": str(uuid.UUID(bytes=name.raw))})
+print(json.dumps(gpus))
 """
 
 
@@ -86,12 +87,19 @@ def choose_runtime(settings: Settings, gpus: int, devices: Sequence[str] | None 
     python, backend = settings.sidecar.python or sys.executable, settings.backend
     if backend in ("auto", "vllm"):
         backend = "vllm" if _has_vllm(settings, python) else "transformers"
-    sizes = _ask(sys.executable, _GPU_MEMORY, devices) if gpus else None
-    if sizes is not None:
-        _require_gpus(gpus, len(sizes), "the NVIDIA driver")
+    found = _ask(sys.executable, _GPUS, devices) if gpus else None
+    if found is not None:
+        _require_gpus(gpus, len(found), "the NVIDIA driver")
+    memory = min(gpu["bytes"] for gpu in found[:gpus]) if found else None
     automatic = "bfloat16" if gpus else "float32"
     dtype = automatic if settings.dtype == "auto" else settings.dtype
-    return Runtime(backend, dtype, gpus, python, min(sizes[:gpus]) if sizes else None)
+    return Runtime(backend, dtype, gpus, python, memory)
+
+
+def gpu_uuids(devices: Sequence[str]) -> list[str] | None:
+    """Of those that exist, as torch prints them. None where NVIDIA's driver cannot tell."""
+    found = _ask(sys.executable, _GPUS, devices)
+    return None if found is None else [gpu["uuid"] for gpu in found]
 
 
 def _require_gpus(named: int, found: int, finder: str) -> None:

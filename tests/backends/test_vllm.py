@@ -20,6 +20,7 @@ from support import (
     tiny_trainer,
     wait_for,
 )
+from trajectory_checks import assert_trajectory_bits
 from vllm_checks import (
     FAULTY,
     ask,
@@ -116,6 +117,7 @@ def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
             Request(as_tokens([6, 7]), (), 3, never),  # more stop tokens than vLLM's default limit
         ]
         assert_plain_answers(backend, model, edges)
+        assert_trajectory_bits(backend, model, tmp_path)
         assert starts(tmp_path / "one") == 1
 
         family = descendants("")

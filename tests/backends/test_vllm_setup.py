@@ -15,7 +15,7 @@ from transformers import LlamaConfig, Qwen3MoeConfig
 
 from aptbench_callback import UsageError
 from aptbench_callback.backends.base import Request, added_tokens, as_tokens
-from aptbench_callback.backends.registry import Runtime, choose_runtime
+from aptbench_callback.backends.registry import Runtime, choose_runtime, gpu_uuids
 from aptbench_callback.backends.vllm.client import answer_all, split_by_prefix
 from aptbench_callback.backends.vllm.server import VllmServer, serve_options
 from aptbench_callback.base.errors import BackendError
@@ -106,6 +106,27 @@ finally:
 """
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "names 2 GPUs, but the NVIDIA driver finds 0" in said.splitlines()[-1]
+
+
+DRIVER = """
+#include <string.h>
+int cuInit(unsigned flags) { return 0; }
+int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+int cuDeviceTotalMem_v2(size_t *size, int device) { *size = (80UL - device) << 30; return 0; }
+int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, 0xa0 + device, 16); return 0; }
+"""
+
+
+@pytest.mark.deepspeed  # for its compiler
+def test_the_driver_is_asked_for_each_gpus_memory_and_uuid(tmp_path, monkeypatch):
+    """A stand-in library, with the signatures of NVIDIA's."""
+    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    assert choose_runtime(load_settings({}), 2).gpu_bytes == 79 << 30
+    assert gpu_uuids(["0", "1"])[1] == "a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1"
+    with pytest.raises(UsageError, match="names 3 GPUs, but the NVIDIA driver finds 2"):
+        choose_runtime(load_settings({}), 3)
 
 
 HARMLESS = """Module torchcodec.decoders was found but failed to import
