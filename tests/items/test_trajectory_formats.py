@@ -165,3 +165,20 @@ def test_tau_bench_is_read_as_it_is():
     runs = list(read_runs(outside("trajectories/tau-bench/gpt-4o-airline.json")))
     assert (len(runs), sum(run.success for run in runs)) == (200, 84)
     assert len({run.task_id for run in runs}) == 50
+
+
+def test_a_tools_own_json_is_no_content_block(tmp_path):
+    record, found = as_openai_chat(RUN), {"text": "Brakes", "year": 2019}
+    record["messages"][2]["content"] = found
+    record["messages"][4]["content"] = [{"type": "recall", "text": "Airbag"}]
+    assert [s.observation for s in read(tmp_path, record).steps[:2]] == [
+        json.dumps(found),
+        "Airbag",
+    ]
+
+
+def test_a_result_in_the_message_of_its_call(tmp_path):
+    task, call, result = entries(anthropic)[:3]
+    call["content"] += result["content"]
+    [step] = read(tmp_path, [task, call]).steps
+    assert (step.action, step.observation) == RUN.turns[0][1:3]

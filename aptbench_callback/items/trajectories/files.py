@@ -29,6 +29,7 @@ from aptbench_callback.items.trajectories.trajectory import Trajectory
 _READERS = (atif, swe_agent, openhands_v1, openhands, mini_swe_agent, openai_chat)
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
 _OPENS_JSON = re.compile(rb'(?:\xef\xbb\xbf)?[\s\[]*\{\s*"')
+_RUN_FIELDS = {"messages", "history", "steps", "traj", "conversations", "contents"}
 _LIMIT_MIB = 256  # for one JSON value: a file of JSON Lines can be any size
 _UNKNOWN = "not SWE-agent, mini-swe-agent, OpenHands, ATIF, tau-bench or chat messages"
 
@@ -125,7 +126,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _is_entry(value: Any) -> bool:
-    if not isinstance(value, dict) or {"messages", "history", "steps", "traj"} & set(value):
+    if not isinstance(value, dict) or _RUN_FIELDS & set(value):
         return False
     is_event = str(value.get("kind")).endswith(("Event", "Observation", "Condensation"))
     fields = {"role", "from", "action", "observation"}

@@ -22,6 +22,7 @@ _ROLES = {
 _CALLS = {"tooluse", "toolcall", "functioncall", "customtoolcall", "servertooluse", "mcptooluse"}
 _RESULTS = ("toolresult", "functionresponse", "functioncalloutput", "customtoolcalloutput")
 _THOUGHTS = {"thinking", "reasoning"}
+_TEXT_FIELDS = {"text", "thought", "thoughtSignature"}
 _IDS = ("call_id", "tool_call_id", "tool_use_id", "toolCallId", "toolUseId", "id")
 
 
@@ -74,6 +75,8 @@ def _rewritten(message: Record) -> Iterator[Record]:
         return
     if is_item(message) and not message.get("tool_calls"):
         role, content = "assistant", [message]
+    role = _ROLES.get(role, role)
+    may_hide_calls = role == "assistant" and not message.get("tool_calls")
     said, reasoning, calls, results = [], [], [], []
     for block in content if isinstance(content, list) else [content]:
         kind, fields = _block(block)
@@ -83,17 +86,18 @@ def _rewritten(message: Record) -> Iterator[Record]:
             results.append(_result(fields))
         elif kind in _THOUGHTS:
             reasoning.append(text(_first(fields, "thinking", "text", "content", "summary")))
-        elif ("call" in kind or "tool" in kind) and not message.get("tool_calls"):
+        elif may_hide_calls and ("call" in kind or "tool" in kind):
             raise UnreadCallsError(f"type `{text(fields.get('type') or kind)[:40]}`")
         else:
             said.append(text(fields.get("text") if kind == "text" else block))
-    yield from results
-    own = {"role": _ROLES.get(role, role), "content": "\n".join(filter(None, said))}
+    own = {"role": role, "content": "\n".join(filter(None, said))}
     found = {"tool_calls": calls, "reasoning_content": "\n".join(reasoning)}
-    if (calls or message.get("tool_calls")) and own["role"] not in ("assistant", "tool", "user"):
+    if (calls or message.get("tool_calls")) and role not in ("assistant", "tool", "user"):
         raise UnreadCallsError(f"calls under the role `{role[:40]}`")
+    yield from [] if calls else results  # a user's words follow the results of earlier calls
     if own["content"] or calls or not results:
         yield message | own | {name: value for name, value in found.items() if value}
+    yield from results if calls else []  # of tools that the provider ran
 
 
 def _block(block: Any) -> tuple[str, Record]:
@@ -105,7 +109,7 @@ def _block(block: Any) -> tuple[str, Record]:
     for name, fields in block.items():
         if _plain(name) in (*_CALLS, *_RESULTS) and isinstance(fields, dict):
             return _plain(name), fields
-    return "text" if "text" in block else "", block
+    return "text" if set(block) <= _TEXT_FIELDS else "", block
 
 
 def _call(fields: Any) -> Record:

@@ -103,14 +103,20 @@ def choose_windows(
 
 
 def _order(windows: list[Window], seed: int) -> list[int]:
-    """Spread evenly from a random start. The last edit comes early, so that samples hold some."""
+    """Spread evenly from a random start. The last edit comes early, so that samples hold some.
+
+    A window of a single turn comes last. It is mostly one long passage of code, and a few of those
+    would make most of a small sample's noise.
+    """
     seed, edit_rank = divmod(seed, _EDIT_EVERY)
     count = len(windows)
     order = sorted(range(count), key=lambda index: f"{(index + seed) % count:032b}"[::-1])
-    for index in [index for index in order if windows[index].holds("edit")]:
-        order.remove(index)
-        order.insert(edit_rank, index)
-    return order
+    first = [index for index in order if len(windows[index].turns) > 1]
+    last = [index for index in order if len(windows[index].turns) == 1]
+    for index in [index for index in first if windows[index].holds("edit")]:
+        first.remove(index)
+        first.insert(edit_rank, index)
+    return first + last
 
 
 def _whole(run: Run) -> Window:
