@@ -2,6 +2,7 @@
 
 import re
 from contextlib import closing, contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -70,7 +71,7 @@ def assert_bad_swaps_are_caught(backend, model, folder):
     def swap(number):
         take_a_small_step(model)
         weights = saved(model, folder / f"step-{number}")
-        swap_weights(server, lambda _: weights.layers(torch.bfloat16), lambda: None)
+        swap_weights(server, partial(weights.layers, torch.bfloat16), lambda: None)
 
     for number, (fault, message) in enumerate(FAULTS.items()):
         server.call_workers("set_fault", fault=fault)

@@ -168,12 +168,6 @@ def skeletons(config: Any, trust_remote_code: bool, **changes: Any) -> Iterator[
         raise UsageError(f"The config is of no causal language model: {_first_line(errors[-1])}")
 
 
-def load_model(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
-    return AutoModelForCausalLM.from_pretrained(
-        folder, trust_remote_code=trust_remote_code, use_safetensors=True, **options
-    )
-
-
 def count_parameters(config: Any, trust_remote_code: bool) -> int:
     return sum(p.numel() for p in next(skeletons(config, trust_remote_code)).parameters())
 

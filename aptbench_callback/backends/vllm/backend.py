@@ -1,6 +1,7 @@
 """The vLLM backend: one warm server, with each snapshot's weights streamed in and checked."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import pstdev
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 import torch
 
 from aptbench_callback.backends.base import Request, Response
+from aptbench_callback.backends.hf.unshared import run_plainly
 from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
 from aptbench_callback.backends.registry import Runtime
 from aptbench_callback.backends.vllm.client import answer_all
-from aptbench_callback.backends.vllm.reference import reference_response
 from aptbench_callback.backends.vllm.server import VllmServer
 from aptbench_callback.backends.vllm.transfer import swap_weights
 from aptbench_callback.base.errors import BackendError
@@ -55,9 +56,7 @@ class VllmBackend:
             self.server = None
 
     def _swap_or_start(self, weights: Weights, progress: Callable[[], None]) -> None:
-        def layers(empty: Callable[..., torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
-            return weights.layers(getattr(torch, self.dtype))
-
+        layers = partial(weights.layers, getattr(torch, self.dtype))
         if self.server:
             try:
                 return swap_weights(self.server, layers, progress)
@@ -80,8 +79,8 @@ class VllmBackend:
         spread = max(pstdev(served.logprobs[0]), 1.0)
         if self._compared_at and spread < 2 * self._compared_at:
             return
-        trusted, dtype = self._settings.trust_remote_code, getattr(torch, self.dtype)
-        gap = distance([reference_response(weights, probe, dtype, trusted, progress)], [served])
+        model = weights.new_model(getattr(torch, self.dtype), None, progress)
+        gap = distance([run_plainly(model, probe)], [served])
         if not gap <= TOLERANCE[self.dtype].other_engine:
             raise BackendError(
                 f"vLLM and transformers differ by {gap:.3g} nats a token on the same weights, so "

@@ -22,7 +22,7 @@ from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.log import logger
 from aptbench_callback.base.processes import TetheredProcess, child_environment
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.weights.assemble import skeleton
+from aptbench_callback.weights.loading import count_parameters
 from aptbench_callback.weights.sources import Weights
 
 MAX_LOGPROBS = 128
@@ -173,7 +173,7 @@ def _parallel_sizes(
     size = given.get("tensor-parallel-size")
     if not size and gpus > 1 and nodes == 1 and runtime.gpu_bytes:
         itemsize = getattr(torch, runtime.dtype).itemsize
-        count = sum(p.numel() for p in skeleton(config, settings.trust_remote_code).parameters())
+        count = count_parameters(config, settings.trust_remote_code)
         memory = runtime.gpu_bytes * (settings.sidecar.share or parallel.GPU_SHARE)
         size = parallel.tensor_parallel_size(
             config, count * itemsize // stages, window, itemsize, memory / parallel.GPU_SHARE, gpus

@@ -14,6 +14,8 @@ import torch
 from aptbench_callback.backends.vllm.server import VllmServer
 from aptbench_callback.base.errors import BackendError
 
+_MAPPINGS = 64  # each holds a file descriptor, and a layer can have a thousand experts' tensors
+
 Layers = Callable[[Callable[..., torch.Tensor]], Iterable[dict[str, torch.Tensor]]]
 
 
@@ -55,7 +57,7 @@ class _LayerFile:
 
     def empty(self, size: Any, *, dtype: torch.dtype) -> torch.Tensor:
         shape = torch.empty(size, dtype=dtype, device="meta")
-        if self._folder or not shape.numel():
+        if self._folder or not shape.numel() or len(self._mapped) >= _MAPPINGS:
             return torch.empty(size, dtype=dtype)
         start = self._reserve(shape.nbytes)
         memory = mmap.mmap(self._file.fileno(), shape.nbytes, offset=start)
