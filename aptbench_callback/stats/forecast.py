@@ -99,9 +99,9 @@ class Forecast:
         self._level, self._slope = line = lstsq(design, y)[0]
         self._noise = math.sqrt(((y - design @ line) ** 2).sum() / (len(x) - 2))
         gain = self._slope * math.sqrt(self._spread)
-        if history.ceiling and gain <= -stdtrit(len(x) - 2, 0.025) * self._noise + 1e-9:
+        if history.ceiling and gain <= -stdtrit(len(x) - 2, 0.001) * self._noise + 1e-9:
             raise NoForecastError(
-                f"{history.key} is not rising, as is usual for an accuracy at chance, and may "
+                f"{history.key} is not clearly rising, as is usual for an accuracy at chance, and may "
                 "take off at any time. Forecast a _bpb key instead."
             )
 
@@ -113,6 +113,7 @@ class Forecast:
         model_error = distance * math.hypot(
             tuned.gain_error * self._slope, tuned.drift * self._noise
         )
+        model_error *= 1 if self._is_cosine else 2  # no real run shows how it does on others
         margin = tuned.widening * math.hypot(
             stdtrit(self._count - 2, 0.025) * self._noise * math.sqrt(1 + leverage),
             stdtrit(_MODEL_ERROR_DF, 0.025) * model_error,
@@ -146,7 +147,7 @@ class Forecast:
                 "known. The forecast leaves it out, so the interval is open on the better side."
             )
         elif not self._is_cosine:
-            notes.append("The interval was calibrated on cosine schedules, and this is not one.")
+            notes.append("This is not a cosine schedule, so the interval is wider, and untested.")
         if self.history.ceiling:
             notes.append("The interval was calibrated on bits per byte. An accuracy can jump.")
         return notes

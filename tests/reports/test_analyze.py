@@ -13,7 +13,7 @@ from aptbench_callback.items.item_sets import official_manifest
 from aptbench_callback.reports.score_table import read_scores
 from aptbench_callback.store.results import Evaluation, ItemRecord
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.suites.aggregates import score_aggregates
+from aptbench_callback.suites.aptbench.scores import score_aggregates
 
 CLEAN = (
     "model,swe,mmlu,agent\none,20.5,40,1\ntwo,30,35,2.5\nthree,41,,4\nfour,45,60,3\nfive,50,50,9\n"

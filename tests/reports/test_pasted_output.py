@@ -1,0 +1,136 @@
+"""What people paste: the terminal's text, the report's picture, and the training log."""
+
+import io
+import logging
+import re
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from simulated_runs import TASKS, World, on_disk
+from support import aptbench
+from tqdm import tqdm
+
+from aptbench_callback.base.log import logger
+from aptbench_callback.cli import output
+from aptbench_callback.store.results import ItemRecord
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.suites.scoring import Key, score_keys
+from aptbench_callback.trackers.console import log_line
+
+
+@pytest.fixture
+def run():
+    return World(np.random.default_rng(0)).mix(1)[0]
+
+
+def words(outcome):
+    assert outcome.code == 0, outcome.err
+    assert max(map(len, outcome.out.splitlines())) <= 100
+    return " ".join(outcome.out.split())
+
+
+def saved_model(folder, look, edit):
+    run = RunFolder(on_disk(folder, [look], steps=[0], edit=edit))
+    [evaluation] = run.evaluations()
+    run.write(evaluation.model_copy(update={"source": folder.name}), run.items(evaluation))
+    return folder
+
+
+def test_two_saved_models_of_one_task_get_one_row_and_no_curves(tmp_path, run):
+    a, b = (
+        saved_model(tmp_path / (name * 40), run[0] - gap, lambda record: record.task == TASKS[1])
+        for name, gap in (("a", 0), ("b", 0.1))
+    )
+    text = words(aptbench("compare", a, b, "--changes=3"))
+    assert "checkpoint on overall_bpb (only 1 of its 3 tasks), by 0.100 bits per byte" in text
+    assert "step 0" not in text
+    assert text.partition("changed most")[0].count("-0.100 -0.100 to") == 1
+
+    [written] = aptbench("report", a, b, "-o", tmp_path / "two.html", "--json").lines
+    assert written["picture"] == str(tmp_path / "two.png")
+    assert (tmp_path / "two.png").read_bytes().startswith(b"\x89PNG")
+    assert "<h2>Curves" not in (tmp_path / "two.html").read_text(encoding="utf-8")
+    assert aptbench("report", a, b, "-o", tmp_path / "two.svg").code == 0
+    drawn = " ".join(ElementTree.parse(tmp_path / "two.svg").getroot().itertext())
+    assert "-0.100" in drawn
+    assert "better checkpoint" in " ".join(drawn.split())
+    assert "over time" not in drawn
+
+
+def test_no_interval_runs_past_what_a_score_can_be(tmp_path, run):
+    def in_two_clusters(record):
+        record.cluster = str(record.row % 2)
+
+    other = run[:1] - 0.6 * (np.arange(run.shape[-1]) % 2)
+    a, b = (
+        on_disk(tmp_path / n, r, edit=in_two_clusters) for n, r in (("a", run[:1]), ("b", other))
+    )
+    assert max(line["high"] for line in aptbench("compare", a, b, "--json").lines) > 100
+    text = words(aptbench("compare", a, b))
+    assert "too few items" in text
+    assert all(abs(float(number)) <= 100 for number in re.findall(r"[+-]\d+\.\d+", text))
+
+
+def with_control(folder, run, factor, noise):
+    stored, draw = RunFolder(on_disk(folder, run, control="c")), np.random.default_rng(0)
+    [evaluation] = stored.evaluations()
+    records = [
+        ItemRecord(
+            **{"suite": "control", "task": "control", "row": row, "cluster": str(row)},
+            metrics={"gold_bits": 100 * factor * (1 + shift), "gold_bytes": 100},
+        )
+        for row, shift in enumerate(noise * (draw.permutation(20) - 9.5) / 10)
+    ]
+    evaluation.scores |= score_keys([Key.bits_per_byte("control_bpb", "control")], records)
+    stored.write(evaluation, stored.items(evaluation) + records)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("factor", "noise", "headline"),
+    [(1, 0, "gain is specific."), (0.9, 0, "gain is general."), (0.95, 0.5, "it is unclear.")],
+)
+def test_the_headline_says_whether_a_gain_is_specific(tmp_path, run, factor, noise, headline):
+    a = with_control(tmp_path / "a", run[:1], 1, 0)
+    b = with_control(tmp_path / "b", 0.9 * run[:1], factor, noise)
+    assert headline in words(aptbench("compare", a, b)).partition("With at least")[0]
+    lines = aptbench("compare", a, b, "--net-of=control_bpb", "--json").lines
+    net = next(line["net"] for line in lines if line["key"] == "overall_bpb")
+    assert net["difference"] == pytest.approx(0.9 - factor)
+    assert {"low", "high", "verdict"} <= net.keys()
+
+
+def test_a_result_is_a_few_aligned_lines(tmp_path, run):
+    [evaluation] = RunFolder(on_disk(tmp_path, run[-1:])).evaluations()
+    health = {"pause_s": 0.25, "lag_steps": 3, "time_share": 0.004}
+    title, header, *rows, cost = log_line(evaluation, health).splitlines()
+    assert title == "Scores at step 100:"
+    assert [row.split()[0] for row in rows] == ["planning", "action", "atomic", "overall"]
+    for row in rows:
+        bits = evaluation.scores[f"{row.split()[0]}_bpb"].value
+        assert row[header.index("bits per byte") :].startswith(f"{bits:.3f} ")
+    assert "0.4% of the run's time" in cost
+
+
+@pytest.mark.parametrize("configured", [False, True])
+def test_a_log_line_leaves_the_progress_bar_whole(monkeypatch, configured):
+    monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(screen)] * configured)
+    with tqdm(total=2, file=screen, mininterval=0) as bar:
+        bar.update()
+        logger.info("first\nsecond")
+        bar.update()
+    shown = [line.rpartition("\r")[2] for line in screen.getvalue().split("\n")]
+    prefix = "" if configured else "[aptbench] "
+    assert shown[:2] == [f"{prefix}first", f"{prefix}second"]
+    assert shown[2].startswith("100%")
+
+
+def test_time_left_counts_from_the_first_report_of_progress(monkeypatch, caplog):
+    monkeypatch.setattr(output, "monotonic", iter(range(31)).__next__)
+    with output.progress_bar("Building", "questions") as show:
+        for done in range(1, 32):
+            show(done, 100)
+    assert caplog.messages == ["Building: 31 of 100 questions, about 0:01:09 left."]

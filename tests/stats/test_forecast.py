@@ -1,0 +1,156 @@
+"""The forecast and its stop rule, on Ai2's public runs and on curves whose end is known."""
+
+import runpy
+from functools import cache
+
+import numpy as np
+import pytest
+from support import ROOT, aptbench, outside
+
+from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History
+
+END, STEPS = 10_000, np.arange(100, 10_001, 100)
+COSINE = 1e-3 * (0.55 + 0.45 * np.cos(np.pi * (STEPS - 100) / (END - 100)))
+LATE_DECAY = 1e-3 * np.minimum(1, (END - STEPS) / 2000)
+
+
+@cache
+def benchmark():
+    names = runpy.run_path(str(ROOT / "benchmarks/forecast.py"))
+    runs = names["read_runs"](outside("curves"))
+    means = {name: history for name, history in runs.items() if name[1] == "mean_bpb"}
+    return names, runs, means
+
+
+@pytest.mark.slow
+def test_on_model_sizes_that_it_was_not_tuned_on():
+    names, runs, means = benchmark()
+    calibrations = names["held_out_calibrations"](runs)
+    error, last_value, held, width = names["accuracy"](means, calibrations, 0.5)
+    assert last_value / error >= 5
+    assert held >= 0.9
+    assert width <= 0.08
+    assert names["accuracy"](runs, calibrations, 0.5)[2] >= 0.9
+    assert np.mean(names["forecast_stops"](means, calibrations, 0.08) <= 0.6) >= 0.8
+    assert np.mean(names["forecast_stops"](means, calibrations, 0) <= 1) <= 0.05
+    assert names["calibrate"](runs) == pytest.approx(CALIBRATION, abs=0.021)
+
+
+def test_the_other_rules_on_real_curves():
+    names, _, means = benchmark()
+    stopped = {case: np.mean(at <= 1) for case, at in names["other_stops"](means).items()}
+    assert stopped["target 0.01 beyond the end"] == 0
+    assert stopped["target 0.05 short of the end"] == 1
+    assert stopped["futility, min_delta 0.03, against its rerun"] == 0
+    assert stopped["the same, with 0.1 added to the run"] == 1
+
+
+def losses(rates, seed=0):
+    """Another law than the forecast's own."""
+    noise = np.random.default_rng(seed).normal(0, 0.004, len(rates))
+    return 0.8 + 0.3 * (np.cumsum(rates) / 0.05) ** -0.3 + 50 * rates + noise
+
+
+def write_csv(path, values, rates=COSINE, key="mean_bpb"):
+    cells = [f"{value:.6f}" for value in values] + [""] * (len(STEPS) - len(values))
+    rows = (f"{step},{rate},{cell}" for step, rate, cell in zip(STEPS, rates, cells, strict=True))
+    path.write_text("\n".join([f"step,learning_rate,{key}", *rows]))
+    return path
+
+
+def end_of(path, key="mean_bpb"):
+    return aptbench("forecast", path, "--key", key, "--json").lines[-1]
+
+
+def refusal(path, key="mean_bpb"):
+    outcome = aptbench("forecast", path, "--key", key, "--json")
+    assert (outcome.code, outcome.out) == (2, "")
+    return outcome.err
+
+
+def test_half_a_run_gives_its_end(tmp_path):
+    values = losses(COSINE)
+    end = end_of(path := write_csv(tmp_path / "run.csv", values[:50]))
+    assert (end["key"], end["step"], end["notes"]) == ("mean_bpb", END, [])
+    assert end["low"] < values[-1] < end["high"] < values[49]
+    text = aptbench("forecast", path, "--key=mean_bpb").out
+    assert f"forecast to end at {end['value']:.3f}, at step 10,000" in text
+    assert f"{end['low']:.3f} to {end['high']:.3f}" in text
+
+
+@pytest.mark.parametrize("schedule", [COSINE, np.full(100, 1e-3), np.linspace(1e-3, 0, 100)])
+def test_the_interval_holds_under_noise_and_narrows(schedule):
+    rates, widths = list(zip(STEPS, schedule, strict=True)), []
+    for step in (3000, 5000, 7000):
+        runs = [History("loss", STEPS, losses(schedule, seed), rates) for seed in range(100)]
+        ends = [(Forecast(run.up_to(step)).at(END), run.values[-1]) for run in runs]
+        assert np.mean([end.low < real < end.high for end, real in ends]) >= 0.9
+        widths.append(np.median([end.high - end.low for end, _ in ends]))
+    assert widths == sorted(widths, reverse=True)
+
+
+def test_an_unseen_decay_leaves_the_interval_open(tmp_path):
+    values = losses(LATE_DECAY)
+    for seen in (50, 82):  # before the decay, and just into it
+        end = end_of(path := write_csv(tmp_path / "run.csv", values[:seen], LATE_DECAY))
+        assert "the decay's gain is not known" in end["notes"][0]
+        assert 0 == end["low"] < values[-1] < end["value"] < end["high"]
+    assert "no worse than" in aptbench("forecast", path, "--key=mean_bpb").out
+    constant = np.full(len(STEPS), 1e-3)
+    end = end_of(write_csv(path, losses(constant)[:50], constant))
+    assert end["low"] > 1
+    assert end["notes"] == ["This is not a cosine schedule, so the interval is wider, and untested."]
+
+
+def test_an_accuracy_stays_within_its_bounds(tmp_path):
+    values = 100 - 2000 * (losses(COSINE) - 1) ** 4 / 10
+    end = end_of(write_csv(tmp_path / "run.csv", values.clip(1)[:50], key="accuracy"), "accuracy")
+    assert values[49] < end["value"] < end["high"] <= 100
+
+
+@pytest.mark.parametrize(
+    ("values", "key", "reason"),
+    [
+        (losses(COSINE)[:4], "mean_bpb", "Too few points"),
+        (losses(COSINE)[:10], "mean_bpb", "Too early: step 1,000 is 10.0%"),
+        (losses(COSINE), "mean_bpb", "Add rows with only a step and a learning rate"),
+        (25 + np.random.default_rng(0).normal(size=50), "accuracy", "at chance"),
+        (np.zeros(50), "accuracy", "at chance"),
+        (np.full(50, 250), "grad_norm", "neither a loss"),
+    ],
+)
+def test_a_guess_is_refused_with_its_reason(tmp_path, values, key, reason):
+    assert reason in refusal(write_csv(tmp_path / "run.csv", values, key=key), key)
+
+
+def test_a_wandb_export_gives_each_result_its_own_step(tmp_path):
+    values = losses(COSINE)[:50]
+    expected = end_of(write_csv(tmp_path / "plain.csv", values))["value"]
+    key = "web-1 - aptbench/overall_bpb"
+    names = ["Step", "web-1 - train/global_step", "web-1 - train/learning_rate"]
+    names += ["web-1 - aptbench/step", key, f"{key}__MIN", f"{key}@8192"]
+    rows = [[n, step, rate] for n, (step, rate) in enumerate(zip(STEPS, COSINE, strict=True))]
+    for row, step, value in zip(rows[2:], STEPS, values, strict=False):  # logged two rows late
+        row += [step, f"{value:.6f}", 0]
+
+    def export():
+        lines = (",".join(f'"{cell}"' for cell in row) for row in [names, *rows])
+        (tmp_path / "export.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
+        return tmp_path / "export.csv"
+
+    assert end_of(export(), "overall_bpb")["value"] == pytest.approx(expected)
+    rows[60] += [5900, "", "", 1.1]
+    assert "The series changed: after step 5,000" in refusal(export(), "overall_bpb")
+    names[-1] = "code-1 - aptbench/overall_bpb"
+    assert "Give the whole name" in refusal(export(), "overall_bpb")
+    assert end_of(export(), key)["value"] == pytest.approx(expected)
+
+
+def test_a_spreadsheets_csv_reads_as_a_clean_one(tmp_path):
+    path = write_csv(tmp_path / "run.csv", losses(COSINE)[:50])
+    expected, text = end_of(path), path.read_text()
+    saved = text.replace(",", ";").replace(".", ",").replace("learning_rate", "Learning Rate")
+    path.write_text(f"My run\n\n{saved}\n;;\n")
+    assert end_of(path) == expected
+    path.write_text(text.replace("\n300,", "\n200,"))
+    assert "line 4: step 200 has another" in refusal(path)
