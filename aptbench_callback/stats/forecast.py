@@ -101,7 +101,7 @@ class Forecast:
         gain = self._slope * math.sqrt(self._spread)
         if history.ceiling and gain <= -stdtrit(len(x) - 2, 0.001) * self._noise + 1e-9:
             raise NoForecastError(
-                f"{history.key} is not clearly rising, as is usual for an accuracy at chance, and may "
+                f"{history.key} is not clearly rising. It may be an accuracy at chance, which can "
                 "take off at any time. Forecast a _bpb key instead."
             )
 

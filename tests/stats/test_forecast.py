@@ -99,7 +99,9 @@ def test_an_unseen_decay_leaves_the_interval_open(tmp_path):
     constant = np.full(len(STEPS), 1e-3)
     end = end_of(write_csv(path, losses(constant)[:50], constant))
     assert end["low"] > 1
-    assert end["notes"] == ["This is not a cosine schedule, so the interval is wider, and untested."]
+    assert end["notes"] == [
+        "This is not a cosine schedule, so the interval is wider, and untested."
+    ]
 
 
 def test_an_accuracy_stays_within_its_bounds(tmp_path):
