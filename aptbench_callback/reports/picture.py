@@ -14,6 +14,7 @@ from aptbench_callback.reports.verdicts import (
     direction,
     distinct_keys,
     distinct_verdicts,
+    fine,
     interval,
 )
 from aptbench_callback.stats.compare import Comparison, Verdict
@@ -99,7 +100,6 @@ def _of_two(comparison: Comparison, x: list[int]) -> Picture:
     featured = [first, *(v for v in others if key_info(v.key).featured)]
     shown = [verdict for verdict in featured if key_info(verdict.key).unit == unit]
     picture = Picture(_bars([(v.key, v) for v in shown], a, b, colours))
-    picture.main[0].title += f": {b} minus {a}"
     rest = [verdict for verdict in featured if key_info(verdict.key).unit == "%" != unit]
     if len(picture.main) == 1 and any(verdict.verdict != "unclear" for verdict in rest):
         picture.main += _bars([(v.key, v) for v in rest], a, b, colours)[:1]
@@ -123,7 +123,6 @@ def _of_many(comparison: Comparison, x: list[int]) -> Picture:
     colours = {"a": COLOURS[0], "b": COLOURS[1], "unclear": _GREY}
     against = [(f"vs {mix.name}", verdict) for mix, verdict in best.against]
     picture = Picture(_bars(against, "the other", best.mix.name, colours))
-    picture.main[0].title += f": {best.mix.name} minus the other"
     picture.small_title = f"{best.mix.name} minus each of the others over time, with 95% intervals"
     leader = names.index(best.mix.name)
     for mix, verdict in best.against:
@@ -145,20 +144,18 @@ def _bars(
     """The differences, and beside them those net of the control."""
     info = key_info(named[0][1].key)
     sides = (b, a) if info.lower_is_better else (a, b)
-    bars, nets, controls = [], [], set()
+    bars, nets = [], []
     for label, verdict in named:
         if 1 < verdict.possible_tasks > verdict.tasks and label == verdict.key:
             label += f"\n{verdict.tasks} of {verdict.possible_tasks} tasks"
-        text = info.format(verdict.difference, sign="+")
+        text = fine(verdict.key, verdict.difference, "+")
         found = Range(verdict.difference, *interval(verdict))
         bars.append(Bar(label, found, text, colours[verdict.verdict]))
         if verdict.net and (net := _net(verdict)):
             nets.append(Bar(label, net, f"{net.value:+.1f}%", colours[verdict.net.verdict]))
-            controls.add(verdict.net.control)
     unit = info.unit.replace("%", "points of accuracy")
     panels: list[Bars | Lines] = [Bars(f"Difference in {unit or info.name}", bars, sides)]
-    control = controls.pop() if len(controls) == 1 else "the control"
-    return panels + [Bars(f"Net of {control}, in %", nets, sides)] * bool(nets)
+    return panels + [Bars("Net of the control, in %", nets, sides)] * bool(nets)
 
 
 def _net(verdict: Verdict) -> Range | None:
@@ -246,7 +243,7 @@ def render(picture: Picture, kind: str, width: float, answer: Answer | None = No
 
 
 def _height(panel: Bars | Lines) -> float:
-    return 0.95 + 0.36 * len(panel.bars) if isinstance(panel, Bars) else 2.9
+    return 0.95 + 0.38 * len(panel.bars) if isinstance(panel, Bars) else 2.9
 
 
 def _draw_grid(figure: Any, panels: Sequence[Bars | Lines], across: int, axis: str) -> None:
@@ -257,17 +254,13 @@ def _draw_grid(figure: Any, panels: Sequence[Bars | Lines], across: int, axis: s
         axes = figure.add_subplot(cell, sharey=first if shares else None)
         first = first or axes
         inches = figure.bbox.width / figure.dpi / across
-        axes.set_title(
-            textwrap.fill(
-                panel.title,
-                int(11 * (inches - 1.3 * isinstance(panel, Bars))),
-                break_long_words=False,
-            )
-        )
+        title = panel.title if " " in panel.title else _broken(panel.title)
+        axes.set_title(textwrap.fill(title, int(11 * inches)) if " " in title else title)
         if isinstance(panel, Bars):
             _draw_bars(axes, panel, inches)
+            axes.set_ylim(max(len(p.bars) for p in panels if isinstance(p, Bars)) - 0.6, -0.8)
         else:
-            _draw_lines(axes, panel, axis)
+            _draw_lines(axes, panel, axis, inches)
 
 
 def _draw_bars(axes: Any, panel: Bars, inches: float) -> None:
@@ -278,8 +271,7 @@ def _draw_bars(axes: Any, panel: Bars, inches: float) -> None:
         place = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center"}
         paper = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
         axes.annotate(text, (value, row), color=colour, size=8.5, bbox=paper, **place)
-    axes.set_yticks(range(len(panel.bars)), [_cut(bar.label, 28) for bar in panel.bars])
-    axes.set_ylim(len(panel.bars) - 0.6, -0.7)
+    axes.set_yticks(range(len(panel.bars)), [_cut(_broken(bar.label), 24) for bar in panel.bars])
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     axes.locator_params(axis="x", nbins=4)
@@ -295,7 +287,7 @@ def _draw_bars(axes: Any, panel: Bars, inches: float) -> None:
             axes.annotate(text, (x, 0), xycoords="axes fraction", size=8.5, **place)
 
 
-def _draw_lines(axes: Any, panel: Lines, axis: str) -> None:
+def _draw_lines(axes: Any, panel: Lines, axis: str, inches: float) -> None:
     from matplotlib.ticker import EngFormatter
 
     for x, ranges, colour, dashes in panel.lines:
@@ -306,8 +298,12 @@ def _draw_lines(axes: Any, panel: Lines, axis: str) -> None:
         axes.axhline(0, color="#444", linewidth=0.8, zorder=0)
     axes.set_xlabel(axis, color="#444", labelpad=1)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.locator_params(axis="x", nbins=4, integer=True)
+    axes.locator_params(axis="x", nbins=3 if inches < 3 else 8, integer=True)
     axes.locator_params(axis="y", nbins=4)
+
+
+def _broken(key: str) -> str:
+    return key.replace("/", "/\n", 1) if len(key) > 16 else key
 
 
 def _cut(text: str, letters: int) -> str:

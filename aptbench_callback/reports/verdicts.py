@@ -47,7 +47,7 @@ def answer(comparison: Comparison) -> Answer:
         lines += [figures] if figures else []
     lines.append(f"{_describe(comparison, verdict)} {_SCOPES[scope or verdict.about]}")
     if (spread := comparison.panels[key].seed_spread(comparison.recent_points)) is not None:
-        lines[-1] += f" Seeds of one mix have a standard deviation of {_fine(key, spread)}."
+        lines[-1] += f" Seeds of one mix have a standard deviation of {fine(key, spread)}."
     return Answer(headline, lines)
 
 
@@ -87,7 +87,7 @@ def _many(ranking: Sequence[Standing], lead: Verdict) -> Answer:
 
 
 def _confidence(verdict: Verdict) -> str:
-    low, high = (_fine(verdict.key, end) for end in sorted(map(abs, interval(verdict))))
+    low, high = (fine(verdict.key, end) for end in sorted(map(abs, interval(verdict))))
     return f"With at least 95% confidence, the gap is between {low} and {high}."
 
 
@@ -184,7 +184,7 @@ def tables(comparison: Comparison) -> list[Table]:
     if len(comparison.mixes) == 2:
         named = [(verdict.key, verdict) for verdict in distinct_verdicts(comparison)]
         rows = [[key, *_cells(verdict), *_counts(verdict)] for key, verdict in named]
-        first = Table(["key", *_HEADINGS, "tasks", "items"], rows)
+        first = _without_empty_columns(Table(["key", *_HEADINGS, "tasks", "items"], rows))
         net_headings = ["net of the control", "control", "B − A", "interval", "better"]
     else:
         ranking = comparison.ranking()
@@ -211,6 +211,14 @@ def _ranking_table(ranking: Sequence[Standing]) -> Table:
         gap = _cells(lead)[2:4] if lead else ["", ""]
         rows.append([*row, number(key, standing.score), *gap, ", ".join(standing.names("unclear"))])
     headings = ["rank", "name", "seeds", key, "leader's gap", "interval", "cannot be told from"]
+    return _without_empty_columns(Table(headings, rows))
+
+
+def _without_empty_columns(table: Table) -> Table:
+    columns = (
+        column for column in zip(table.headings, *table.rows, strict=True) if any(column[1:])
+    )
+    headings, *rows = map(list, zip(*columns, strict=True))
     return Table(headings, rows)
 
 
@@ -283,13 +291,13 @@ _LEADER = {"a": "this one", "b": "the leader", "unclear": "unclear"}
 
 def _cells(verdict: Verdict) -> list[str]:
     key, (low, high) = verdict.key, interval(verdict)
-    ends = f"{_fine(key, low, '+')} to {_fine(key, high, '+')}"
+    ends = f"{fine(key, low, '+')} to {fine(key, high, '+')}"
     return [
         *(
             number(key, score) + "%" * (key_info(key).unit == "%")
             for score in (verdict.a, verdict.b)
         ),
-        _fine(key, verdict.difference, "+"),
+        fine(key, verdict.difference, "+"),
         "too few items" if high == -low == _widest(verdict) else ends,
         _BETTER[verdict.verdict],
     ]
@@ -317,10 +325,10 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _amount(key: str, value: float) -> str:
-    return f"{_fine(key, value)} {key_info(key).unit.replace('%', 'points')}".strip()
+    return f"{fine(key, value)} {key_info(key).unit.replace('%', 'points')}".strip()
 
 
-def _fine(key: str, value: float, sign: str = "") -> str:
+def fine(key: str, value: float, sign: str = "") -> str:
     """A small difference is known better than a score, so it gets one more digit."""
     info = key_info(key)
     return info.format(value, int(0 < abs(value) < 10.0 ** (1 - info.digits)), sign)
