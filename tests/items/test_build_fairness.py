@@ -1,6 +1,7 @@
 """Questions that the builder must not ask, and builds that give nothing."""
 
 import json
+import re
 
 import pytest
 from support import json_lines
@@ -66,6 +67,42 @@ def test_no_wrong_option_is_a_step_that_the_agent_took_later(tmp_path, seed):
     build(save(tmp_path / "runs", run), tmp_path / "out", f"--seed={seed}")
     [row] = [row for row in rows(tmp_path / "out", "next_step") if row["source"]["step"] == 3]
     assert not {turn.command for turn in later} & set(split_options(row["choices"]).values())
+
+
+def conversation(tmp_path, request, *calls, seed=0):
+    """Each call is a tool's name, an order's id and the result."""
+    messages = [{"role": "user", "content": request}]
+    for name, order, result in calls:
+        function = {"name": name, "arguments": json.dumps({"order": order})}
+        messages += [
+            {"role": "assistant", "content": "", "tool_calls": [{"function": function}]},
+            {"role": "tool", "content": result},
+        ]
+    (path := tmp_path / "chat.json").write_text(json.dumps(messages))
+    build(path, tmp_path / "out", f"--seed={seed}")
+    return rows(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("said", "calls", "is_asked"),
+    [
+        ("Where is AB1234?", ["get_order"], True),
+        ("Where is AB1234, or was it CD5678?", ["get_order"], False),
+        ("Wrap AB1234 and insure it.", ["wrap_order", "insure_order"], False),
+    ],
+)
+def test_a_call_is_asked_for_only_if_the_user_leaves_one_choice(tmp_path, said, calls, is_asked):
+    asked = conversation(tmp_path, said, *((name, "AB1234", "ok") for name in calls))
+    assert any(row["task"] == "agent/next_action" for row in asked) == is_asked
+
+
+def test_another_id_from_the_same_list_is_no_wrong_option(tmp_path):
+    calls = ("list_orders", "ann_lee_42", "AB1234 CD5678 EF9012"), ("get_order", "AB1234", "ok")
+    for seed in range(3):
+        asked = conversation(tmp_path, "I am ann_lee_42. Check my orders.", *calls, seed=seed)
+        [row] = [row for row in asked if "AB1234" in row["steps"] and "choices" in row]
+        assert 'get_order(order="ann_lee_42")' in row["choices"]
+        assert not re.search(r'get_order\(order="(CD5678|EF9012)', row["choices"])
 
 
 def test_a_complaint_about_format_is_no_failure_and_is_not_shown(tmp_path):

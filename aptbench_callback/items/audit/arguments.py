@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+# Letters and digits together, but not in a time, an address or a JSON key.
+ID = re.compile(r'(?<![\w:.-])(?=\w*\d)(?=\w*[A-Za-z])\w{5,40}(?![\w:-]|":)', re.ASCII)
 _CALL = re.compile(r"[\w.-]+\(")
 _IN_CALL = re.compile(
     r'(?P<name>\w+)=|"(?P<key>\w+)": |"(?P<text>(?:[^"\\]|\\.)*)"?|(?P<number>\d+(?:\.\d+)?)'

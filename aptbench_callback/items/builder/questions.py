@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from aptbench_callback.items.audit.arguments import (
+    ID,
     Argument,
     arguments,
     form_of,
@@ -190,13 +191,17 @@ def _require_predictable(decision: Decision, intent: str) -> None:
         a
         for a in blanks
         if shows(intent, a.value)
-        or shows(request if is_call(gold) else "", a.value)
+        or (is_call(gold) and (_singles_out(last.user, a.value) or _singles_out(request, a.value)))
         or (a.kind == "path" and shows(at_hand, a.value))
     ]
     carried = [a for a in blanks if _last_used(run.steps[:position], a) == {a.value}]
     in_any_order = not is_call(gold) and len({a.kind for a in blanks}) < len(blanks)
     hedges = not is_call(gold) and bool(re.search(r"\bor\b", intent))
     if not stated or {*blanks} - {*stated, *carried} or in_any_order or hedges:
+        raise LeftOut(_UNDETERMINED)
+    # Nothing says in which order to make several changes that the user asked for together.
+    changes = [s.kind == "call" and not only_looks(s.action) for s in run.steps[position:][:2]]
+    if is_call(gold) and not intent and changes == [True, True]:
         raise LeftOut(_UNDETERMINED)
     # Another look-up that the same words ask for could as well come first.
     asked_for = [
@@ -207,6 +212,12 @@ def _require_predictable(decision: Decision, intent: str) -> None:
     ]
     if asked_for and only_looks(gold):
         raise LeftOut(_UNDETERMINED)
+
+
+def _singles_out(text: str, value: str) -> bool:
+    """Whether the text names the value, and if that is an id, no other one like it."""
+    alike = {i for i in ID.findall(text) if (len(i), i.isupper()) == (len(value), value.isupper())}
+    return shows(text, value) and not (ID.fullmatch(value) and alike - {value})
 
 
 def _last_used(steps: Sequence[Step], like: Argument) -> set[str]:

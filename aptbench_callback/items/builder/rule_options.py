@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import PurePosixPath
 from random import Random
 
-from aptbench_callback.items.audit.arguments import Argument, arguments, tool_of, values
+from aptbench_callback.items.audit.arguments import ID, Argument, arguments, tool_of, values
 from aptbench_callback.items.audit.fairness import (
     creates_file,
     free_text,
@@ -29,7 +29,6 @@ _DRAWS = 6  # sets of options for each question, among which `Balancer` chooses
 _TRIES = 8
 _OTHER_RUNS = 8
 _FAR = 100  # lines
-_ID = re.compile(r"\b(?=\w*\d)(?=\w*[A-Za-z])\w{5,40}\b", re.ASCII)
 
 
 class RuleGenerator:
@@ -89,7 +88,8 @@ class _Errors:
             for a in known
             if shows(question.text, a.value) and PurePosixPath(a.value).name not in in_use
         ]
-        self._ids = list(dict.fromkeys(_ID.findall(question.text)))
+        self._real = {*_calls(run), *elsewhere}
+        self._ids = list(dict.fromkeys(ID.findall(question.text)))
 
     def in_step(self, parent: Option) -> Option | None:
         """A real step from elsewhere, or the parent with a wrong argument: the gold has such
@@ -148,10 +148,10 @@ class _Errors:
         if argument.kind in ("lines", "number"):
             value = self._other_numbers(argument) if is_settled else None
         else:
-            value = self._other_value(argument, is_settled)
+            value = self._other_value(argument, is_settled, step in self._real)
         return argument.replace_in(step, value) if value else None
 
-    def _other_value(self, argument: Argument, is_settled: bool) -> str | None:
+    def _other_value(self, argument: Argument, is_settled: bool, is_real: bool) -> str | None:
         """Values that the question shows come first, or matching words would find the gold."""
 
         def alike(pool: Sequence[Argument]) -> list[str]:
@@ -159,7 +159,8 @@ class _Errors:
             return [a.value for a in same if _spelling(a) == _spelling(argument)]
 
         shown = alike(self._finished) if is_settled else []
-        if argument.name and _ID.fullmatch(argument.value):  # such as a user's id for an order's
+        # A user's id for an order's. Not back again, which could give another good order's id.
+        if is_real and argument.name and ID.fullmatch(argument.value):
             shown += [id_ for id_ in self._ids if id_.isupper() != argument.value.isupper()]
         if shown and self._rng.random() < 0.7:
             return self._rng.choice(shown)
@@ -202,7 +203,7 @@ def _is_distinctive(argument: Argument) -> bool:
     """Unlike `setup.py` or `verify_fix.py`, which any run could have use for."""
     if argument.kind == "path":
         return "/" in argument.value.strip("./")
-    return len(argument.value) >= 12 or bool(_ID.fullmatch(argument.value))
+    return len(argument.value) >= 12 or bool(ID.fullmatch(argument.value))
 
 
 def _spelling(argument: Argument) -> tuple[bool, str]:
