@@ -3,12 +3,14 @@
 Both are checked against the model's config when they are opened, from the files' headers alone.
 """
 
+import copy
 import re
 import shutil
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +51,18 @@ class Weights(ABC):
     def new_model(self, dtype: torch.dtype, device_map: str | None, progress: Progress) -> Any:
         """A transformers model that holds these weights."""
 
+    @abstractmethod
+    def live_readers(self, dtype: torch.dtype) -> dict[str, Callable[[], Layer]]:
+        """By the model's own name for a tensor, what reads its layer. Empty if nothing can."""
+
+    def tied_names(self) -> list[list[str]]:
+        return _tied_names(self._skeleton)
+
     def load_into(self, model: Any, progress: Progress) -> bool:
         """Overwrites a model of the same config. False if it takes a new model."""
         return False
 
-    def _read(self, names: Iterable[str], dtype: torch.dtype, empty: Any) -> Layer:
+    def _read(self, names: Iterable[str], dtype: torch.dtype, empty: Any = torch.empty) -> Layer:
         layer = {}
         for name in names:
             shape, stored = self._reader.shapes[name], self._reader.dtypes[name]
@@ -73,7 +82,7 @@ class SavedWeights(Weights):
         super().__init__(folder, model, reader)
 
     def layers(self, dtype: torch.dtype, empty: Any = torch.empty) -> Iterator[Layer]:
-        for names in _by_layer(name for name in self._shapes if not _UNREAD.search(name)):
+        for names in by_layer(name for name in self._shapes if not _UNREAD.search(name)):
             yield self._read(names, dtype, empty)
 
     def new_model(self, dtype: torch.dtype, device_map: str | None, progress: Progress) -> Any:
@@ -84,6 +93,37 @@ class SavedWeights(Weights):
             )
         _refuse(self._reported_problem(model, report))
         return model
+
+    def live_readers(self, dtype: torch.dtype) -> dict[str, Callable[[], Layer]]:
+        try:
+            from transformers.conversion_mapping import get_model_conversion_mapping
+            from transformers.core_model_loading import convert_and_load_state_dict_in_model
+            from transformers.modeling_utils import LoadStateDictConfig
+        except ImportError:  # transformers 4 converts only whole checkpoints
+            return {}
+        if getattr(self.config, "quantization_config", None):
+            return {}
+        scratch = copy.deepcopy(self._skeleton).to(dtype)
+        mapping = get_model_conversion_mapping(scratch)
+
+        def convert(layer: Layer, device: str) -> Layer:
+            how = LoadStateDictConfig(
+                weight_mapping=mapping,
+                device_map={"": device},
+                dtype=dtype,
+                dtype_plan=scratch._get_dtype_plan(dtype),
+            )
+            report, _ = convert_and_load_state_dict_in_model(scratch, layer, load_config=how)
+            live = {k: v for k, v in scratch.state_dict().items() if k not in report.missing_keys}
+            scratch.to("meta")
+            return live
+
+        readers = {}
+        for names in by_layer(name for name in self._shapes if not _UNREAD.search(name)):
+            meta = {name: torch.empty(self._shapes[name], device="meta") for name in names}
+            read = partial(lambda names: convert(self._read(names, dtype), "cpu"), names)
+            readers |= dict.fromkeys(convert(meta, "meta"), read)
+        return readers
 
     def _dry_run(self, model: Any, shapes: Shapes) -> str | None:
         """Only transformers knows all the names that a model's tensors have ever been saved by."""
@@ -118,7 +158,7 @@ class SnapshotWeights(Weights):
 
     def layers(self, dtype: torch.dtype, empty: Any = torch.empty) -> Iterator[Layer]:
         # Whole layers, since a checkpoint's tensor may be made from several live ones.
-        for names in _by_layer(self._reader.shapes):
+        for names in by_layer(self._reader.shapes):
             yield _as_saved(self._skeleton, self._read(names, dtype, empty))
 
     def new_model(self, dtype: torch.dtype, device_map: str | None, progress: Progress) -> Any:
@@ -139,11 +179,14 @@ class SnapshotWeights(Weights):
             raise EvaluationError("The model does not fit the GPUs. Name more in sidecar.devices.")
         return model
 
+    def live_readers(self, dtype: torch.dtype) -> dict[str, Callable[[], Layer]]:
+        return {name: partial(self._read, [name], dtype) for name in self._reader.shapes}
+
     def load_into(self, model: Any, progress: Progress) -> bool:
         targets = model.state_dict()
         if any(tensor.is_meta or not tensor.is_contiguous() for tensor in targets.values()):
             return False  # it is offloaded
-        for names in _by_layer(self._reader.shapes):
+        for names in by_layer(self._reader.shapes):
             self._reader.read({name: targets[name] for name in names})
             progress()
         return True
@@ -186,11 +229,19 @@ def choose_model(
 
 def layout_problem(model: Any, shapes: Shapes) -> str | None:
     """Why live tensors of these names and shapes are not the whole of that model."""
-    tied = defaultdict(list)
-    for name, tensor in (tensors := model.state_dict(keep_vars=True)).items():
-        tied[id(tensor) if isinstance(tensor, torch.nn.Parameter) else name].append(name)
-    names = [next((name for name in same if name in shapes), same[0]) for same in tied.values()]
+    tensors = model.state_dict()
+    names = [
+        next((name for name in same if name in shapes), same[0]) for same in _tied_names(model)
+    ]
     return _compare(model, {name: tuple(tensors[name].shape) for name in names}, shapes)
+
+
+def _tied_names(model: Any) -> list[list[str]]:
+    """For each of the model's tensors, its names."""
+    tied = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tied[id(tensor) if isinstance(tensor, torch.nn.Parameter) else name].append(name)
+    return list(tied.values())
 
 
 def _compare(model: Any, expected: Shapes, found: Shapes) -> str | None:
@@ -238,10 +289,16 @@ def _has_own_head(model: Any, shapes: Shapes) -> bool:
     )
 
 
-def _by_layer(names: Iterable[str]) -> list[list[str]]:
+def layer_of(name: str) -> str:
+    """The name up to its first number, or else that of its module."""
+    return _LAYER.findall(name)[0]
+
+
+def by_layer(names: Iterable[str]) -> list[list[str]]:
+    """In the order of a forward pass."""
     layers = defaultdict(list)
     for name in names:
-        layers[_LAYER.findall(name)[0]].append(name)
+        layers[layer_of(name)].append(name)
 
     def place(layer: str) -> tuple[int, list[Any]]:
         parts = [part.zfill(9) if part.isdigit() else part for part in layer.split(".")]

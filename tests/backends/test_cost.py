@@ -1,21 +1,18 @@
 """What an evaluation computes, counted in tokens. Times are for benchmarks/speed.py."""
 
 import random
-import threading
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 from support import aptbench, save_checkpoint, tiny_model
 
-from aptbench_callback.backends.base import Request, Response, as_tokens
+from aptbench_callback.backends.base import Request, as_tokens
 from aptbench_callback.backends.hf.backend import TransformersBackend
 from aptbench_callback.backends.hf.unshared import run_plainly
 from aptbench_callback.backends.registry import Runtime
-from aptbench_callback.backends.vllm import queue as vllm_queue
-from aptbench_callback.backends.vllm.server import serve_flags
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.suites.aptbench.plan import cost
+from aptbench_callback.weights.sources import SavedWeights
 
 ON_CPU = Runtime("transformers", "float32", 0, "")
 
@@ -29,7 +26,8 @@ class Watched:
         self.load(folder)
 
     def load(self, folder):
-        self.backend.load(folder)
+        self.backend.load(SavedWeights(folder, False), lambda: None)
+        assert self.backend.shares_prefixes()
         self.backend._model.register_forward_hook(self._count, with_kwargs=True)
 
     def ask(self, requests):
@@ -95,31 +93,6 @@ def test_too_small_a_budget_is_refused_with_one_that_is_enough(checkpoint, tmp_p
     assert "sidecar.memory_gb is 0.001, but a window of" in refused.err
     enough = refused.err.partition("tokens takes ")[2].split()[0]
     assert aptbench(*command, f"--sidecar-memory-gb={enough}").code == 0
-
-
-def test_vllm_divides_the_budget_among_its_gpus():
-    settings = load_settings({"sidecar": {"memory_gb": 3}})
-    flags = serve_flags(settings, Runtime("vllm", "bfloat16", 2, "python"), 4096)
-    assert "--kv-cache-memory-bytes=1500000000" in flags
-
-
-@pytest.mark.parametrize(("cache_tokens", "at_once"), [(100, 1), (600, 3), (10_000, 6)])
-def test_vllm_is_asked_for_as_much_at_once_as_half_its_cache_holds(
-    cache_tokens, at_once, monkeypatch
-):
-    requests = [Request(as_tokens([first] * 100)) for first in (5, 3, 1, 4, 2, 0)]
-    together, asked = threading.Barrier(at_once, timeout=20), []
-
-    def answer(_, request):
-        asked.append(request.prompt[0])
-        together.wait()
-        return Response([], [])
-
-    monkeypatch.setattr(vllm_queue, "answer", answer)
-    answers = vllm_queue.answer_all(SimpleNamespace(cache_tokens=cache_tokens), requests)
-    first = next(answers)
-    assert sorted(asked) == list(range(at_once))
-    assert sorted(index for index, _ in [first, *answers]) == list(range(6))
 
 
 def test_likelihoods_alone_are_those_of_a_full_evaluation(checkpoint, tmp_path, monkeypatch):

@@ -17,6 +17,8 @@ from aptbench_callback.training import exporter
 from aptbench_callback.weights.averaging import warning_for
 from aptbench_callback.weights.shards import find_shards, snapshot_bytes
 from aptbench_callback.weights.slices import Slice, TensorReader, write_slices
+from aptbench_callback.weights.sources import SavedWeights
+from aptbench_callback.weights.streamed import streamed_model
 
 OFFLINE_FAMILIES = [name for name in FAMILIES if name not in ("llama", "qwen2")]
 
@@ -73,6 +75,24 @@ def test_layers_come_in_order_and_none_is_kept(tmp_path):
         layer.clear()
     numbered = [f"model.layers.{number}.input_layernorm.weight" for number in range(11)]
     assert firsts == ["model.embed_tokens.weight", *numbered, "model.norm.weight", "lm_head.weight"]
+
+
+@pytest.mark.parametrize("family", [*OFFLINE_FAMILIES, "tied"])
+@torch.no_grad()
+def test_a_streamed_model_gives_the_same_logits_and_holds_one_layer(family, tmp_path):
+    model = (tiny_model() if family == "tied" else family_model(family)).eval()
+    model.save_pretrained(tmp_path / "saved")
+    tokens, held = torch.arange(3, 12)[None], []
+    for weights in (
+        open_snapshot(export(model, tmp_path)),
+        SavedWeights(tmp_path / "saved", False),
+    ):
+        streamed = streamed_model(weights, torch.float32, lambda: None)
+        streamed.get_output_embeddings().register_forward_pre_hook(
+            lambda *_, m=streamed: held.append(sum(not p.isnan().all() for p in m.parameters()))
+        )
+        torch.testing.assert_close(streamed(tokens).logits, model(tokens).logits)
+    assert held == [1, 1]
 
 
 def test_a_head_that_training_has_untied_is_scored_as_it_is(tmp_path):

@@ -3,7 +3,6 @@
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,9 +26,7 @@ _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
 class TransformersBackend:
     name = "transformers"
 
-    def __init__(
-        self, settings: Settings, runtime: Runtime, window: int, logs: Path | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, runtime: Runtime, window: int) -> None:
         self.dtype = runtime.dtype
         self._settings, self._runtime, self._window = settings, runtime, window
         self._model: Any = None

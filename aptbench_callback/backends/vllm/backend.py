@@ -19,6 +19,7 @@ from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.weights.sources import Weights
+from aptbench_callback.weights.streamed import streamed_model
 
 # Config entries that change during a run, as when Trainer saves, and mean nothing to the server.
 _COSMETIC = {"dtype", "torch_dtype", "use_cache", "transformers_version", "_name_or_path"}
@@ -79,7 +80,7 @@ class VllmBackend:
         spread = max(pstdev(served.logprobs[0]), 1.0)
         if self._compared_at and spread < 2 * self._compared_at:
             return
-        model = weights.new_model(getattr(torch, self.dtype), None, progress)
+        model = streamed_model(weights, getattr(torch, self.dtype), progress)
         gap = distance([run_plainly(model, probe)], [served])
         if not gap <= TOLERANCE[self.dtype].other_engine:
             raise BackendError(

@@ -1,0 +1,48 @@
+"""A model that holds one layer at a time, so that a forward pass at 70B takes a few gigabytes."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+
+from aptbench_callback.weights.sources import Progress, Weights, by_layer, layer_of
+
+
+def streamed_model(weights: Weights, dtype: torch.dtype, progress: Progress) -> Any:
+    """On the CPU. Each forward pass reads all the weights again."""
+    if not (readers := weights.live_readers(dtype)):
+        return weights.new_model(dtype, None, progress)
+    with init_empty_weights(include_buffers=False):  # rotary tables are computed, and not stored
+        model = weights.model_class._from_config(copy.deepcopy(weights.config), dtype=dtype)
+    precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    blanks = {}
+    for name, tensor in model.state_dict().items():
+        own = torch.float32 if any(part in name for part in precise) else tensor.dtype
+        # NaN, so that a tensor that is used outside its layer's turn cannot pass for a right one.
+        blank = torch.tensor(torch.nan if own.is_floating_point else 0, dtype=own)
+        blanks[name] = blank.expand(tensor.shape)
+    model.requires_grad_(False).load_state_dict(blanks, assign=True)
+    tensors = model.state_dict(keep_vars=True)
+    stored = {
+        name: own for same in weights.tied_names() for own in readers.keys() & same for name in same
+    }
+
+    def fill(names: list[str], *_: Any) -> None:
+        layer = {}
+        for read in {readers[stored[name]] for name in names}:
+            layer |= read()
+        for name in names:
+            tensors[name].data = layer[stored[name]].to(blanks[name].dtype)
+        progress()
+
+    def empty(names: list[str], *_: Any) -> None:
+        for name in names:
+            tensors[name].data = blanks[name]
+
+    for names in by_layer(stored):
+        module = model.get_submodule(layer_of(names[0]).removesuffix("."))
+        module.register_forward_pre_hook(partial(fill, names))
+        module.register_forward_hook(partial(empty, names))
+    return model.eval()
