@@ -4,8 +4,13 @@ from typing import Any
 from transformers import ProcessorMixin, TrainerCallback
 
 from aptbench_callback.config.loading import Config, load_settings
-from aptbench_callback.training.session import Session, start_session
-from aptbench_callback.training.trainer_info import trainer_info
+from aptbench_callback.store.lineage import Origin
+from aptbench_callback.training.session import Session
+from aptbench_callback.training.trainer_info import planned_rates, trainer_info
+
+# Under this name, Trainer's saved state says which launch wrote the checkpoint. It is no callback
+# class's name, so Trainer never builds a callback from it.
+_STATE_KEY = "aptbench"
 
 
 class APTBenchCallback(TrainerCallback):
@@ -20,6 +25,7 @@ class APTBenchCallback(TrainerCallback):
         self._tokenizer = tokenizer
         self._session: Session | None = None
         self._saved_step: int | None = None
+        self._origin_key = ""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session:  # Trainer has started over, as it does when it searches for a batch size
@@ -27,17 +33,34 @@ class APTBenchCallback(TrainerCallback):
             self._session = None
         output_dir = self._settings.output_dir or str(Path(args.output_dir, "aptbench").absolute())
         tokenizer = kwargs.get("processing_class") if self._tokenizer is None else self._tokenizer
-        self._session = start_session(
+        # Trainer makes a new state each time it starts, and saves only the state's fields.
+        position = vars(state).get("_aptbench_callbacks", 0)
+        state._aptbench_callbacks = position + 1
+        self._origin_key = str(position)
+        saved = state.stateful_callbacks.get(_STATE_KEY, {}).get(self._origin_key)
+        forecasts = self._settings.forecast or self._settings.early_stop.rule == "forecast"
+        rates = planned_rates(kwargs.get("lr_scheduler"), state.max_steps, wanted=forecasts)
+        trainer = trainer_info(
+            args,
+            state,
+            optimizer=kwargs.get("optimizer"),
+            origin=Origin(*saved) if saved and state.global_step else None,
+            planned_rates=rates,
+            position=position,
+        )
+        self._session = Session.start(
             self._settings.model_copy(update={"output_dir": output_dir}),
             kwargs["model"],
             tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer,
             state.global_step,
             _tokens(args, state),
-            trainer_info(args, state, kwargs.get("optimizer")),
+            trainer,
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session:
+            origin = [self._session.context.launch_id, state.global_step]
+            state.stateful_callbacks.setdefault(_STATE_KEY, {})[self._origin_key] = origin
             last = state.global_step >= state.max_steps
             self._session.after_step(state.global_step, _tokens(args, state), last=last)
             self._stop_if_told(state, control)

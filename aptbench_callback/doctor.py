@@ -23,7 +23,6 @@ from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.monitor import APTBenchMonitor
 from aptbench_callback.store.run_folder import RunFolder, versions
-from aptbench_callback.training.coordinator import disk_reserve
 from aptbench_callback.training.placement import visible_gpus
 from aptbench_callback.weights.loading import (
     count_parameters,
@@ -32,6 +31,7 @@ from aptbench_callback.weights.loading import (
     locate,
     model_window,
 )
+from aptbench_callback.weights.sizing import Sizing
 
 Status = Literal["ok", "warning", "failed"]
 _Outcome = tuple[Status, str]
@@ -115,7 +115,10 @@ def _spool(settings: Settings, model: str | None) -> _Outcome:
     config = load_config(locate(model, weights=False), settings.trust_remote_code)
     count = count_parameters(config, settings.trust_remote_code)
     # The one being scored, its assembled copy, and the two that may wait.
-    snapshots, reserve = 4 * count * torch.float32.itemsize, disk_reserve(settings, count)
+    snapshots, reserve = (
+        4 * count * torch.float32.itemsize,
+        Sizing(count, 0).reserve_bytes(settings),
+    )
     detail += (
         f" Snapshots take up to {snapshots / 1e9:,.1f} GB in float32, or half in bfloat16, and "
         f"must leave {reserve / 1e9:,.1f} GB (min_free_gb)."

@@ -1,10 +1,15 @@
+from collections.abc import Sequence
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.loading import Config, load_settings
-from aptbench_callback.training.session import Session, start_session
-from aptbench_callback.training.trainer_info import TrainerInfo
+from aptbench_callback.store.lineage import Origin
+from aptbench_callback.training.session import Session
+from aptbench_callback.training.trainer_info import TrainerInfo, sample_rates
+
+_entered: list["APTBenchMonitor"] = []
 
 
 class APTBenchMonitor:
@@ -16,9 +21,12 @@ class APTBenchMonitor:
                 optimizer.step()
                 monitor.step(step)
 
-    `model` is the one that `accelerator.prepare` returned. After a resume, give `start_step`.
-    To count tokens yourself, give `start_tokens`, and the total over all ranks at each step.
-    The other arguments are those of `APTBenchCallback`.
+    `model` and `optimizer` are those that `accelerator.prepare` returned. The optimizer matters
+    only if it averages weights, as a schedule-free one does.
+    Save `monitor.launch_id` with each checkpoint. After a resume, give it as `resumed_launch`,
+    with `start_step`. To count tokens yourself, give `start_tokens`, and the total over all
+    ranks at each step. A forecast needs `learning_rates`: the rate at each step, from 0 to the
+    last. The other arguments are those of `APTBenchCallback`.
     """
 
     def __init__(
@@ -29,18 +37,29 @@ class APTBenchMonitor:
         tokenizer: Any,
         start_step: int = 0,
         start_tokens: int | None = None,
+        resumed_launch: str | None = None,
+        optimizer: Any = None,
+        learning_rates: Sequence[float] | None = None,
         **overrides: Any,
     ) -> None:
         self._settings = load_settings(config, overrides)
         if self._settings.output_dir is None:
             raise UsageError("output_dir: the monitor needs a run folder.")
+        rates = [] if learning_rates is None else list(learning_rates)
         self._start = (model, tokenizer, start_step, start_tokens)
+        self._trainer = TrainerInfo(
+            optimizer,
+            Origin(resumed_launch, start_step) if resumed_launch and start_step else None,
+            sample_rates(rates.__getitem__, len(rates) - 1) if rates else (),
+        )
         self._session: Session | None = None
-        self._entered = False
+        self.launch_id: str | None = None
 
     def __enter__(self) -> Self:
-        self._session = start_session(self._settings, *self._start, TrainerInfo())
-        self._entered = True
+        trainer = replace(self._trainer, position=len(_entered))
+        self._session = Session.start(self._settings, *self._start, trainer)
+        self.launch_id = self._session.context.launch_id if self._session else None
+        _entered.append(self)
         return self
 
     def step(
@@ -56,7 +75,7 @@ class APTBenchMonitor:
         Returns True, on all ranks at once, when `early_stop` says to save and stop.
         The report shows `loss`, and the futility rule needs `learning_rate`.
         """
-        if not self._entered:
+        if self not in _entered:
             raise UsageError("Call step() inside `with APTBenchMonitor(...) as monitor:`.")
         if self._session is None:
             return False
@@ -71,7 +90,8 @@ class APTBenchMonitor:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        session, self._session, self._entered = self._session, None, False
+        session, self._session = self._session, None
+        _entered.remove(self)
         if session is None:
             return
         try:

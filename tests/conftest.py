@@ -42,6 +42,21 @@ def wandb_in_tmp_path(monkeypatch, tmp_path):
         wandb.teardown()  # it reads the environment once
 
 
+@pytest.fixture
+def queues(monkeypatch):
+    """The snapshot queues that this process opens, for a test to shorten their time limit."""
+    from aptbench_callback.sidecar.queue import SnapshotQueue
+
+    opened, build = [], SnapshotQueue.__init__
+
+    def remember(self, *arguments):
+        build(self, *arguments)
+        opened.append(self)
+
+    monkeypatch.setattr(SnapshotQueue, "__init__", remember)
+    return opened
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("model"))

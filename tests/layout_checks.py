@@ -58,7 +58,7 @@ def open_snapshot(snapshot):
 
 def assert_export_equals(snapshot, expected):
     """`expected` is the live model's state dict. Checks the model, and the checkpoint's layout."""
-    assert snapshot.has_ended()
+    assert snapshot.is_whole()
     weights, dtype = open_snapshot(snapshot), next(iter(expected.values())).dtype
     loaded = weights.new_model(dtype, None, lambda: None)
     assert_same_tensors(loaded.state_dict(), expected)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
@@ -208,6 +209,11 @@ def at_step(step, action):
                 action(model, control)
 
     return AtStep()
+
+
+def is_writing():
+    """Whether this process is still writing a snapshot."""
+    return any(thread.name == "aptbench-writer" for thread in threading.enumerate())
 
 
 def descendants(marker, pid=None):

@@ -138,7 +138,7 @@ def test_the_sidecar_takes_the_gpus_that_training_leaves(backend, tmp_path):
     callbacks = [callback_on(backend, **SMALL_CACHE), at_step(2, look)]
     train_on_the_first_gpu(tmp_path, callbacks, backend)
     [(devices, during)] = seen
-    assert devices == visible_gpus()[1:]
+    assert devices == list(visible_gpus())[1:]
     assert during < before - NOISE < free_elsewhere()
 
 

@@ -21,6 +21,30 @@ def shipped(folder: str) -> Path:
     return Path(str(files(f"aptbench_callback.shipped_{folder}")))
 
 
+def list_names(folder: Path) -> list[str]:
+    """In one call to the file system. A folder that is not there is empty."""
+    try:
+        return os.listdir(folder)  # noqa: PTH208
+    except FileNotFoundError:
+        return []
+
+
+def files_under(path: Path) -> list[Path]:
+    """The file itself, or a folder's files at any depth, in order and without hidden ones."""
+    if not path.exists():
+        raise UsageError(f"{path} does not exist.")
+    if not path.is_dir():
+        return [path]
+    files = [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.is_file() and not any(p.startswith(".") for p in file.relative_to(path).parts)
+    ]
+    if not files:
+        raise UsageError(f"{path} holds no files.")
+    return files
+
+
 def read_text(path: Path, limit_mib: int) -> str:
     """A user's UTF-8 file, without a BOM and with LF line ends."""
     try:

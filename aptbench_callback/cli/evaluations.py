@@ -23,7 +23,13 @@ def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bo
     """`plain_keys` is for a line that stands alone, which has no other series to be joined to."""
     series = "" if plain_keys else evaluation.series
     scores = {key + series: score for key, score in evaluation.scores.items()}
-    hidden = {"format", "scores", "method", *([] if evaluation.forecast else ["forecast"])}
+    hidden = {
+        "format",
+        "scores",
+        "method",
+        "weights_id",
+        *([] if evaluation.forecast else ["forecast"]),
+    }
     print_json(
         {
             **evaluation.model_dump(exclude=hidden),

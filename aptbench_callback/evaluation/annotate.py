@@ -33,8 +33,12 @@ class Reviewer:
             if settings.baseline:
                 with _or_remark(evaluation, "The run is not measured against its baseline"):
                     self._subtract(evaluation, settings)
-            if rule := settings.early_stop.rule:
-                baseline = self._baseline(evaluation, settings) if rule == "futility" else None
+            if settings.early_stop.rule:
+                baseline = (
+                    self._baseline(evaluation, settings)
+                    if settings.early_stop.needs_baseline
+                    else None
+                )
                 evaluation.stop = decide(self._curve, settings, baseline)
 
     def _settings_for(self, evaluation: Evaluation) -> Settings:

@@ -13,6 +13,7 @@ from aptbench_callback.config.loading import choose_window
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.evaluator import Evaluator
 from aptbench_callback.evaluation.request_runner import Progress
+from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import Checkpoint, Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.weights.loading import (
@@ -20,7 +21,7 @@ from aptbench_callback.weights.loading import (
     load_tokenizer,
     locate,
     model_window,
-    require_weights,
+    weight_files,
 )
 
 _STEP_IN_NAME = re.compile(r"(?:checkpoint|ckpt|step|iter(?:ation)?)s?[-_=]?(\d+)|^(\d+)$", re.I)
@@ -40,7 +41,21 @@ def describe_saved(folder: Path, settings: Settings, attempt: int, step: int | N
     step = step if step is not None else own_step or 0
     if settings.tokens_per_step:
         tokens = step * settings.tokens_per_step
-    return Checkpoint(step=step, attempt=attempt, tokens=tokens, source=str(folder))
+    return Checkpoint(
+        step=step,
+        attempt=attempt,
+        tokens=tokens,
+        source=str(folder),
+        weights_id=_weights_id(folder),
+    )
+
+
+def _weights_id(folder: Path) -> str | None:
+    """From sizes and dates, since hashing large weights takes minutes."""
+    with suppress(OSError, UsageError):
+        stats = [file.stat() for file in (folder / "config.json", *weight_files(folder))]
+        return short_hash(ascii([(stat.st_size, stat.st_mtime_ns) for stat in stats]))
+    return None
 
 
 def evaluate_saved(
@@ -55,7 +70,8 @@ def evaluate_saved(
     """The caller has made `sidecar.devices` the visible GPUs."""
     devices = settings.sidecar.devices
     folder = locate(model, weights=True)
-    require_weights(folder)
+    weight_files(folder)
+    gpus = len(devices) if devices else min(1, torch.cuda.device_count())
     checkpoint = describe_saved(folder, settings, attempt=0, step=step)
     for earlier in run.evaluations():
         if earlier.step == checkpoint.step and earlier.method and earlier.source != str(folder):
@@ -67,7 +83,6 @@ def evaluate_saved(
     window = choose_window(settings, model_window(config))
     tokenizer_folder = locate(tokenizer, weights=False) if tokenizer else folder
     loaded = load_tokenizer(tokenizer_folder, settings.trust_remote_code)
-    gpus = len(devices) if devices else min(1, torch.cuda.device_count())
     with closing(Evaluator(run, settings, window, loaded, config, gpus)) as evaluator:
         logger.info(evaluator.summary)
         for warning in evaluator.warnings:

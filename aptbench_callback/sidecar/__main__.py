@@ -8,11 +8,9 @@ if __name__ == "__main__":
     # Standard output is the pipe to the supervisor. What libraries print goes to the log instead.
     events = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
-    # When the machine runs short of cores or memory, training comes first. vLLM inherits this.
-    os.nice(10)
-    for name, value in {"autogroup": "10", "oom_score_adj": "1000"}.items():
-        with suppress(OSError):
-            Path("/proc/self", name).write_text(value)
+    # When the machine runs short of memory, training comes first. vLLM inherits this.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
     collect_less_often()
     from aptbench_callback.sidecar.worker import main

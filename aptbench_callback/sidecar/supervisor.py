@@ -1,121 +1,131 @@
-"""Keeps a worker running over the spool, whether on a thread of rank 0 or in `aptbench watch`."""
+"""Keeps a worker process running over the queue, on a thread of rank 0 or in `aptbench watch`."""
 
+import os
+import sys
 import time
-from collections.abc import Callable
-from logging import INFO, WARNING
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
 
-from filelock import BaseFileLock, FileLock, Timeout
+import psutil
+from pydantic import BaseModel, ConfigDict, ValidationError
 
+import aptbench_callback
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
-from aptbench_callback.config.settings import SidecarSettings
-from aptbench_callback.sidecar.backlog import Backlog
-from aptbench_callback.sidecar.child import Child
-from aptbench_callback.sidecar.messages import Event, Job
-from aptbench_callback.store.results import Evaluation
-from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.spool import Snapshot
+from aptbench_callback.base.processes import TetheredProcess, child_environment
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
+from aptbench_callback.store.results import Checkpoint, Method
 
-# The data loaders of a killed job hold its lock for a few seconds more.
-_LOCK_WAIT_S = 10
+# -P keeps the working folder, where a user's `random.py` may lie, out of the import path.
+COMMAND = [sys.executable, "-P", "-m", "aptbench_callback.sidecar"]
 # This many results earn a restart back, so that rare crashes never end a long run's scoring.
 _SUCCESSES_A_RESTART = 10
+_LOW_PRIORITY = 10
 
 
-class SpoolTakenError(UsageError):
-    pass
+class Job(BaseModel):
+    """The worker's first line of input. Each later line is the name of a snapshot to score."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    run: Path
+    attempt: int  # whose tokenizer and config to use
+    settings: dict[str, Any]
+    window: int
+    devices: list[str] | None  # None: the first visible GPU, if there is one
+    only_check: bool = False  # whether to end once the live model has been checked
 
 
-def lock_spool(run: RunFolder) -> BaseFileLock:
-    """Two sidecars on one spool would remove each other's work."""
-    lock = FileLock(run.path / ".lock", thread_local=False)
-    try:
-        lock.acquire(timeout=_LOCK_WAIT_S)
-    except Timeout as error:
-        raise SpoolTakenError(f"Another job is scoring {run.path}.") from error
-    return lock
+class Event(BaseModel):
+    """A line of the worker's output."""
+
+    kind: Literal["ready", "refused", "progress", "scored", "failed", "broken"]
+    message: str = ""
+    warnings: list[str] = []
+    method: Method | None = None
 
 
 class Supervisor:
     """Does its work in `tick`, which never waits for an evaluation."""
 
-    def __init__(
-        self,
-        run: RunFolder,
-        job: Job,
-        settings: SidecarSettings,
-        report: Callable[[Evaluation], None],
-        *,
-        keep_all: bool,
-    ) -> None:
-        self._run, self._job, self._settings, self._keep_all = run, job, settings, keep_all
-        self.backlog = Backlog(run, report, settings.timeout_s, keep_all)
-        self._child: Child | None = None
-        self._current: Snapshot | None = None
+    def __init__(self, job: Job, settings: Settings, queue: SnapshotQueue) -> None:
+        self._job, self._settings, self._queue = job, settings.sidecar, queue
+        self._worker: _Worker | None = None
+        self._current: Checkpoint | None = None
         self._failures = 0.0
-        self._first_word: Event | None = None  # ready, refused or broken
-        self._introduced = False
+        self._first_event: Event | None = None  # ready, refused or broken
+        self.introduction: Event | None = None  # the first "ready"
         self.gave_up: str | None = None
-        self.idle = False
+        self.low_priority = False
 
     def wait_until_ready(self, patience_s: float) -> None:
         """Logs what the worker plans to score, or raises its refusal of the settings."""
+        logger.info(
+            f"Waiting up to {patience_s:g} s for the sidecar to check the model and prepare the "
+            f"items. Its log is {self._job.run}/logs/sidecar.log."
+        )
         deadline = time.monotonic() + patience_s
         try:
-            while not self._first_word and time.monotonic() < deadline:
-                self._tick_worker()
+            while not self._first_event and time.monotonic() < deadline:
+                self._poll_worker()
                 time.sleep(0.05)
-            if self._first_word and self._first_word.kind == "refused":
-                raise UsageError(self._first_word.message)
+            if self._first_event and self._first_event.kind == "refused":
+                raise UsageError(self._first_event.message)
         except BaseException:
             self.close()
             raise
-        if not self._introduced:
-            cause = self._first_word.message if self._first_word else "It is still starting."
+        if not self._queue.scoring:
+            self.close()
+        if not self.introduction:
+            cause = self._first_event.message if self._first_event else "It is still starting."
             logger.warning(f"The sidecar has not checked the model and the settings. {cause}")
 
-    def _tick_worker(self) -> None:
-        if self._child is None and not self.gave_up:
-            try:
-                log = self._run.logs / "sidecar.log"
-                self._child = Child(self._job, log, self._settings.timeout_s)
-            except OSError as error:
-                self._on(
-                    Event(kind="broken", message=f"The sidecar did not start: {describe(error)}")
-                )
-        for event in self._child.poll() if self._child else []:
-            self._on(event)
-
     def tick(self) -> None:
-        self._tick_worker()
-        waiting = self.backlog.waiting(self._current)
-        if self.gave_up and not self._keep_all:
-            for snapshot in waiting:
-                self.backlog.give_up(snapshot, "failed", self.gave_up)
-        elif waiting and self._child and not self._current and self.backlog.is_wanted(waiting[0]):
-            # Even before it is ready, so that a newer snapshot does not displace this one.
-            self._current = waiting[0]
-            if self._child.ready:
-                self._child.send(self._current.path.name)
-        self.idle = not (waiting or self._current)
+        if self._queue.scoring:
+            self._poll_worker()
+        else:
+            self.close()
+        self._queue.tick()
+        if self._worker and not self._current:
+            # Even before it is ready, so that a newer snapshot does not overtake this one.
+            self._current = self._queue.next_to_score()
+            self._send_current()
+        if self._worker:
+            self._worker.set_priority(_LOW_PRIORITY if self.low_priority else 0)
 
     def close(self) -> None:
-        if self._child:
-            self._child.stop()
-            self._child = None
+        if self._worker:
+            self._worker.stop()
+            self._worker = None
 
-    def _on(self, event: Event) -> None:
-        if event.kind == "progress":
-            return
-        self._first_word = self._first_word or event
+    def _send_current(self) -> None:
+        if self._current and self._worker and self._worker.ready:
+            self._worker.send(self._current.name)
+
+    def _poll_worker(self) -> None:
+        if self._worker is None and not self.gave_up:
+            try:
+                self._job.only_check = not self._queue.scoring
+                self._worker = _Worker(self._job)
+            except OSError as error:
+                message = f"The sidecar did not start: {describe(error)}"
+                self._handle(Event(kind="broken", message=message))
+        for event in self._worker.poll(self._queue.timeout_s) if self._worker else []:
+            if event.kind != "progress":
+                self._handle(event)
+
+    def _handle(self, event: Event) -> None:
+        self._first_event = self._first_event or event
         if event.kind == "ready":
-            if not self._introduced:
-                self._introduced = True
-                for level, line in [(INFO, event.message), *((WARNING, w) for w in event.warnings)]:
-                    if line:
-                        logger.log(level, line)
-            if self._current and self._child:
-                self._child.send(self._current.path.name)
+            if not self.introduction:
+                self.introduction = event
+                if event.message:
+                    logger.info(event.message)
+                for warning in event.warnings:
+                    logger.warning(warning)
+            self._send_current()
             return
         if event.kind in ("broken", "refused"):
             self.close()
@@ -129,9 +139,87 @@ class Supervisor:
                 )
         elif self._settings.share:
             self.close()  # only an exit gives all GPU memory back; training waits until then
-        snapshot, self._current = self._current, None
-        if snapshot and event.kind == "scored":
+        if event.kind == "scored":
             self._failures = max(0, self._failures - 1 / _SUCCESSES_A_RESTART)
-            self.backlog.scored(snapshot)
-        elif snapshot:
-            self.backlog.give_up(snapshot, "failed", event.message)
+        if self._current:
+            failure = Unscored("failed", event.message)
+            self._queue.post(self._current, "scored" if event.kind == "scored" else failure)
+        self._current = None
+
+
+class _Worker:
+    """A handle on one worker process, which never waits for it."""
+
+    def __init__(self, job: Job) -> None:
+        environment = child_environment(job.devices)
+        # A training script may have found this package through its own sys.path.
+        home = str(Path(aptbench_callback.__file__).parents[1])
+        if not home.endswith("-packages"):
+            paths = [*filter(None, [environment.get("PYTHONPATH")]), home]
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
+        log = job.run / "logs" / "sidecar.log"
+        self._tethered = TetheredProcess(COMMAND, environment, log, piped=True)
+        process = self._tethered.process
+        assert process.stdin and process.stdout
+        self._commands, self._events = process.stdin, process.stdout
+        os.set_blocking(self._events.fileno(), False)
+        self._unread, self._priority = b"", 0
+        self.ready = False
+        self.send(job.model_dump_json())
+
+    def send(self, line: str) -> None:
+        self._busy_since: float | None = time.monotonic()
+        with suppress(BrokenPipeError):  # the next poll finds that it has ended
+            self._commands.write(line.encode() + b"\n")
+
+    def poll(self, timeout_s: float) -> list[Event]:
+        """What it has said since the last call. Its death or silence is a `broken` event."""
+        alive = self._tethered.alive
+        *lines, self._unread = (self._unread + (self._events.read() or b"")).split(b"\n")
+        events = []
+        for line in lines:
+            with suppress(ValidationError):  # something printed while the interpreter started
+                events.append(Event.model_validate_json(line))
+        for event in events:
+            if event.kind == "failed":
+                self._tethered.mark()
+            if event.kind == "scored" and self._priority:
+                self._priority = -1  # to set it again, since vLLM may have started meanwhile
+            self.ready |= event.kind == "ready"
+            self._busy_since = time.monotonic() if event.kind == "progress" else None
+        if events:
+            return events
+        if not alive:
+            ended = f"The sidecar ended. {self._tethered.last_words()}"
+            return [Event(kind="broken", message=ended)]
+        if self._busy_since and time.monotonic() - self._busy_since > timeout_s:
+            hung = f"The sidecar hung: no progress in {timeout_s:g} s (sidecar.timeout_s)."
+            return [Event(kind="broken", message=hung)]
+        return []
+
+    def set_priority(self, niceness: int) -> None:
+        """Linux weighs whole sessions (autogroups), or else processes.
+
+        Anyone may raise a session's priority again. Raising a process's takes privileges.
+        """
+        if niceness == self._priority:
+            return
+        self._priority, groups = niceness, set()
+        with suppress(psutil.Error, OSError):
+            own = psutil.Process(self._tethered.process.pid)
+            groups = {os.getpgid(p.pid) for p in [own, *own.children(recursive=True)]}
+        for group in groups:
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PGRP, group, niceness)
+            for _ in range(3):  # the kernel takes one such write in a tenth of a second
+                try:
+                    Path(f"/proc/{group}/autogroup").write_text(str(niceness))
+                except BlockingIOError:
+                    time.sleep(0.1)
+                    continue
+                except OSError:
+                    pass
+                break
+
+    def stop(self) -> None:
+        self._tethered.stop()

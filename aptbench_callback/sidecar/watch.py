@@ -7,22 +7,33 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
+from aptbench_callback.backends.registry import choose_runtime
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import Config, choose_window, load_settings
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.items.item_sets import open_items
-from aptbench_callback.sidecar.messages import Job
-from aptbench_callback.sidecar.staging import Stager, checkpoints_in, problem_with
-from aptbench_callback.sidecar.supervisor import Supervisor, lock_spool
+from aptbench_callback.evaluation.saved_model import progress_of
+from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Stager, subfolders
+from aptbench_callback.sidecar.queue import SnapshotQueue
+from aptbench_callback.sidecar.supervisor import Job, Supervisor
+from aptbench_callback.store.lineage import Attempt
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.weights.loading import load_config, load_tokenizer, locate, model_window
+from aptbench_callback.suites.registry import check_settings
+from aptbench_callback.weights.loading import (
+    count_parameters,
+    load_config,
+    load_tokenizer,
+    locate,
+    model_window,
+    save_tokenizer,
+)
+from aptbench_callback.weights.sizing import Sizing
 
 Report = Callable[[Evaluation], None]
 _BUSY_POLL_S, _IDLE_POLL_S = 0.1, 2.0
-# These belong to the training job's own machine.
-_NOT_INHERITED = {"sidecar": {"devices": None, "share": None}}
+# These belong to the training job's own machine and mode.
+_NOT_INHERITED = {"mode": "async", "sidecar": {"devices": None, "share": None}}
 
 
 def watch_folder(
@@ -37,13 +48,18 @@ def watch_folder(
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder.")
     run = RunFolder.find(folder)
-    holds_checkpoints = bool(checkpoints_in(folder)) and folder.name != "spool"
+    steps = (progress_of(path)[0] for path in subfolders(folder))
+    holds_checkpoints = folder.name != "spool" and any(step is not None for step in steps)
     if run and run.last_training() and not (output_dir and holds_checkpoints):
         if output_dir and output_dir.absolute() != run.path:
             raise UsageError(
                 f"--output-dir is for checkpoints. This spool's results go to {run.path}."
             )
-        _watch_spool(run, layers, partial(report, run), once=once)
+        # A new launch may have other settings, or another tokenizer.
+        while (training := run.last_training()) and not _watch_launch(
+            run, training, layers, partial(report, run), once=once
+        ):
+            logger.info("Training was launched again, so the sidecar starts again.")
         return
     settings = load_settings(*layers)
     run = RunFolder(Path(output_dir or settings.output_dir or folder / "aptbench").absolute())
@@ -52,26 +68,24 @@ def watch_folder(
     )
 
 
-def _watch_spool(run: RunFolder, layers: Sequence[Config], report: Report, *, once: bool) -> None:
-    """Ends once training has ended and nothing is left to score."""
-    training = run.last_training()
-    assert training is not None
+def _watch_launch(
+    run: RunFolder, training: Attempt, layers: Sequence[Config], report: Report, *, once: bool
+) -> bool:
+    """True once training has ended and all is scored. False if it was launched again."""
     settings = load_settings(training.settings, _NOT_INHERITED, *layers)
+    _check(settings)
     config = load_config(run.model_folder(training.number), settings.trust_remote_code)
     window = choose_window(settings, model_window(config), training.window)
-    open_items(settings.items, settings.tasks)  # downloads here, where its progress shows
-
-    def training_has_ended() -> bool:
-        latest = run.last_training()
-        return latest is None or run.progress(latest.number).ended
-
     run.begin_attempt(settings, window, start_step=None)
-    with _supervising(run, settings, training.number, window, report) as supervisor:
+    with _sidecar(run, settings, training.number, window, report) as (supervisor, queue):
+        queue.training_attempt = training.number
         while True:
-            ended = training_has_ended()  # before the look at the spool, to miss nothing
-            _drain(supervisor, wait_for_writers=not once)
-            if once or ended:
-                return
+            ended = run.progress(training.number).ended  # before the scan, to miss nothing
+            _score_what_is_whole(supervisor, queue)
+            if (latest := run.last_training()) and latest.number != training.number:
+                return False
+            if once or (ended and queue.settled):
+                return True
             time.sleep(_IDLE_POLL_S)
 
 
@@ -84,79 +98,87 @@ def _watch_checkpoints(
     tokenizer: str | None,
     once: bool,
 ) -> None:
-    open_items(settings.items, settings.tasks)
-    first = _first_whole_checkpoint(folder, once=once)
+    _check(settings)
+    checkpoints = CheckpointFolder(folder, patient=not once)
+    first = _first_whole(checkpoints, once=once)
     trusted = settings.trust_remote_code
     kept = next((e.method.window for e in reversed(run.evaluations()) if e.method), None)
-    window = choose_window(settings, model_window(load_config(first, trusted)), kept)
+    config = load_config(first, trusted)
+    window = choose_window(settings, model_window(config), kept)
+    size = count_parameters(config, trusted)
+    settings = Sizing(size, 2 * size).fill_in(settings)
     loaded = load_tokenizer(locate(tokenizer, weights=False) if tokenizer else first, trusted)
-    attempt = run.begin_attempt(settings, window, start_step=None).number
-    loaded.save_pretrained(run.model_folder(attempt))
+
+    def begin_attempt() -> int:
+        return run.begin_attempt(settings, window, start_step=None).number
+
+    attempt = begin_attempt()
+    save_tokenizer(loaded, run.model_folder(attempt))
     for file in (first / "config.json", *first.glob("*.py")):
         shutil.copy(file, run.model_folder(attempt))
-    with _supervising(run, settings, attempt, window, report) as supervisor:
-        stager = Stager(folder, run, settings, attempt, _storing(run, report))
+    with _sidecar(run, settings, attempt, window, report) as (supervisor, queue):
+        stager, staged = Stager(checkpoints, run, queue, settings, begin_attempt, attempt), True
         while True:
-            staged = stager.stage_next(patient=not once)
-            _drain(supervisor, wait_for_writers=False)
+            _score_what_is_whole(supervisor, queue)
             if once and not staged:
                 return
             time.sleep(0 if staged else _IDLE_POLL_S)
+            ready = supervisor.introduction
+            staged = stager.stage_next(ready.method if ready else None)
 
 
-def _first_whole_checkpoint(folder: Path, *, once: bool) -> Path:
+def _check(settings: Settings) -> None:
+    devices = [str(device) for device in settings.sidecar.devices or []]
+    choose_runtime(settings, len(devices), devices)
+    check_settings(settings)  # downloads here, where its progress shows
+
+
+def _first_whole(checkpoints: CheckpointFolder, *, once: bool) -> Path:
     told = None
     while True:
-        problems = {path: problem_with(path) for path in checkpoints_in(folder)}
+        problems = {path: problem for _, path, problem in checkpoints.changes()}
+        checkpoints.offer_again()
         if whole := [path for path, problem in problems.items() if not problem]:
             return whole[0]
         state = "\n".join(filter(None, problems.values())) or (
-            f"{folder} holds no checkpoint folder with a step in its name, such as checkpoint-500."
+            f"{checkpoints.path} holds no checkpoint folder that is whole and has a step in its "
+            "name, such as checkpoint-500."
         )
         if once:
             raise UsageError(state)
-        if state != told:
+        if state != told and not checkpoints.is_changing():
             logger.info(f"{state} Waiting.")
-        told = state
+            told = state
         time.sleep(_IDLE_POLL_S)
 
 
-def _storing(run: RunFolder, report: Report) -> Report:
-    def store_and_report(evaluation: Evaluation) -> None:
-        if evaluation.status != "ok":  # the worker has stored the others
-            run.write(evaluation)
-        report(evaluation)
-
-    return store_and_report
-
-
 @contextmanager
-def _supervising(
+def _sidecar(
     run: RunFolder, settings: Settings, attempt: int, window: int, report: Report
-) -> Iterator[Supervisor]:
+) -> Iterator[tuple[Supervisor, SnapshotQueue]]:
     devices = settings.sidecar.devices
     job = Job(
-        run=str(run.path),
+        run=run.path,
         attempt=attempt,
         settings=settings.model_dump(),
         window=window,
         devices=[str(device) for device in devices] if devices else None,
     )
-    lock = lock_spool(run)
-    try:
-        supervisor = Supervisor(run, job, settings.sidecar, _storing(run, report), keep_all=True)
-        with closing(supervisor):
-            supervisor.wait_until_ready(settings.sidecar.timeout_s)
-            yield supervisor
-    finally:
-        lock.release()
+    queue = SnapshotQueue(run, report, "all", settings.sidecar.timeout_s)
+    if not queue.lock.acquire():
+        raise UsageError(f"Another job is scoring {run.path}.")
+    with closing(queue), closing(Supervisor(job, settings, queue)) as supervisor:
+        supervisor.wait_until_ready(settings.sidecar.timeout_s)
+        yield supervisor, queue
 
 
-def _drain(supervisor: Supervisor, *, wait_for_writers: bool) -> None:
+def _score_what_is_whole(supervisor: Supervisor, queue: SnapshotQueue) -> None:
+    queue.tick(scan=True)
     while True:
         supervisor.tick()
-        if supervisor.gave_up:
-            raise EvaluationError(f"{supervisor.gave_up} Unscored snapshots are kept.")
-        if supervisor.idle and not (wait_for_writers and supervisor.backlog.being_written):
+        if supervisor.gave_up or not queue.scoring:
+            cause = supervisor.gave_up or "Another job has taken the scoring over."
+            raise EvaluationError(f"{cause} Unscored snapshots are kept.")
+        if not queue.has_whole_snapshots:
             return
         time.sleep(_BUSY_POLL_S)

@@ -3,7 +3,6 @@
 import sys
 import time
 import traceback
-from pathlib import Path
 from typing import TextIO
 
 import torch
@@ -13,7 +12,7 @@ from aptbench_callback.base.errors import BackendError, EvaluationError, UsageEr
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.evaluation.evaluator import Evaluator
 from aptbench_callback.evaluation.plan import EvalPlan
-from aptbench_callback.sidecar.messages import Event, Job
+from aptbench_callback.sidecar.supervisor import Event, Job
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
 from aptbench_callback.weights.live_model import open_model
@@ -24,7 +23,7 @@ class Worker:
     def __init__(self, job: Job, events: TextIO) -> None:
         self._job, self._events = job, events
         self._settings = load_settings(job.settings)
-        self._run = RunFolder(Path(job.run))
+        self._run = RunFolder(job.run)
         self._model_folder = self._run.model_folder(job.attempt)
         self._last_event = 0.0
 
@@ -49,7 +48,9 @@ class Worker:
         job, trusted = self._job, self._settings.trust_remote_code
         config, tokenizer, warnings = open_model(self._model_folder, trusted)
         if job.only_check:
-            if self._settings.items != "official":  # which is for `watch` to download
+            if (
+                self._settings.items != "official" and not self._settings.trajectories
+            ):  # no download
                 vocabulary = config.get_text_config().vocab_size
                 warnings += EvalPlan(self._settings, job.window, tokenizer, vocabulary).warnings
             self._send(Event(kind="ready", warnings=warnings))
@@ -57,7 +58,11 @@ class Worker:
         gpus = min(1, torch.cuda.device_count()) if job.devices is None else len(job.devices)
         evaluator = Evaluator(self._run, self._settings, job.window, tokenizer, config, gpus)
         warnings += evaluator.warnings
-        self._send(Event(kind="ready", message=evaluator.summary, warnings=warnings))
+        self._send(
+            Event(
+                kind="ready", message=evaluator.summary, warnings=warnings, method=evaluator.method
+            )
+        )
         return evaluator
 
     def _score(self, evaluator: Evaluator, name: str) -> Event:

@@ -7,7 +7,8 @@ from aptbench_callback.config.settings import Settings
 from aptbench_callback.stats.curves import Curve, Mix, line_up
 from aptbench_callback.stats.estimates import ERROR_RATE, NOISE_SPAN
 from aptbench_callback.stats.paired import KeyPanel, read_panels
-from aptbench_callback.store.results import Difference, Evaluation, Schedule
+from aptbench_callback.store.lineage import Schedule
+from aptbench_callback.store.results import Difference, Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.training_log import read_log
 from aptbench_callback.suites.registry import key_info

@@ -236,7 +236,7 @@ def history_of(curve: Curve, key: str, rates: Sequence[tuple[int, float]] = ()) 
 
 
 def _planned(run: RunFolder) -> list[tuple[int, float]]:  # goes once the run folder has this
-    return list(getattr(run, "planned_rates", tuple)())
+    return run.planned_rates()
 
 
 def schedule_of(run: RunFolder) -> Sequence[tuple[int, float]]:

@@ -1,28 +1,103 @@
-"""Which launches of a job led to the weights that it has now."""
+"""The launches of a job, and which of them led to the weights that it has now."""
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
-from aptbench_callback.store.results import Attempt
+from pydantic import Field
+
+from aptbench_callback.store.versioned import Stored
+
+Schedule = dict[str, str]  # the settings that decide the learning rate at each step
 
 
-def find_parent(attempts: Sequence[Attempt], reached: Mapping[int, int], step: int) -> int | None:
-    """The attempt whose checkpoint a start at `step` resumes: the latest one to pass that step.
+class Attempt(Stored):
+    """One launch of the job, or of a command that adds results."""
 
-    So a launch that started from scratch by mistake, and was stopped, hides nothing for good.
-    """
-    earlier = [a.number for a in attempts if a.start_step is not None and a.start_step <= step]
-    if not (step and earlier):
-        return None
-    # A killed job may not have noted its last few steps, so failing that, the nearest counts.
-    return max(earlier, key=lambda number: (min(reached[number], step), number))
+    format: int = 2
+    number: int
+    start_step: int | None  # where training started; none for a command
+    parent: int | None = None  # the attempt whose checkpoint it resumed
+    parent_step: int | None = None  # the parent's last step that counts, if before `start_step`
+    window: int
+    settings: dict[str, Any]
+    schedule: Schedule | None = None
+    versions: dict[str, str]
+    started: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def launch_id(self) -> str:
+        return f"{self.number}-{self.started:%Y%m%dT%H%M%S.%f}"
+
+
+class Progress(Stored):
+    """How far a training attempt has come. It is noted every few seconds."""
+
+    step: int
+    at_most: int | None = None  # how far it may have come by now; none once it has closed
+    ended: bool = False
+
+    @classmethod
+    def under_way(cls, step: int, steps_since_last_note: int) -> "Progress":
+        return cls(step=step, at_most=step + max(100, 10 * steps_since_last_note))
+
+
+class Origin(NamedTuple):
+    """What a checkpoint says of itself: the launch that trained it, and up to which step."""
+
+    launch_id: str
+    step: int
+
+
+def find_parent(
+    attempts: Sequence[Attempt], progress: Mapping[int, Progress], step: int, origin: Origin | None
+) -> tuple[int | None, int]:
+    """The attempt that a start at `step` resumes, and the last of its steps that led there."""
+    if origin:
+        writer = next((a.number for a in attempts if a.launch_id == origin.launch_id), None)
+        return writer, min(origin.step, step)
+    reached = {
+        a.number: max(progress[a.number].step, a.start_step)
+        for a in attempts
+        if a.start_step is not None and a.start_step <= step
+    }
+    if not (step and reached):
+        return None, step
+    # The latest to pass that step, so a launch from scratch by mistake hides nothing for good.
+    parent = max(reached, key=lambda number: (min(reached[number], step), number))
+    # A later one that was killed just short of it may have written the checkpoint instead.
+    rivals = [n for n in reached if n > parent and (progress[n].at_most or 0) >= step]
+    if rivals and reached[parent] < step and (progress[parent].at_most or 0) < step:
+        parent = rivals.pop()
+    own = _history(attempts, parent, step)
+    for rival in rivals:  # only what both branches share is certain
+        theirs = _history(attempts, rival, step)
+        own = {
+            number: min(last, theirs[number]) for number, last in own.items() if number in theirs
+        }
+    return next(iter(own.items()), (None, step))
 
 
 def rolled_back(attempts: Sequence[Attempt], attempt: int, step: int) -> bool:
     """Whether training has since left those weights behind on another branch."""
-    trainings = {a.number: a for a in attempts if a.start_step is not None}
-    link = trainings.get(max(trainings, default=0))
-    while link and link.number > attempt:
-        if not link.start_step or step > link.start_step:  # a start at 0 has new weights
-            return True
-        link = trainings.get(link.parent or 0)
-    return attempt in trainings and (link is None or link.number != attempt)
+    trainings = [a for a in attempts if a.start_step is not None]
+    if not trainings or attempt > trainings[-1].number:
+        return False
+    if any(a.number == attempt for a in trainings):
+        return step > _history(attempts, trainings[-1].number, step).get(attempt, -1)
+    # A command's result stands unless a later launch has trained that step anew.
+    history = _history(attempts, trainings[-1].number, step)
+    later = (a for a in trainings if a.number > attempt and a.number in history)
+    return any(not a.start_step or step > a.start_step for a in later)
+
+
+def _history(attempts: Sequence[Attempt], number: int | None, step: int) -> dict[int, int]:
+    """That attempt and its ancestors, each with its last step that leads to `step`."""
+    by_number, history = {attempt.number: attempt for attempt in attempts}, {}
+    while link := by_number.get(number or 0):
+        history[link.number] = step
+        if not link.start_step:  # a start at 0 has new weights
+            break
+        step = min(step, link.start_step if link.parent_step is None else link.parent_step)
+        number = link.parent
+    return history

@@ -1,37 +1,15 @@
-"""The stored outcome of a launch, of an evaluation, and of each item."""
+"""The stored outcome of an evaluation, and of each item."""
 
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from aptbench_callback.store.versioned import Stored
 
 APTBENCH = "aptbench"
-Schedule = dict[str, str]  # the settings that decide the learning rate at each step
-
-
-class Attempt(Stored):
-    """One launch of the job, or of a command that adds results."""
-
-    number: int
-    start_step: int | None  # where training started; none for a command
-    parent: int | None = None  # the attempt whose checkpoint it resumed
-    window: int
-    settings: dict[str, Any]
-    schedule: Schedule | None = None
-    versions: dict[str, str]
-    started: datetime = Field(default_factory=lambda: datetime.now(UTC))
-
-
-class Progress(Stored):
-    """How far a training attempt has come, give or take a few seconds."""
-
-    step: int
-    ended: bool = False
 
 
 class ItemRecord(BaseModel):
@@ -147,6 +125,7 @@ class Checkpoint(BaseModel):
     attempt: int
     tokens: int | None = None
     source: str | None = None  # a saved model's path or name; none for a training snapshot
+    weights_id: str | None = None  # changes when a saved model is written again
 
     @property
     def name(self) -> str:

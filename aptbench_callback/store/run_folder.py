@@ -1,25 +1,39 @@
 """A run folder: the record that W&B, the log and the commands are views of."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import metadata
+from itertools import chain, count
 from pathlib import Path
+from typing import NamedTuple
 
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.files import list_names
+from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.store.item_records import ItemColumns, read_columns, read_items, write_items
-from aptbench_callback.store.lineage import find_parent, rolled_back
-from aptbench_callback.store.results import (
+from aptbench_callback.store.lineage import (
     Attempt,
+    Origin,
+    Progress,
+    Schedule,
+    find_parent,
+    rolled_back,
+)
+from aptbench_callback.store.lock import Lock
+from aptbench_callback.store.results import (
     Evaluation,
     ItemRecord,
     Method,
-    Progress,
-    Schedule,
     series_name,
 )
+from aptbench_callback.store.versioned import Stored
 
 _PACKAGES = ("aptbench-callback", "torch", "transformers", "accelerate", "deepspeed")
+
+
+class _PlannedRates(Stored):
+    rates: list[tuple[int, float]]
 
 
 class RunFolder:
@@ -57,33 +71,39 @@ class RunFolder:
         window: int,
         start_step: int | None,
         schedule: Schedule | None = None,
+        origin: Origin | None = None,
     ) -> Attempt:
         earlier = self.attempts()
-        reached = {a.number: max(self.progress(a.number).step, a.start_step or 0) for a in earlier}
-        number = max(reached, default=0) + 1
-        try:
+        progress = {a.number: self.progress(a.number) for a in earlier}
+        parent, parent_step = find_parent(earlier, progress, start_step or 0, origin)
+        number = max(progress, default=0) + 1
+        with _writing(self.path):
             self.logs.mkdir(parents=True, exist_ok=True)
             while not _create(self.model_folder(number).parent):
                 number += 1
-        except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
-            raise UsageError(f"output_dir: cannot write {self.path}: {error.strerror}.") from error
         attempt = Attempt(
             number=number,
             start_step=start_step,
-            parent=find_parent(earlier, reached, start_step or 0),
+            parent=parent,
+            parent_step=parent_step,
             window=window,
             settings=settings.model_dump(),
             schedule=schedule,
             versions=versions(),
         )
+        if start_step is not None:
+            self.note_progress(number, Progress.under_way(start_step, 0))
         attempt.write(self._attempt_file(number))
         return attempt
 
-    def holds(self, attempt: int, started: str) -> bool:
+    def holds(self, launch_id: str) -> bool:
         """Opens one exact path, since a network file system may list a folder as it was."""
         try:
-            return Attempt.read(self._attempt_file(attempt)).started.isoformat() == started
-        except (OSError, UsageError):
+            return (
+                Attempt.read(self._attempt_file(int(launch_id.split("-")[0]))).launch_id
+                == launch_id
+            )
+        except (OSError, ValueError):
             return False
 
     def last_training(self) -> Attempt | None:
@@ -95,6 +115,16 @@ class RunFolder:
 
     def note_progress(self, attempt: int, progress: Progress) -> None:
         progress.write(self._attempt_file(attempt).with_name("progress.json"))
+
+    def store_planned_rates(self, attempt: int, rates: Sequence[tuple[int, float]]) -> None:
+        if rates:
+            _PlannedRates(rates=list(rates)).write(self._rates_file(attempt))
+
+    def planned_rates(self) -> list[tuple[int, float]]:
+        """The newest launch's learning rate at some steps, from 0 to the end of its schedule."""
+        if (training := self.last_training()) and self._rates_file(training.number).is_file():
+            return _PlannedRates.read(self._rates_file(training.number)).rates
+        return []
 
     def withdraw(self, attempt: Attempt) -> None:
         """A launch that was refused must not roll anything back."""
@@ -109,6 +139,21 @@ class RunFolder:
 
     def item_columns(self, evaluation: Evaluation) -> ItemColumns:
         return read_columns(self._results / evaluation.name)
+
+    def result_names(self) -> set[str]:
+        names = (name for name in list_names(self._results) if name.startswith("step-"))
+        return {name.removesuffix(".json") for name in names if name.endswith(".json")}
+
+    def result(self, name: str) -> Evaluation | None:
+        path = self._results / f"{name}.json"
+        return Evaluation.read_unless_damaged(path) if path.is_file() else None
+
+    def stored_at(self, evaluation: Evaluation) -> float:
+        return (self._results / f"{evaluation.name}.json").stat().st_mtime
+
+    def forget_skip(self, name: str) -> None:
+        if (result := self.result(name)) and result.status == "skipped":
+            (self._results / f"{name}.json").unlink()
 
     def stored(self) -> list[Evaluation]:
         """Every result on disk, those that were rolled back too."""
@@ -126,6 +171,8 @@ class RunFolder:
         """The run as it stands, in step order: a step counts once in each series."""
         stored, attempts = self.stored(), self.attempts()
         live = [e for e in stored if not rolled_back(attempts, e.attempt, e.step)]
+        newest = {e.step: e.weights_id for e in live if e.weights_id and e.status != "skipped"}
+        live = [e for e in live if e.weights_id in (None, newest.get(e.step, e.weights_id))]
         scored = {(e.step, e.series): e for e in live if e.status == "ok"}
         steps = {step for step, _ in scored}
         unscored = {e.step: e for e in live if e.step not in steps}
@@ -136,6 +183,53 @@ class RunFolder:
 
     def _attempt_file(self, number: int) -> Path:
         return self.model_folder(number).with_name("attempt.json")
+
+    def _rates_file(self, number: int) -> Path:
+        return self.model_folder(number).with_name("rates.json")
+
+
+class Launch(NamedTuple):
+    """A training job's hold on its run folder."""
+
+    run: RunFolder
+    attempt: Attempt
+    lock: Lock
+
+
+def claim_folder(
+    path: Path, origin: Origin | None, *, is_trial: bool = False
+) -> tuple[RunFolder, Lock]:
+    """A run folder has one training job at a time. Any other gets a folder inside it.
+
+    So does each trial of a search. A resume goes back to the folder of its checkpoint's launch.
+    """
+    with _writing(path):
+        (path / "locks").mkdir(parents=True, exist_ok=True)
+    others = [path / name for name in list_names(path) if name.startswith(("trial-", "parallel-"))]
+    home = [p for p in (path, *others) if origin and RunFolder(p).holds(origin.launch_id)]
+    if is_trial:
+        trials = (path / f"trial-{number}" for number in count(1))
+        choices = chain(home, (trial for trial in trials if not trial.exists()))
+    else:
+        choices = chain(home or [path], (path / f"parallel-{number}" for number in count(2)))
+    for tried, folder in enumerate(choices):
+        lock = Lock(folder, "training")
+        if lock.acquire():
+            if tried and not is_trial:
+                logger.warning(
+                    f"Another job or callback is using {path}, so this one's results go to "
+                    f"{folder}. Set output_dir to choose a folder."
+                )
+            break
+    return RunFolder(folder), lock
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+        raise UsageError(f"output_dir: cannot write {folder}: {error.strerror}.") from error
 
 
 def _create(folder: Path) -> bool:

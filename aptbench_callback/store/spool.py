@@ -1,11 +1,11 @@
 """Snapshots on their way from the training ranks to the sidecar."""
 
 import re
-import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from aptbench_callback.base.files import write_atomically
+from aptbench_callback.base.files import list_names, write_atomically
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.versioned import Stored
 
@@ -32,7 +32,7 @@ class Snapshot:
 
     @property
     def model(self) -> Path:
-        """The whole checkpoint, once it is assembled or staged."""
+        """The config to load, and for a staged checkpoint its weights too."""
         return self.path / "model"
 
     def write_manifest(self, manifest: SnapshotManifest, config_json: str) -> None:
@@ -62,21 +62,23 @@ class Snapshot:
             file.unlink()  # first, since the disk may be full
         write_atomically(self.path / f"rank-{rank}.failed", reason)
 
-    def failure(self) -> str | None:
-        markers = sorted(self.path.glob("rank-*.failed"))
-        return markers[0].read_text(encoding="utf-8") if markers else None
+    def markers(self) -> tuple[int, str | None]:
+        """How many ranks are done, and why one failed. One listing, however many ranks."""
+        names = list_names(self.path)
+        failed = min((name for name in names if name.endswith(".failed")), default=None)
+        reason = (self.path / failed).read_text(encoding="utf-8") if failed else None
+        return sum(name.endswith(".done") for name in names), reason
 
-    def has_ended(self) -> bool:
-        """Whether every rank has left its marker, so that nobody writes here any more."""
-        manifest = self.manifest()
-        markers = [*self.path.glob("rank-*.done"), *self.path.glob("rank-*.failed")]
-        return manifest is not None and len(markers) >= manifest.writers
+    def is_whole(self) -> bool:
+        manifest, (done, failure) = self.manifest(), self.markers()
+        return manifest is not None and failure is None and done >= manifest.writers
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        # Two files a rank: the process that trains should not be the one to unlink them all.
+        subprocess.run(["rm", "-rf", "--", self.path], stderr=subprocess.DEVNULL, check=False)
 
 
 def snapshots(spool: Path) -> list[Snapshot]:
     """In step order."""
-    matches = ((path, _NAME.fullmatch(path.name)) for path in spool.glob("step-*"))
-    return sorted(Snapshot(int(name[1]), int(name[2]), path) for path, name in matches if name)
+    found = filter(None, map(_NAME.fullmatch, list_names(spool)))
+    return sorted(Snapshot(int(name[1]), int(name[2]), spool / name[0]) for name in found)

@@ -1,11 +1,38 @@
 """Results in words, for the training log and the command line."""
 
+import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.store.results import Evaluation, Score
 from aptbench_callback.suites.base import BPB, UNREADABLE
 from aptbench_callback.suites.registry import all_suites, featured_keys, key_detail, key_info
+from aptbench_callback.trackers.base import Tracker, TrackerContext
+
+_PARTICULARS = re.compile(r"\S*[\d/]\S*")  # steps, ranks and paths vary within one cause
+
+
+class ConsoleTracker(Tracker):
+    """Each cause of a failure is one warning, however often it recurs."""
+
+    name = "the log"
+
+    def __init__(self, context: TrackerContext) -> None:
+        self._run = context.run
+
+    def add(self, evaluation: Evaluation, health: dict[str, float], *, earlier: bool) -> None:
+        if earlier:
+            return
+        line = log_line(evaluation, health)
+        if evaluation.status == "ok" or not self._warn_once(line, evaluation.reason or ""):
+            logger.info(line)
+        for remark in evaluation.remarks:
+            self._warn_once(remark, remark)
+
+    def _warn_once(self, message: str, cause: str) -> bool:
+        cause = f"{self._run.path} {_PARTICULARS.sub('', cause)}"
+        return warn_once(f"{message} Training goes on.", cause)
 
 
 class Table(NamedTuple):

@@ -1,164 +1,188 @@
-"""What rank 0 does beyond the other ranks: it opens the run, and owns the sidecar and the sinks."""
+"""Rank 0's part during training: it runs the queue and the sidecar, and publishes results.
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+A thread of its own does all the waiting on files. What the training thread calls touches none.
+"""
 
-from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.base.log import logger
-from aptbench_callback.config.loading import choose_window
+import shutil
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from aptbench_callback.base.errors import describe
+from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.items.download import UnreachableError
-from aptbench_callback.items.item_sets import official_manifest, open_items, select
-from aptbench_callback.sidecar.messages import Job
-from aptbench_callback.sidecar.supervisor import SpoolTakenError, Supervisor, lock_spool
-from aptbench_callback.store.lineage import rolled_back
-from aptbench_callback.store.results import Checkpoint, Evaluation
-from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.spool import snapshots
-from aptbench_callback.suites.control import read_control
-from aptbench_callback.training.collector import Collector
-from aptbench_callback.training.publisher import Publisher
-from aptbench_callback.training.stop_setup import (
-    check_baseline,
-    check_key,
-    standing_stop,
-    warn_of_new_cadence,
-)
+from aptbench_callback.sidecar.queue import Change, SnapshotQueue, Unscored
+from aptbench_callback.sidecar.supervisor import Job, Supervisor
+from aptbench_callback.stats.stopping import rule_of
+from aptbench_callback.store.lineage import Progress
+from aptbench_callback.store.results import Checkpoint, Evaluation, StopDecision
+from aptbench_callback.store.run_folder import Launch
+from aptbench_callback.store.training_log import LogRow, append_log
+from aptbench_callback.trackers.base import TrackerContext
+from aptbench_callback.trackers.registry import Trackers
+from aptbench_callback.training.batch_length import BatchLengthCheck
 from aptbench_callback.training.trainer_info import TrainerInfo
-from aptbench_callback.weights.live_model import describe_model
-from aptbench_callback.weights.loading import model_window
-from aptbench_callback.weights.shards import Shard
+from aptbench_callback.weights.sizing import Sizing
 
 # Training waits this long for the sidecar to check the settings. Later refusals are warnings.
-_PATIENCE_S = 120
-# A checkpoint with Adam's state. Our files must never be why the run cannot save one.
-_CHECKPOINT_BYTES_A_PARAMETER = 16
+_START_WAIT_S = 120
+_BUSY_POLL_S, _IDLE_POLL_S, _NOTE_EVERY_S = 0.05, 1.0, 5.0
+_LONGEST_TICK_S = 60
+_MOST_UNWRITTEN_LOG_ROWS = 100_000
 
 
 class Coordinator:
     def __init__(
-        self,
-        settings: Settings,
-        model: Any,
-        tokenizer: Any,
-        shards: Sequence[Shard],
-        devices: list[str],
-        step: int,
-        host: TrainerInfo,
+        self, settings: Settings, launch: Launch, job: Job, sizing: Sizing, trainer: TrainerInfo
     ) -> None:
-        assert settings.output_dir is not None
-        self._settings = settings
-        self.run = run = RunFolder(Path(settings.output_dir))
-        self._snapshot_bytes = sum(shard.numel * shard.dtype.itemsize for shard in shards)
-        self._reserve = disk_reserve(settings, sum(shard.numel for shard in shards))
-        previous = run.last_training() if step else None
-        self._check_settings(resuming=previous is not None)
-        check_baseline(settings, run, host.schedule, resuming=previous is not None)
-        warn_of_new_cadence(settings, previous)
-        self.window = choose_window(
-            settings, model_window(model.config), previous.window if previous else None
+        self._settings, self._launch, self._sizing = settings, launch, sizing
+        self._run, self._is_training = launch.run, trainer.is_training
+        self._results: deque[Evaluation] = deque()
+        self._log_rows: deque[LogRow] = deque(maxlen=_MOST_UNWRITTEN_LOG_ROWS)
+        self.queue = SnapshotQueue(
+            launch.run,
+            self._results.append,
+            "none" if settings.mode == "export" else "newest",
+            settings.sidecar.timeout_s,
         )
-        before = run.evaluations()
-        self.attempt = run.begin_attempt(settings, self.window, step, host.schedule)
+        self.queue.training_attempt = launch.attempt.number
+        self._supervisor = Supervisor(job, settings, self.queue)
+        self.trackers = Trackers(
+            TrackerContext(launch.run, trainer.reports_to, trainer.tensorboard, trainer.suffix)
+        )
+        self.stop_reason: str | None = None
+        self.training_waits = False
+        self._step = self._noted_step = launch.attempt.start_step or 0
+        self._free_bytes = shutil.disk_usage(launch.run.path).free
+        self._why_unscored: str | None = None
+        self._noted_at = self._ticked_at = 0.0
+        self._batches: BatchLengthCheck | None = None
+        self._wake, self._stopping = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._work, name="aptbench", daemon=True)
+
+    def start(self, batches: Callable[[], BatchLengthCheck], stop: StopDecision | None) -> None:
+        """Raises the sidecar's refusal of the model or the settings."""
+        path = self._run.path
         try:
-            number = self.attempt.number
-            describe_model(run.model_folder(number), model, tokenizer, shards, host.optimizer)
-            self.collector = Collector(run, number, settings.sidecar.timeout_s, host.is_training)
-            kept = run.evaluations()
-            self.publisher = Publisher(run, kept, settings, host)
-            self.publisher.note_stop(standing_stop(settings, run))
-            self.has_start = self._has(step, kept)
-            self._start_sidecar(devices)
+            if self._settings.mode == "export":
+                logger.info(f"Exporting only. Score with `aptbench watch {path}`.")
+            elif not self.queue.lock.acquire():
+                logger.warning(
+                    f"Another job is scoring {path}. Until that one ends, this one only exports, "
+                    "and logs its results."
+                )
+            self._supervisor.wait_until_ready(_START_WAIT_S)
+            for evaluation in self._run.evaluations():
+                self.trackers.add(evaluation, evaluation.health, earlier=True)
+            self._batches = batches()
         except BaseException:
-            run.withdraw(self.attempt)
+            self._supervisor.close()
+            self.queue.close()
             raise
-        if set_aside := [evaluation for evaluation in before if evaluation not in kept]:
-            logger.warning(
-                f"Training starts at step {step}, so {len(set_aside)} earlier results, up to step "
-                f"{set_aside[-1].step}, are set aside. Their files stay in {run.path}."
-            )
-        self.collector.start()
+        self._note_stop(stop)
+        self._ticked_at = time.monotonic()
+        self._thread.start()
 
-    def refusal(self, checkpoint: Checkpoint, *, last: bool) -> Evaluation | None:
-        """The record of a step that should get no snapshot. Touches no file."""
-        if reason := self.collector.stopped:
-            return Evaluation.of(checkpoint, status="failed", reason=reason)
-        # The slices, and the checkpoint that is assembled from them.
-        if self.collector.free_bytes < (needed := 2 * self._snapshot_bytes) + self._reserve:
-            reason = (
-                f"The disk is too full: a snapshot needs {needed / 1e9:.3g} GB, and must leave "
-                f"{self._reserve / 1e9:.3g} GB for the run's next checkpoint (min_free_gb)."
-            )
-            return Evaluation.of(checkpoint, status="failed", reason=reason)
-        wanted = self.collector.held + (1 if last else 2)  # there is always room for the last step
-        if not self.collector.supervisor and not self._within_export_limit(wanted):
-            reason = "Unscored exports have reached export_limit_gb. `aptbench watch` makes room."
-            return Evaluation.of(checkpoint, status="skipped", reason=reason)
-        return None
+    @property
+    def busy(self) -> bool:
+        """Whether waiting would bring a result."""
+        return self._is_working() and self.queue.scoring and not self.queue.settled
 
-    def _within_export_limit(self, count: int) -> bool:
-        return count * self._snapshot_bytes <= self._settings.export_limit_gb * 1e9
-
-    def _check_settings(self, *, resuming: bool) -> None:
-        settings = self._settings
-        for path in settings.controls.values():
-            read_control(path)
-        if settings.mode == "export" and not self._within_export_limit(2):
-            raise UsageError(
-                f"export_limit_gb is {settings.export_limit_gb:g}, but it must hold at least two "
-                f"snapshots of {self._snapshot_bytes / 1e9:.3g} GB."
+    def refusal(self, *, last: bool) -> Unscored | None:
+        """Why a step that is due now should get no snapshot."""
+        if not self._launch.lock.held:
+            return Unscored("failed", "Another launch has taken the run folder over.")
+        if not self._is_working():
+            return Unscored("failed", "The run folder cannot be used.")
+        if self.queue.scoring and self._supervisor.gave_up:
+            return Unscored("failed", self._supervisor.gave_up)
+        size, reserve = self._sizing.snapshot_bytes, self._sizing.reserve_bytes(self._settings)
+        if self._free_bytes < size + reserve:
+            return Unscored(
+                "failed",
+                f"The disk is too full: a snapshot needs {size / 1e9:.3g} GB, and must leave "
+                f"{reserve / 1e9:.3g} GB for the run's next checkpoint (min_free_gb).",
             )
-        if settings.mode == "export" and settings.items == "official":
-            # The download is for `watch` to do.
-            check_key(settings, select(official_manifest().tasks, settings.tasks))
-            return
+        return self.queue.refusal(self._settings.export_limit_gb * 1e9 / size, last=last)
+
+    def post(self, checkpoint: Checkpoint, change: Change) -> None:
+        self.queue.post(checkpoint, change)
+        self._wake.set()
+
+    def note(self, row: LogRow) -> None:
+        self._log_rows.append(row)
+
+    def publish(self, step: int, time_share: float) -> None:
+        """Hands new results to the trackers, which are not safe to call from another thread."""
+        if step != self._step and self._batches:
+            self._batches.after_step()
+        self._step = step
+        while self._results:
+            evaluation = self._results.popleft()
+            health = {"lag_steps": step - evaluation.step, "time_share": time_share}
+            self.trackers.add(evaluation, evaluation.health | health)
+            self._note_stop(evaluation.stop)
+        self.trackers.advance(step)
+
+    def stop(self, why_unscored: str | None = None) -> None:
+        """A reason says that training has ended. It is recorded for what is still unscored."""
+        if self._batches:
+            self._batches.conclude()
+        self._why_unscored = why_unscored
+        self._stopping.set()
+        self._wake.set()
+        self._thread.join(_LONGEST_TICK_S)
+
+    def _note_stop(self, stop: StopDecision | None) -> None:
+        # A snapshot left by an earlier launch is judged by that launch's rule, which may be gone.
+        if stop and stop.settings == rule_of(self._settings) and not self.stop_reason:
+            self.stop_reason = stop.reason
+            self.trackers.alert(stop.reason)
+            if self._settings.early_stop.warn_only:
+                logger.warning(f"{stop.reason} Training goes on (early_stop.warn_only).")
+
+    def _is_working(self) -> bool:
+        """Not while the file system fails or does not answer, once that has lasted."""
+        silence = time.monotonic() - self._ticked_at
+        return self._thread.is_alive() and silence < max(self.queue.timeout_s, _LONGEST_TICK_S)
+
+    def _work(self) -> None:
+        while not self._stopping.is_set() and self._launch.lock.held and self._is_training():
+            self._wake.clear()
+            hurry = self._try(self._tick) and self.busy
+            self._wake.wait(_BUSY_POLL_S if hurry else _IDLE_POLL_S)
+        self._supervisor.close()
+        self._try(lambda: self.queue.close(self._why_unscored))
+        self._take_notes(Progress(step=self._step, ended=self._why_unscored is not None))
+        self._launch.lock.release()
+
+    def _try(self, work: Callable[[], None]) -> bool:
         try:
-            check_key(settings, open_items(settings.items, settings.tasks).tasks)
-        except UnreachableError as error:
-            if resuming:  # a requeued job has nobody watching, and must not die of the network
-                raise EvaluationError(str(error)) from error
-            raise
+            work()
+        except Exception as error:
+            message = f"Cannot use {self._run.path}, and training goes on: {describe(error)}"
+            warn_once(message, cause=f"{self._run.path} {type(error)}")
+            return False
+        self._ticked_at = time.monotonic()
+        return True
 
-    def _start_sidecar(self, devices: list[str]) -> None:
-        lock = None
-        if self._settings.mode != "export":
-            try:
-                lock = lock_spool(self.run)
-                self.collector.on_exit = lock.release
-            except SpoolTakenError as error:
-                logger.warning(f"{error} This job only exports, and logs that job's results.")
-        job = Job(
-            run=str(self.run.path),
-            attempt=self.attempt.number,
-            settings=self._settings.model_dump(),
-            window=self.window,
-            devices=devices,
-            only_check=lock is None,
-        )
-        sidecar = self._settings.sidecar
-        supervisor = Supervisor(self.run, job, sidecar, self.collector.report, keep_all=False)
-        try:
-            supervisor.wait_until_ready(_PATIENCE_S)
-        except BaseException:
-            self.collector.on_exit()
-            raise
-        if job.only_check:
-            supervisor.close()
-            logger.info(f"Exporting only. Score with `aptbench watch {self.run.path}`.")
-        else:
-            self.collector.supervisor = supervisor
+    def _tick(self) -> None:
+        now, supervisor = time.monotonic(), self._supervisor
+        # Before a snapshot is scored too, since the stop rules read the log.
+        if now - self._noted_at > _NOTE_EVERY_S or self.queue.has_news:
+            self._take_notes(Progress.under_way(self._step, self._step - self._noted_step))
+            self._noted_at, self._free_bytes = now, shutil.disk_usage(self._run.path).free
+        supervisor.low_priority = not (self._settings.blocks or self.training_waits)
+        supervisor.tick()
+        while supervisor.gave_up and (checkpoint := self.queue.next_to_score()):
+            self.queue.post(checkpoint, Unscored("failed", supervisor.gave_up))
 
-    def _has(self, step: int, kept: Sequence[Evaluation]) -> bool:
-        """Whether an earlier attempt scored this step, or left it whole in the spool."""
-        attempts = self.run.attempts()
-        return any(e.step == step and e.status == "ok" for e in kept) or any(
-            s.step == step and s.has_ended() and not rolled_back(attempts, s.attempt, s.step)
-            for s in snapshots(self.run.spool)
-        )
-
-
-def disk_reserve(settings: Settings, parameters: int) -> int:
-    if settings.min_free_gb is None:
-        return _CHECKPOINT_BYTES_A_PARAMETER * parameters
-    return int(settings.min_free_gb * 1e9)
+    def _take_notes(self, progress: Progress) -> None:
+        with suppress(OSError):  # a full disk is reported where it costs a result
+            if rows := [self._log_rows.popleft() for _ in range(len(self._log_rows))]:
+                append_log(self._run, self._launch.attempt.number, rows)
+            if progress.step != self._noted_step or progress.at_most is None:
+                self._run.note_progress(self._launch.attempt.number, progress)
+                self._noted_step = progress.step

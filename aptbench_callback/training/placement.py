@@ -1,11 +1,15 @@
-"""Which GPUs the sidecar gets. A GPU is named as CUDA_VISIBLE_DEVICES names it."""
+"""Which GPUs the sidecar gets.
+
+GPUs are told apart by UUID. Numbers will not do: under Slurm, every rank may call its own GPU 0.
+"""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from aptbench_callback.backends.registry import gpu_uuids
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import SidecarSettings
 
@@ -16,42 +20,44 @@ _OTHER_WAYS = (
 )
 
 
-def visible_gpus() -> list[str]:
-    count = torch.cuda.device_count()
-    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        return [name.strip() for name in listed.split(",")][:count]
-    return [str(index) for index in range(count)]
+def visible_gpus() -> dict[str, str]:
+    """This process's GPUs: the UUID of each, by its name in CUDA_VISIBLE_DEVICES."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return {
+        (listed[index].strip() if listed[0] else str(index)): _uuid(index)
+        for index in range(torch.cuda.device_count())
+    }
 
 
 def training_gpus(model: Any, *, uses_all: bool) -> list[str]:
-    """This process's. With offloading the parameters lie elsewhere, so the current GPU counts."""
-    visible = visible_gpus()
+    """This process's UUIDs. Offloaded parameters lie elsewhere, so the current GPU counts."""
     indexes = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
     if torch.cuda.is_initialized() and not indexes:
         indexes.add(torch.cuda.current_device())
-    return visible if uses_all else [visible[index] for index in sorted(indexes)]
+    return [*map(_uuid, range(torch.cuda.device_count()) if uses_all else sorted(indexes))]
 
 
 def place(
-    settings: SidecarSettings, visible: Sequence[str], own: Sequence[str], taken: Collection[str]
+    settings: SidecarSettings, visible: Mapping[str, str], by_rank: Sequence[Sequence[str]]
 ) -> list[str]:
-    """`own` are rank 0's GPUs, and `taken` those of all ranks on its machine. No GPUs: the CPU."""
+    """The sidecar's CUDA_VISIBLE_DEVICES. Without any GPU, it scores on the CPU."""
     named = [str(device) for device in settings.devices or []]
     if settings.share is not None:
-        return named or list(own[:1])
-    if named and not all(device.isdigit() for device in taken):
-        raise UsageError(
-            "sidecar.devices: CUDA_VISIBLE_DEVICES names GPUs by UUID, so a number could be a "
-            "training GPU. Leave sidecar.devices out, and the sidecar takes the free visible ones."
-        )
-    if busy := [device for device in named if device in taken]:
-        raise UsageError(
-            f"sidecar.devices: training uses GPU {busy[0]}. Name free GPUs. {_OTHER_WAYS}"
-        )
-    free = [device for device in visible if device not in taken]
+        return named or [name for name, uuid in visible.items() if uuid in by_rank[0]][:1]
+    taken = {uuid for uuids in by_rank for uuid in uuids}
+    for name in named:
+        if taken.intersection([visible[name]] if name in visible else gpu_uuids([name]) or []):
+            raise UsageError(
+                f"sidecar.devices: training uses GPU {name}. Name free GPUs. {_OTHER_WAYS}"
+            )
+    free = [name for name, uuid in visible.items() if uuid not in taken]
     if visible and not (named or free):
         raise UsageError(
             "sidecar.devices: training uses every visible GPU. Launch fewer ranks on the first "
             f"machine, or name a GPU that CUDA_VISIBLE_DEVICES hides. {_OTHER_WAYS}"
         )
     return named or free
+
+
+def _uuid(index: int) -> str:
+    return str(torch.cuda.get_device_properties(index).uuid)

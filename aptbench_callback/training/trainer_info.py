@@ -1,44 +1,79 @@
 """What a session needs to know of the loop that drives it."""
 
+import copy
 import inspect
 import json
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from aptbench_callback.store.results import Schedule
+from aptbench_callback.store.lineage import Origin, Schedule
+
+_MOST_PLANNED_RATES = 1000
 
 
 @dataclass(frozen=True)
 class TrainerInfo:
     """The defaults are those of a hand-written loop."""
 
-    logs_to_wandb: bool = False  # and passes it no `step=`
+    optimizer: Any = None
+    origin: Origin | None = None  # of the checkpoint that it resumes
+    planned_rates: Sequence[tuple[int, float]] = ()
+    position: int = 0  # among the callbacks of one Trainer, or the monitors of one loop
+    reports_to: Sequence[str] = ()
     tensorboard: Path | None = None
     uses_all_gpus: bool = False
+    is_trial: bool = False  # of a hyperparameter search
     schedule: Schedule | None = None
-    optimizer: Any = None
     is_training: Callable[[], bool] = lambda: True
 
+    @property
+    def suffix(self) -> str:
+        return f"#{self.position + 1}" if self.position else ""
 
-def trainer_info(args: Any, state: Any, optimizer: Any) -> TrainerInfo:
+
+def trainer_info(args: Any, state: Any, **more: Any) -> TrainerInfo:
     reports_to = args.report_to or []
     boards = getattr(args, "logging_dir", None) or os.environ.get("TENSORBOARD_LOGGING_DIR")
     boards = Path(boards or Path(args.output_dir, "runs")).expanduser().absolute()
     return TrainerInfo(
-        logs_to_wandb="wandb" in reports_to,
-        tensorboard=boards / "aptbench" if "tensorboard" in reports_to else None,
+        reports_to=reports_to,
+        tensorboard=boards if "tensorboard" in reports_to else None,
         uses_all_gpus=args.n_gpu > 1,
+        is_trial=state.is_hyper_param_search,
         schedule=_schedule(args, state.max_steps),
-        optimizer=optimizer,
         is_training=_while_in_train(),
+        **more,
     )
+
+
+def sample_rates(rate_at: Callable[[int], float], last_step: int) -> list[tuple[int, float]]:
+    steps = sorted({*range(0, last_step, last_step // _MOST_PLANNED_RATES + 1), last_step})
+    return [(step, float(rate_at(step))) for step in steps]
+
+
+def planned_rates(scheduler: Any, last_step: int, *, wanted: bool) -> list[tuple[int, float]]:
+    """Reads ahead on a copy. A user's own function might keep state, so only if it is `wanted`."""
+    with suppress(Exception):  # a scheduler of another kind
+        ahead = copy.copy(getattr(scheduler, "scheduler", scheduler))
+        if hasattr(ahead, "last_batch_iteration"):  # DeepSpeed's
+
+            def rate_at(step: int) -> float:
+                ahead.last_batch_iteration = step
+                return ahead.get_lr()[0]
+
+            return sample_rates(rate_at, last_step) if wanted else []
+        factor = ahead.lr_lambdas[0]
+        if wanted or getattr(factor, "func", factor).__module__ == "transformers.optimization":
+            return sample_rates(lambda step: ahead.base_lrs[0] * factor(step), last_step)
+    return []
 
 
 def _schedule(args: Any, steps: int) -> Schedule:

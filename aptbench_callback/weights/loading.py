@@ -90,9 +90,6 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-require_weights = weight_files
-
-
 def _why_no_weights(folder: Path) -> str:
     if any(folder.glob("global_step*")) or (folder / "zero_to_fp32.py").exists():
         script, source = shlex.quote(str(folder / "zero_to_fp32.py")), shlex.quote(str(folder))

@@ -44,6 +44,13 @@ class Sizing:
     def export_limit_gb(self) -> float:
         return float(max(200, math.ceil(SPOOLED * self.snapshot_bytes / GB)))
 
+    def fill_in(self, settings: Settings) -> Settings:
+        """With the limits that the user has not set."""
+        limits = {"timeout_s": self.timeout_s, "final_wait_s": self.final_wait_s}
+        sidecar = limits | settings.sidecar.model_dump(exclude_unset=True)
+        given = settings.model_dump(exclude_unset=True) | {"sidecar": sidecar}
+        return Settings.model_validate({"export_limit_gb": self.export_limit_gb} | given)
+
     def reserve_bytes(self, settings: Settings) -> int:
         """The disk space that snapshots must leave free."""
         if settings.min_free_gb is None:

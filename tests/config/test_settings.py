@@ -9,8 +9,6 @@ from aptbench_callback import UsageError
 from aptbench_callback.config.loading import choose_window, load_settings
 from aptbench_callback.config.settings import Settings, SidecarSettings, walk
 from aptbench_callback.items.item_sets import official_manifest, select
-from aptbench_callback.training.placement import place
-from aptbench_callback.training.schedule import Position, is_due
 
 
 @pytest.mark.parametrize(
@@ -108,31 +106,3 @@ def test_the_window():
     assert choose_window(Settings(max_context=32768), 32768, kept=2048) == 32768
     with pytest.raises(UsageError, match="max_context"):
         choose_window(Settings(max_context=2048), 1024)
-
-
-def test_the_schedule_by_steps_and_by_tokens():
-    def due(settings):
-        positions = [Position(step, step * 300) for step in range(11)]
-        return [now.step for now in positions[1:] if is_due(settings, now.step_before(), now)]
-
-    assert due(Settings(every_steps=4)) == [4, 8]
-    assert due(Settings(every_tokens=1000)) == [4, 7, 10]
-
-
-def test_the_sidecar_takes_the_gpus_that_no_rank_uses():
-    assert place(SidecarSettings(), list("4567"), ["4"], {"4", "5"}) == ["6", "7"]
-    assert place(SidecarSettings(devices=[7]), list("01"), ["0"], {"0", "1"}) == ["7"]
-    assert place(SidecarSettings(share=0.2), list("01"), ["0"], {"0", "1"}) == ["0"]
-    assert place(SidecarSettings(), [], [], set()) == []
-
-
-@pytest.mark.parametrize("devices", [None, [1]])
-def test_without_a_free_gpu_both_other_ways_are_named(devices):
-    with pytest.raises(UsageError, match=r"sidecar\.devices.*'share'.*mode='export'"):
-        place(SidecarSettings(devices=devices), ["0", "1"], ["0"], {"0", "1"})
-
-
-def test_numbers_are_refused_where_gpus_go_by_uuid():
-    assert place(SidecarSettings(), ["GPU-a", "GPU-b"], ["GPU-a"], {"GPU-a"}) == ["GPU-b"]
-    with pytest.raises(UsageError, match="UUID"):
-        place(SidecarSettings(devices=[0]), ["GPU-a", "GPU-b"], ["GPU-a"], {"GPU-a"})

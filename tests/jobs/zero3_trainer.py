@@ -3,17 +3,18 @@
 import errno
 import sys
 import threading
+import time
 from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from cpu_deepspeed import arguments_for_cpu
-from support import FEW_ITEMS, ROOT, at_step, descendants, tiny_trainer, wait_for
+from support import FEW_ITEMS, ROOT, at_step, descendants, is_writing, tiny_trainer, wait_for
 
 from aptbench_callback import APTBenchCallback
 from aptbench_callback.store.spool import Snapshot
-from aptbench_callback.training import exporter, opening
+from aptbench_callback.training import exporter, startup
 
 TIMEOUT_S = 8
 folder, on_cpu = Path(sys.argv[1]), arguments_for_cpu()
@@ -57,8 +58,10 @@ def free_the_disk(model, control):
 
 
 def wait_for_results(model, control):
-    if lead := stopper._session._lead:
-        wait_for(lambda: not lead.collector.busy)
+    if rank == 0:
+        run = folder / "stopped/aptbench"
+        wait_for(lambda: not is_writing() and not any(run.glob("spool/*")))
+        time.sleep(0.5)  # for the queue to report what it has just cleared away
 
 
 train("plain", [])
@@ -73,6 +76,6 @@ stopper = APTBenchCallback(FEW_ITEMS, every_steps=2, early_stop=rule)
 catch_up = [at_step(step, wait_for_results) for step in (3, 5, 7)]
 last = train("stopped", [*catch_up, stopper], steps=50, save_strategy="no", save_only_model=False)
 (folder / f"rank-{rank}-stopped-at").write_text(str(last))
-opening._sees = lambda *_: rank == 0
+startup._sees_run_folder = lambda *_: rank == 0
 train("apart", [APTBenchCallback(FEW_ITEMS, every_steps=2)])
 dist.destroy_process_group()

@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 
 import wandb_file
@@ -9,6 +8,7 @@ from support import (
     assert_same_records,
     at_step,
     flags,
+    is_writing,
     save_checkpoint,
     show,
     statuses,
@@ -18,9 +18,6 @@ from support import (
 )
 
 from aptbench_callback import APTBenchCallback
-from aptbench_callback.config.settings import Settings
-from aptbench_callback.sidecar.staging import Stager
-from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
 
 
@@ -28,7 +25,7 @@ def export(folder, steps, **settings):
     callback = APTBenchCallback(FEW_ITEMS, every_steps=1, mode="export", **settings)
 
     def let_the_writer_end(model, control):
-        wait_for(lambda: not callback._session._exporter.busy)
+        wait_for(lambda: not is_writing())
 
     waits = [at_step(step, let_the_writer_end) for step in range(1, steps + 1)]
     tiny_trainer(folder, [*waits, callback], steps=steps).train()
@@ -81,18 +78,3 @@ def test_a_folder_of_checkpoints_is_backfilled_in_step_order(tmp_path):
     assert "not whole" in lines[3]["reason"]
     alone = [tmp_path / "step_100", "--output-dir", tmp_path / "alone", "--json"]
     assert_same_records(lines[4], aptbench("eval", *alone, *flags(FEW_ITEMS)).lines[0])
-
-
-def test_a_staged_checkpoint_survives_deletion_and_a_deleted_one_is_recorded(tmp_path):
-    folders = [save_checkpoint(tmp_path / f"checkpoint-{step}") for step in (1, 2, 3)]
-    weights = (folders[0] / "model.safetensors").read_bytes()
-    run, reported = RunFolder(tmp_path / "run"), []
-    stager = Stager(tmp_path, run, Settings(), 1, reported.append)
-    assert stager.stage_next(patient=True)
-    for folder in folders[:2]:
-        shutil.rmtree(folder)
-    assert stager.stage_next(patient=True)
-    first, last = snapshots(run.spool)
-    assert (first.model / "model.safetensors").read_bytes() == weights
-    assert [(e.step, "deleted" in e.reason) for e in reported] == [(2, True)]
-    assert last.step == 3

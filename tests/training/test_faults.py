@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -30,13 +31,12 @@ from support import (
 
 from aptbench_callback import APTBenchCallback
 from aptbench_callback.base.processes import child_environment
-from aptbench_callback.config.settings import Settings
-from aptbench_callback.sidecar import child
+from aptbench_callback.sidecar import supervisor
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.training import exporter
-from aptbench_callback.training.publisher import Publisher
-from aptbench_callback.training.trainer_info import TrainerInfo
+from aptbench_callback.trackers.base import TrackerContext
+from aptbench_callback.trackers.registry import Trackers
+from aptbench_callback.training import coordinator, exporter
 
 SIDECAR = "aptbench_callback.sidecar"
 
@@ -55,7 +55,9 @@ def warned(caplog, text):
     return sum(text in r.message for r in caplog.records if r.levelno == logging.WARNING)
 
 
-def test_a_sidecar_that_crashes_or_hangs_is_restarted_a_bounded_number_of_times(tmp_path, caplog):
+def test_a_sidecar_that_crashes_or_hangs_is_restarted_a_bounded_number_of_times(
+    tmp_path, caplog, queues
+):
     callback = blocking(restarts=1)
 
     def crash_while_scoring(model, control):
@@ -65,7 +67,7 @@ def test_a_sidecar_that_crashes_or_hangs_is_restarted_a_bounded_number_of_times(
 
     def hang(model, control):
         descendants(SIDECAR)[0].suspend()
-        callback._session._lead.collector.supervisor._child._timeout_s = 1  # not while it starts
+        queues[0].timeout_s = 2  # only now, since a start takes longer
 
     reasons = train(tmp_path, [at_step(1, crash_while_scoring), at_step(3, hang), callback], 5)
     assert reasons[0] == reasons[2] == "ok"
@@ -77,7 +79,7 @@ def test_a_sidecar_that_crashes_or_hangs_is_restarted_a_bounded_number_of_times(
 
 
 def test_a_sidecar_that_never_starts(tmp_path, monkeypatch):
-    monkeypatch.setattr(child, "COMMAND", [sys.executable, "-c", "import not_installed"])
+    monkeypatch.setattr(supervisor, "COMMAND", [sys.executable, "-c", "import not_installed"])
     reasons = train(tmp_path, [blocking()], 2)
     assert len(reasons) == 3
     assert all("No module named 'not_installed'" in reason for reason in reasons)
@@ -97,8 +99,9 @@ def test_faults_of_the_disk_and_the_weights(tmp_path, monkeypatch, caplog):
 
     def set_free_space(free):
         def change(model, control):
-            monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
-            wait_for(lambda: callback._session._lead.collector.free_bytes == free)
+            looks = mock.Mock(return_value=SimpleNamespace(free=free))
+            monkeypatch.setattr(shutil, "disk_usage", looks)
+            wait_for(lambda: looks.call_count > 1)
 
         return change
 
@@ -111,6 +114,7 @@ def test_faults_of_the_disk_and_the_weights(tmp_path, monkeypatch, caplog):
         model.model.norm.weight.data[0] = torch.nan
 
     monkeypatch.setattr(exporter, "write_slices", write_badly)
+    monkeypatch.setattr(coordinator, "_NOTE_EVERY_S", 0)
     callback = blocking(restarts=0)
     faults = [
         at_step(1, interrupt_the_file_system),
@@ -127,15 +131,16 @@ def test_faults_of_the_disk_and_the_weights(tmp_path, monkeypatch, caplog):
     assert list((tmp_path / "aptbench/spool").iterdir()) == []
 
 
-def test_a_snapshot_that_vanishes_does_not_keep_training_waiting(tmp_path, monkeypatch):
+def test_a_snapshot_that_vanishes_does_not_keep_training_waiting(tmp_path, monkeypatch, queues):
     callback = blocking()
 
     def lose_the_next(model, control):
         monkeypatch.setattr(exporter.Exporter, "_write", lambda *_: None)
-        callback._session._lead.collector._timeout_s = 1
+        queues[0].timeout_s = 1
 
     reasons = train(tmp_path, [at_step(1, lose_the_next), callback], 1)
-    assert reasons == ["ok", "The snapshot is not in the spool."]
+    assert reasons[0] == "ok"
+    assert re.search("had not written it in 1 s|not in the spool", reasons[1])
 
 
 def test_wandb_raising_costs_one_warning_and_no_result(tmp_path, monkeypatch, caplog):
@@ -149,18 +154,18 @@ def test_wandb_raising_costs_one_warning_and_no_result(tmp_path, monkeypatch, ca
 
 
 def test_a_stuck_wandb_service_holds_no_step_and_loses_no_result(tmp_path, caplog):
-    publisher = Publisher(RunFolder(tmp_path), [], Settings(), TrainerInfo())
+    trackers = Trackers(TrackerContext(RunFolder(tmp_path)))
     with wandb.init():
         [service] = descendants("wandb-core")
         service.suspend()
         try:
-            publisher.add(Evaluation(step=5, attempt=1, status="skipped"), {})
-            publisher.advance(5)
+            trackers.add(Evaluation(step=5, attempt=1, status="skipped"), {})
+            trackers.advance(5)
             assert warned(caplog, "does not answer") == 1
         finally:
             service.resume()
-        wait_for(publisher._sink._asked.done)
-        publisher.flush()
+        wait_for(lambda: "aptbench-background" not in [t.name for t in threading.enumerate()])
+        trackers.close()
     [file] = wandb_file.files(tmp_path)
     assert wandb_file.curve(file, "aptbench_health/skipped") == [(5, 1)]
 
@@ -175,7 +180,9 @@ def test_an_exception_ends_the_sidecar_though_the_process_lives_on(tmp_path):
         tiny_trainer(tmp_path, [at_step(1, fail), callback]).train()
     wait_for(lambda: not descendants(SIDECAR), seconds=10)
     assert statuses(tmp_path) == {0: "ok"}
-    callback._session.close()
+    retried = tiny_trainer(tmp_path, [APTBenchCallback(FEW_ITEMS, mode="export")], steps=1)
+    retried.train()  # as in a notebook: the folder is free again
+    assert list(tmp_path.glob("aptbench/parallel-*")) == []
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])

@@ -19,7 +19,8 @@ from support import (
 
 from aptbench_callback import APTBenchCallback
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.store.results import Evaluation, Progress
+from aptbench_callback.store.lineage import Progress
+from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 
 

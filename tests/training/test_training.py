@@ -16,6 +16,7 @@ from support import (
     descendants,
     flags,
     is_alive,
+    is_writing,
     show,
     statuses,
     tiny_model,
@@ -78,11 +79,8 @@ def test_when_scoring_is_slow_the_newest_snapshot_is_kept_and_the_wait_ends(tmp_
     spool, held = tmp_path / "aptbench/spool", []
 
     def settle(model, control):
-        wait_for(lambda: len(list(spool.glob("*/*.done"))) <= 3 and not writing())
+        wait_for(lambda: len(list(spool.glob("*/*.done"))) <= 3 and not is_writing())
         held.append(len(list(spool.iterdir())))
-
-    def writing():
-        return callback._session._exporter.busy
 
     callback = APTBenchCallback(FEW_ITEMS, every_steps=1, sidecar={"final_wait_s": 1})
     freeze = at_step(1, lambda *_: descendants(SIDECAR)[0].suspend())

@@ -17,8 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import MIB
-from aptbench_callback.base.folders import files_under
+from aptbench_callback.base.files import MIB, files_under
 from aptbench_callback.items.audit.checks import question_fields
 from aptbench_callback.items.tasks import Item
 from aptbench_callback.items.trajectories.transcript import Transcript

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import MIB, read_text
-from aptbench_callback.base.folders import files_under
+from aptbench_callback.base.files import MIB, files_under, read_text
 from aptbench_callback.base.log import logger
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.items.trajectories import (

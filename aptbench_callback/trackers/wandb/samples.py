@@ -19,8 +19,8 @@ _COLUMNS = ["step", "task", "row", "question", "gold", "output", "correct", "bit
 class SampleTable:
     """It goes in the summary, where it takes no row of the history and replaces the one before."""
 
-    def __init__(self, wandb_run: Any, run: RunFolder) -> None:
-        self._wandb_run, self._run = wandb_run, run
+    def __init__(self, wandb_run: Any, run: RunFolder, suffix: str) -> None:
+        self._wandb_run, self._run, self._name = wandb_run, run, NAME + suffix
         self._waiting: Evaluation | None = None
         self._sending: Future[None] | None = None
 
@@ -54,7 +54,7 @@ class SampleTable:
                 ]
                 for record in sample(self._run.items(evaluation), _ROWS)
             ]
-            self._wandb_run.summary[NAME] = wandb.Table(_COLUMNS, rows)
+            self._wandb_run.summary[self._name] = wandb.Table(_COLUMNS, rows)
         except Exception as error:
             message = f"W&B did not take the table of sample items: {describe(error)}"
             warn_once(message, cause=f"{self._run.path} samples")

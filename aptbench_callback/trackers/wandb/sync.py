@@ -5,7 +5,7 @@ import math
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.trackers.wandb.published import Ledgers
-from aptbench_callback.trackers.wandb.tracker import WandbTracker
+from aptbench_callback.trackers.wandb.tracker import RunWriter
 
 
 def sync_run(
@@ -37,7 +37,7 @@ def sync_run(
     with wandb_run:
         if wandb_run.disabled:
             raise UsageError("W&B is disabled here. Unset WANDB_MODE.")
-        sink = WandbTracker(wandb_run, run, ledgers)
-        lacking = sum(sink.add(evaluation, evaluation.health) for evaluation in run.evaluations())
-        sink.flush(free_below=math.inf)
+        writer = RunWriter(wandb_run, run, ledgers)
+        lacking = sum(writer.add(evaluation, evaluation.health) for evaluation in run.evaluations())
+        writer.flush(free_below=math.inf)
     return wandb_run.id, lacking

@@ -1,0 +1,245 @@
+"""The one owner of each snapshot's state. Nothing else records a skip or a failure.
+
+  due ──▶ WRITING ──▶ WAITING ──▶ SCORING ──▶ scored
+   │         │           │           │
+   ▼         ▼           ▼           ▼
+refused    torn      overtaken     error       each is stored as skipped or failed, with a reason
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from aptbench_callback.store.lineage import rolled_back
+from aptbench_callback.store.lock import Lock
+from aptbench_callback.store.results import Checkpoint, Evaluation
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.spool import Snapshot, SnapshotManifest, snapshots
+
+# "newest" keeps the spool small, beside training. Under "all", a failure stays for another try.
+Scores = Literal["newest", "all", "none"]
+_SCAN_EVERY_S = 5.0
+
+
+class State(Enum):
+    WRITING = auto()
+    WAITING = auto()
+    SCORING = auto()
+
+
+class Unscored(NamedTuple):
+    status: Literal["failed", "skipped"]
+    reason: str
+
+
+Change = Literal["due", "scored"] | Unscored
+
+
+@dataclass
+class _Entry:
+    checkpoint: Checkpoint
+    since: float  # when it came, or once it is whole, when it was last seen
+    state: State = State.WRITING
+    manifest: SnapshotManifest | None = None
+    look_at: float = 0.0
+
+
+class SnapshotQueue:
+    """Any thread may call `post`, `refusal` and the properties, which touch no file."""
+
+    def __init__(
+        self, run: RunFolder, report: Callable[[Evaluation], None], scores: Scores, timeout_s: float
+    ) -> None:
+        self._run, self._report, self._scores, self.timeout_s = run, report, scores, timeout_s
+        self.lock = Lock(run.path, "scoring")  # two scorers would remove each other's work
+        self.training_attempt: int | None = None  # earlier ones have ended; later ones are not ours
+        self._inbox: deque[tuple[Checkpoint, Change]] = deque()
+        self._entries: dict[Snapshot, _Entry] = {}
+        self._removed: set[Snapshot] = set()  # a slow rank may write there again
+        self._kept: set[Snapshot] = set()  # failed, and left in the spool
+        self._unwritten: dict[str, Evaluation] = {}
+        self._reported: set[tuple[str, str]] = set()
+        self._known_results = run.result_names()
+        self._scanned_at: float | None = None
+
+    @property
+    def scoring(self) -> bool:
+        """If not, snapshots are left to an `aptbench watch`, whose results are reported."""
+        return self.lock.held
+
+    @property
+    def pending(self) -> int:
+        """Snapshots in the spool, or on their way there."""
+        coming = {checkpoint.name for checkpoint, change in self._inbox.copy() if change == "due"}
+        return len(coming | {snapshot.path.name for snapshot in self._entries.copy()})
+
+    @property
+    def settled(self) -> bool:
+        return self._scanned_at is not None and not self._inbox and not self._entries
+
+    @property
+    def has_whole_snapshots(self) -> bool:
+        return any(entry.state is not State.WRITING for entry in self._entries.copy().values())
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._inbox)
+
+    def refusal(self, room: float, *, last: bool) -> Unscored | None:
+        """Exports are limited to `room` snapshots, of which one is kept for the last step."""
+        if self.scoring or self.pending + (1 if last else 2) <= room:
+            return None
+        reason = "Unscored exports have reached export_limit_gb. `aptbench watch` makes room."
+        return Unscored("skipped", reason)
+
+    def post(self, checkpoint: Checkpoint, change: Change) -> None:
+        """The next tick applies it. A step is "due" before its snapshot is written."""
+        self._inbox.append((checkpoint, change))
+
+    def tick(self, *, scan: bool = False) -> None:
+        """Between scans it lists only the snapshots that are being written, one call each."""
+        while self._inbox:
+            self._apply(*self._inbox[0])
+            self._inbox.popleft()
+        now = time.monotonic()
+        if scan or self._scanned_at is None or now - self._scanned_at >= _SCAN_EVERY_S:
+            self._scan(now)
+            self._scanned_at = now
+        for snapshot, entry in list(self._entries.items()):
+            if entry.state is State.WRITING and (scan or now >= entry.look_at):
+                entry.look_at = now + min((now - entry.since) / 4, _SCAN_EVERY_S)
+                self._look_at(snapshot, entry, now)
+        if self.scoring and self._scores == "newest":
+            reason = "Scoring is slower than training, and a newer snapshot was waiting."
+            for snapshot in self._waiting()[:-1]:
+                if snapshot.step:  # the starting weights are where every curve begins
+                    self._finish(snapshot, Unscored("skipped", reason))
+        self._write_unwritten()
+
+    def next_to_score(self) -> Checkpoint | None:
+        if not (self.scoring and (waiting := self._waiting())):
+            return None
+        entry = self._entries[waiting[0]]
+        entry.state = State.SCORING
+        return entry.checkpoint
+
+    def close(self, why_unscored: str | None = None) -> None:
+        """Given a reason, records it for what is left to score, which stays in the spool."""
+        try:
+            if self._scanned_at is not None or self._inbox:
+                self.tick(scan=True)
+            if why_unscored and self.scoring:
+                for snapshot in sorted(self._entries):
+                    self._finish(snapshot, Unscored("failed", why_unscored), keep=True)
+        finally:
+            self.lock.release()
+
+    def _finish(self, snapshot: Snapshot, unscored: Unscored | None, *, keep: bool = False) -> None:
+        """The worker stores scores itself, and those stand even if it then dies."""
+        if (entry := self._entries.get(snapshot)) is None:
+            return
+        stored = self._run.result(snapshot.path.name)
+        if stored and (stored.status == "ok" or not unscored):
+            result = stored
+        else:
+            why = unscored or Unscored("failed", "The sidecar's result is not in the run folder.")
+            result = Evaluation.of(entry.checkpoint, **why._asdict())
+            self._unwritten[result.name] = result
+        only_copy = entry.state is not State.WRITING and entry.checkpoint.source is None
+        if result.status != "ok" and (keep or (self._scores == "all" and only_copy)):
+            self._kept.add(snapshot)
+        else:
+            self._remove(snapshot)  # first, since the disk may be full
+        self._write_unwritten()
+        self._tell(result)
+        del self._entries[snapshot]
+
+    def _waiting(self) -> list[Snapshot]:
+        return sorted(s for s, entry in self._entries.items() if entry.state is State.WAITING)
+
+    def _apply(self, checkpoint: Checkpoint, change: Change) -> None:
+        snapshot = Snapshot.of(self._run.spool, checkpoint)
+        if snapshot in self._removed or snapshot in self._kept:
+            return
+        if change == "due":
+            self._entries.setdefault(snapshot, _Entry(checkpoint, time.monotonic()))
+            if (checkpoint.name, "skipped") in self._reported:  # it gets another try
+                self._unwritten.pop(checkpoint.name, None)
+                self._run.forget_skip(checkpoint.name)
+        elif change == "scored" or snapshot in self._entries:
+            self._finish(snapshot, None if change == "scored" else change)
+        else:
+            self._unwritten[checkpoint.name] = Evaluation.of(checkpoint, **change._asdict())
+            self._tell(self._unwritten[checkpoint.name])
+
+    def _scan(self, now: float) -> None:
+        """Finds what other jobs have left in the spool, and what they have taken from it."""
+        if self._scores != "none":
+            self.lock.try_acquire()
+        present = set(snapshots(self._run.spool))
+        for snapshot in sorted(present - self._kept):
+            if snapshot in self._removed:
+                snapshot.remove()
+            elif snapshot not in self._entries:
+                self._adopt(snapshot, now)
+        for snapshot, entry in list(self._entries.items()):
+            if snapshot in present:
+                entry.since = entry.since if entry.state is State.WRITING else now
+            elif not (entry.state is State.SCORING and self.scoring):
+                if (result := self._run.result(snapshot.path.name)) and result.status != "skipped":
+                    self._finish(snapshot, None)
+                elif now - entry.since > self.timeout_s:
+                    self._finish(snapshot, Unscored("failed", "The snapshot is not in the spool."))
+        if not self.scoring:
+            names = self._run.result_names()
+            for result in filter(None, map(self._run.result, sorted(names - self._known_results))):
+                self._tell(result)
+            self._known_results = names
+
+    def _adopt(self, snapshot: Snapshot, now: float) -> None:
+        if self.training_attempt and snapshot.attempt > self.training_attempt:
+            return
+        stored = self._run.result(snapshot.path.name)
+        # `watch` scores an abandoned branch even so, since a later resume can bring it back.
+        unwanted = self.scoring and self._scores == "newest" and self._is_rolled_back(snapshot)
+        if unwanted or (stored and stored.status == "ok"):
+            self._remove(snapshot)
+        else:
+            self._entries[snapshot] = _Entry(snapshot.checkpoint(), now)
+
+    def _look_at(self, snapshot: Snapshot, entry: _Entry, now: float) -> None:
+        done, failure = snapshot.markers()
+        entry.manifest = entry.manifest or snapshot.manifest()
+        if entry.manifest and not failure and done >= entry.manifest.writers:
+            entry.checkpoint, entry.state = entry.manifest.checkpoint, State.WAITING
+            return
+        if snapshot.attempt < (self.training_attempt or 0):
+            failure = failure or "The snapshot is torn: the job ended while it was being written."
+        elif now - entry.since > self.timeout_s:
+            late = f"The snapshot is torn: a rank had not written it in {self.timeout_s:g} s."
+            failure = failure or late
+        if failure:
+            self._finish(snapshot, Unscored("failed", failure))
+
+    def _remove(self, snapshot: Snapshot) -> None:
+        self._removed.add(snapshot)
+        snapshot.remove()
+
+    def _is_rolled_back(self, weights: Snapshot | Evaluation) -> bool:
+        return rolled_back(self._run.attempts(), weights.attempt, weights.step)
+
+    def _tell(self, result: Evaluation) -> None:
+        if (result.name, result.status) not in self._reported and not self._is_rolled_back(result):
+            self._reported.add((result.name, result.status))
+            self._report(result)
+
+    def _write_unwritten(self) -> None:
+        with suppress(OSError):  # a full disk may have room again at the next tick
+            for name, result in list(self._unwritten.items()):
+                if not ((stored := self._run.result(name)) and stored.status == "ok"):
+                    self._run.write(result)
+                del self._unwritten[name]

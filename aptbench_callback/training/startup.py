@@ -1,0 +1,262 @@
+"""What happens before the first step. All ranks leave it together, with the same outcome.
+
+Only a `UsageError` reaches training. After any other fault, it goes on without evaluations.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aptbench_callback.backends.registry import choose_runtime
+from aptbench_callback.base.background import in_background
+from aptbench_callback.base.errors import EvaluationError, UsageError, describe
+from aptbench_callback.base.log import logger
+from aptbench_callback.config.loading import choose_window, load_settings
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.download import UnreachableError
+from aptbench_callback.sidecar.supervisor import Job
+from aptbench_callback.stats.baseline import require_same_plan
+from aptbench_callback.stats.curves import Curve
+from aptbench_callback.stats.stopping import baseline_for, decide, rule_of
+from aptbench_callback.store.lineage import Attempt, rolled_back
+from aptbench_callback.store.results import StopDecision
+from aptbench_callback.store.run_folder import Launch, RunFolder, claim_folder
+from aptbench_callback.store.spool import snapshots
+from aptbench_callback.suites.registry import check_settings
+from aptbench_callback.training.batch_length import BatchLengthCheck
+from aptbench_callback.training.coordinator import Coordinator
+from aptbench_callback.training.distributed import Ranks, wait_while
+from aptbench_callback.training.placement import place, training_gpus, visible_gpus
+from aptbench_callback.training.trainer_info import TrainerInfo
+from aptbench_callback.weights.live_model import describe_model
+from aptbench_callback.weights.loading import model_window
+from aptbench_callback.weights.shards import Shard, find_shards, snapshot_bytes, unwrap
+from aptbench_callback.weights.sizing import Sizing, export_dtype
+
+Value = TypeVar("Value")
+_FILE_VISIBLE_WITHIN_S = 10
+_SHORTEST_LIMIT_S = 180  # more than rank 0 waits for its sidecar
+
+
+@dataclass(frozen=True)
+class RunContext:
+    settings: Settings  # with the defaults that follow from the model's size
+    run: RunFolder
+    attempt: int
+    launch_id: str
+    has_start: bool  # whether an earlier launch took the starting weights
+    dtype: str | None  # of snapshots
+    coordinator: Coordinator | None = None  # on rank 0
+    gathers: bool = False
+
+
+def open_run(
+    settings: Settings, model: Any, tokenizer: Any, step: int, ranks: Ranks, trainer: TrainerInfo
+) -> RunContext | None:
+    shards: list[Shard] = []
+
+    def inspect_model() -> list[str]:
+        if not hasattr(getattr(unwrap(model), "config", None), "to_json_string"):
+            raise UsageError(f"The model must be a transformers model, not {type(model).__name__}.")
+        if not hasattr(tokenizer, "save_pretrained"):
+            raise UsageError("tokenizer: pass tokenizer=, or give the Trainer a processing_class.")
+        shards.extend(find_shards(model, ranks.rank, ranks.world))
+        return training_gpus(model, uses_all=trainer.uses_all_gpus)
+
+    if (gpus := _from_all_ranks(ranks, inspect_model)) is None:
+        return None
+    opened = in_background(  # a download can outlast the process group's timeout
+        lambda: (
+            None if ranks.rank else _launch(settings, model, tokenizer, shards, gpus, step, trainer)
+        )
+    )
+    deadline = time.monotonic() + max(settings.sidecar.timeout_s, _SHORTEST_LIMIT_S)
+    wait_while(lambda: ranks.all_reduce_max(not opened.done() and time.monotonic() < deadline)[0])
+
+    def describe_launch() -> dict[str, Any]:
+        if not opened.done():
+            opened.add_done_callback(_stop_late_launch)
+            raise EvaluationError(
+                "the items and the run folder were not ready in sidecar.timeout_s."
+            )
+        if (own := opened.result()) is None:
+            return {}
+        in_json = {"settings": own.settings.model_dump(), "run": str(own.run.path)}
+        return vars(own) | in_json | {"coordinator": None}
+
+    if (news := _from_all_ranks(ranks, describe_launch)) is None:
+        return None
+    context = opened.result() or RunContext(**_from_json(news[0]))
+    unfamiliar = any(shard.local is None for shard in shards)
+    unseen, unfamiliar_anywhere = ranks.all_reduce_max(not _sees_run_folder(context), unfamiliar)
+    if ranks.rank == 0 and (unseen or unfamiliar_anywhere):
+        why = f"Not all ranks see {context.run.path}" if unseen else "This layout is unfamiliar"
+        logger.warning(
+            f"{why}, so rank 0 gathers each snapshot, and training pauses for its writes."
+        )
+    return replace(context, gathers=bool(unseen or unfamiliar_anywhere))
+
+
+def _from_json(context: dict[str, Any]) -> dict[str, Any]:
+    run = RunFolder(Path(context["run"]))
+    return context | {"settings": Settings.model_validate(context["settings"]), "run": run}
+
+
+def _from_all_ranks(ranks: Ranks, work: Callable[[], Value]) -> list[Value] | None:
+    """Raises any rank's UsageError on all. None after any other fault, on any rank."""
+    try:
+        own: dict[str, Any] = {"value": work()}
+    except Exception as error:
+        own = {"mistake" if isinstance(error, UsageError) else "fault": describe(error)}
+    outcomes = ranks.all_gather_json(own)
+    if mistakes := [outcome["mistake"] for outcome in outcomes if "mistake" in outcome]:
+        raise UsageError(mistakes[0])
+    if faults := [outcome["fault"] for outcome in outcomes if "fault" in outcome]:
+        if ranks.rank == 0:
+            logger.warning(f"Nothing will be evaluated, and training goes on: {faults[0]}")
+        return None
+    return [outcome["value"] for outcome in outcomes]
+
+
+def _launch(
+    settings: Settings,
+    model: Any,
+    tokenizer: Any,
+    shards: Sequence[Shard],
+    gpus: Sequence[Sequence[str]],
+    step: int,
+    trainer: TrainerInfo,
+) -> RunContext:
+    """Rank 0's part, with the cheapest checks first. `gpus` are those of each rank."""
+    devices, exports = [], settings.mode == "export"
+    if not exports:
+        devices = place(settings.sidecar, visible_gpus(), gpus)
+        choose_runtime(settings, len(devices), devices)
+    dtype = export_dtype(settings, on_gpu=bool(gpus[0] if exports else devices))
+    sizing = Sizing(sum(shard.numel for shard in shards), snapshot_bytes(model, shards, dtype))
+    # With the dtype, so that `watch` scores in the precision that was exported.
+    settings = sizing.fill_in(settings).model_copy(update={"dtype": dtype or settings.dtype})
+    if exports and 2 * sizing.snapshot_bytes > settings.export_limit_gb * 1e9:
+        raise UsageError(
+            f"export_limit_gb is {settings.export_limit_gb:g}, but it must hold at least two "
+            f"snapshots of {sizing.snapshot_bytes / 1e9:.3g} GB."
+        )
+    assert settings.output_dir is not None
+    run, lock = claim_folder(Path(settings.output_dir), trainer.origin, is_trial=trainer.is_trial)
+    attempt, model = None, unwrap(model)
+    try:
+        previous = run.last_training() if step else None
+        window = choose_window(
+            settings, model_window(model.config), previous.window if previous else None
+        )
+        _check_stop_rule(settings, run, trainer, previous)
+        _check_suites(settings, resuming=previous is not None)
+        before = run.evaluations()
+        attempt = run.begin_attempt(settings, window, step, trainer.schedule, trainer.origin)
+        run.store_planned_rates(attempt.number, trainer.planned_rates)
+        describe_model(
+            run.model_folder(attempt.number), model, tokenizer, shards, trainer.optimizer
+        )
+        job = Job(
+            run=run.path,
+            attempt=attempt.number,
+            settings=settings.model_dump(),
+            window=window,
+            devices=devices,
+        )
+        kept, has_start = {e.name for e in run.evaluations()}, _has_step(run, step)
+        coordinator = Coordinator(settings, Launch(run, attempt, lock), job, sizing, trainer)
+        coordinator.start(lambda: BatchLengthCheck(model, window), _standing_stop(settings, run))
+    except BaseException:
+        if attempt:
+            run.withdraw(attempt)
+        lock.release()
+        raise
+    if set_aside := [evaluation for evaluation in before if evaluation.name not in kept]:
+        logger.warning(
+            f"Training starts at step {step}, so {len(set_aside)} earlier results, up to step "
+            f"{set_aside[-1].step}, are set aside. Their files stay in {run.path}."
+        )
+    return RunContext(
+        settings, run, attempt.number, attempt.launch_id, has_start, dtype, coordinator
+    )
+
+
+def _check_suites(settings: Settings, *, resuming: bool) -> None:
+    try:
+        check_settings(settings)
+    except UnreachableError as error:
+        if resuming:  # a requeued job has nobody watching, and must not die of the network
+            raise EvaluationError(str(error)) from error
+        raise
+
+
+def _check_stop_rule(
+    settings: Settings, run: RunFolder, trainer: TrainerInfo, previous: Attempt | None
+) -> None:
+    rule, problem = settings.early_stop, None
+    if (settings.forecast or rule.rule == "forecast") and not trainer.planned_rates:
+        problem = (
+            "A forecast needs the learning-rate schedule, and this one cannot be read ahead. "
+            "Use a LambdaLR scheduler, or give the monitor learning_rates."
+        )
+    try:
+        if settings.baseline:
+            baseline = RunFolder.open(Path(settings.baseline))
+            if baseline.path.resolve() == run.path.resolve():
+                raise UsageError(f"{baseline.path} is this run's own folder.")
+            if rule.rule == "futility":
+                require_same_plan(trainer.schedule, baseline)
+    except UsageError as error:
+        problem = f"baseline: {error}"
+    if problem and not previous:
+        raise UsageError(problem)
+    if problem:  # a requeued job must not die of another run
+        logger.warning(f"{problem} Training goes on.")
+    if previous and rule.rule == "plateau":
+        before = load_settings(previous.settings)
+        intervals = {(one.every_steps, one.every_tokens) for one in (before, settings)}
+        if len(intervals) > 1 and before.early_stop == rule:
+            logger.warning(
+                "The interval between evaluations has changed, and the plateau rule counts "
+                "evaluations. Scale early_stop.min_delta or patience with it."
+            )
+
+
+def _standing_stop(settings: Settings, run: RunFolder) -> StopDecision | None:
+    """What this very rule has decided already, or else what it makes of the newest result."""
+    if not settings.early_stop.rule:
+        return None
+    try:
+        curve = Curve.of(run)
+        for evaluation in curve.evaluations:
+            if evaluation.stop and evaluation.stop.settings == rule_of(settings):
+                return evaluation.stop
+        return decide(curve, settings, baseline_for(curve, settings)) if curve.evaluations else None
+    except Exception as error:
+        logger.warning(f"Early stopping is on hold. {describe(error)}")
+        return None
+
+
+def _has_step(run: RunFolder, step: int) -> bool:
+    """Whether an earlier launch scored this step, or left it whole in the spool."""
+    return any(e.step == step and e.status == "ok" for e in run.evaluations()) or any(
+        s.step == step and s.is_whole() and not rolled_back(run.attempts(), s.attempt, s.step)
+        for s in snapshots(run.spool)
+    )
+
+
+def _stop_late_launch(opened: Future[RunContext | None]) -> None:
+    if not opened.exception() and (context := opened.result()) and context.coordinator:
+        context.coordinator.stop()
+
+
+def _sees_run_folder(context: RunContext) -> bool:
+    """Whether this rank's folder is the one that rank 0 has just written to."""
+    deadline = time.monotonic() + _FILE_VISIBLE_WITHIN_S
+    while not (seen := context.run.holds(context.launch_id)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return seen
