@@ -72,7 +72,7 @@ def audit(
         left_out = {runs[row][1]: ["in_corpus"] for row in found}
         Exclusions(tasks=tasks, runs=left_out).write(write_exclude)
         count = sum(len(own.reasons()) for own in audits)
-        logger.info(f"To leave these {count:,} rows out, set exclude to {write_exclude}.")
+        logger.info(f"Rows listed: {count:,}. To leave them out, set exclude to {write_exclude}.")
 
 
 def _search(audits: Sequence["TaskAudit"], probes: list["Probes"], files: Sequence[Path]) -> None:
@@ -91,9 +91,9 @@ def _search(audits: Sequence["TaskAudit"], probes: list["Probes"], files: Sequen
     for index, place in sorted(search.found.items()):
         own, row = rows[index]
         own.findings["in_corpus"][row] = place
-    logger.info(f"Found {len(search.found):,} rows in {search.bytes_read:,} bytes of text.")
+    logger.info(f"Searched {search.bytes_read:,} bytes. Rows found: {len(search.found):,}.")
     if search.too_short:
-        logger.warning(f"{search.too_short:,} rows are too short to look for.")
+        logger.warning(f"Rows too short to look for: {search.too_short:,}.")
 
 
 def _line(own: "TaskAudit") -> dict[str, Any]:
