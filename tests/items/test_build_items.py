@@ -165,12 +165,14 @@ def test_shortening_says_how_much_is_missing_however_often_it_is_done(text, firs
         assert len(head) + int(missing) + len(tail) == len(text)
 
 
+@pytest.mark.hub
 def test_estimated_items_fit_their_budget_in_a_real_tokenizer(real):
     flags = ["--items", real, "--model", "openai-community/gpt2", "--json"]
     assert all(line["fit"] == line["rows"] for line in aptbench("items", "list", *flags).lines)
     assert any("characters left out …]" in row["steps"] for row in rows(real))
 
 
+@pytest.mark.slow
 def test_items_of_each_ability_run_through_eval_and_the_callback(built, tmp_path):
     model = tiny_model(max_position_embeddings=1024)
     checkpoint, folder = save_checkpoint(tmp_path / "model", model), tmp_path / "items"

@@ -179,6 +179,8 @@ def real_server(tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
+@pytest.mark.hub
 def test_a_real_model_writes_and_judges_options(real_server, tmp_path):
     turns = [Turn("", "ls", "notes.txt"), Turn("I copy it.", "cp notes.txt build", "")]
     path = save(tmp_path / "runs", Run("copy", "Copy notes.txt into the folder build.", turns))

@@ -23,7 +23,7 @@ _FINDINGS = (
 _WEAK_POINTS = 7
 _PATH = re.compile(r"[\w./-]+\.\w+")
 # As built questions show a step and its result.
-_STEP = re.compile(r"(?ms)^Step (\d+): (.*?)\nResult")
+_STEP = re.compile(r"(?ms)^Step (\d{1,9}): (.*?)\nResult")
 
 
 @dataclass
@@ -126,7 +126,8 @@ def _unfair_gold(item: Item, options: dict[str, str], is_built: bool) -> Iterato
 def _later_steps(items: ItemSet, task: Task, rows: list[Item]) -> Iterator[tuple[int, str]]:
     """Wrong options that the builder took from later in the run, or that a later row shows."""
     lines = read_text(items.path(task.rows), limit_mib=1024).split("\n")
-    records = [json.loads(line) for line in lines if line.strip()]
+    parsed = (json.loads(line) for line in lines if line.strip())
+    records = [{key.strip().lower(): value for key, value in own.items()} for own in parsed]
     taken: dict[tuple[str, str], int] = defaultdict(int)  # by run and step: the last time
     placed = []
     for item, record in zip(rows, records, strict=True):
