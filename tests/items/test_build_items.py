@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from contextlib import nullcontext
+from itertools import pairwise
 from statistics import fmean
 
 import pytest
@@ -15,7 +17,9 @@ from support import aptbench, outside, save_checkpoint, show, tiny_model, tiny_t
 from trajectories import Turn, build, checking_run, contents, rows, save, save_many
 
 from aptbench_callback import APTBenchCallback
+from aptbench_callback.cli import output
 from aptbench_callback.items.answers import split_options
+from aptbench_callback.items.builder import text as builder_text
 from aptbench_callback.items.builder.templates import TEMPLATES
 from aptbench_callback.items.builder.text import shorten
 from aptbench_callback.items.item_sets import open_items
@@ -33,7 +37,7 @@ def real(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     sets = outside("trajectories")
     sources = [*sorted(sets.glob("swe-verified/s*__*")), sets / "tau-bench"]
-    assert build(sources, folder, "--limit=90").code == 0
+    assert build(sources, folder, "--limit=90", "--max-tokens=1024").code == 0
     return folder
 
 
@@ -125,6 +129,22 @@ def test_the_same_input_and_seed_give_the_same_bytes(tmp_path):
     assert contents(here) == contents(tmp_path / "there")
     build(files[0], here)
     assert "final_answer.jsonl" in set(other_seed) - set(contents(here))
+
+
+def test_progress_is_reported_only_after_real_work(tmp_path, monkeypatch):
+    """The time left comes from the best pace so far, so one instant step would make it 0."""
+    calls, estimate = [], builder_text.estimate_tokens
+    monkeypatch.setattr(
+        builder_text, "estimate_tokens", lambda own: calls.append("work") or estimate(own)
+    )
+    monkeypatch.setattr(
+        output, "progress_bar", lambda doing, _: nullcontext(lambda *n: calls.append((doing, *n)))
+    )
+    build(save_many(tmp_path / "runs", 3), tmp_path / "out")
+    reports = [n for n, call in enumerate(calls) if call[0] == "Building"]
+    assert len(reports) > 2 and calls[reports[0]][1] == 0
+    assert all(calls[n - 1] == "work" for n in reports[1:])
+    assert all(calls[a][1] < calls[b][1] <= calls[b][2] for a, b in pairwise(reports))
 
 
 def test_a_limit_is_spread_over_the_runs(built, tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations, islice
+from operator import length_hint
 from random import Random
 from typing import Any, Protocol
 
@@ -88,16 +89,12 @@ def build_tasks(
     # Rare tasks choose first, since their runs can give the common ones shots as well.
     for task in sorted(tasks, key=lambda task: len(queues[task.template])):
         task.shots = _shots(queues[task.template], held_out, settings)
-    scored, done = held_out.others(runs), 0
-
-    def counted(queue: list[Decision]) -> Iterator[Decision]:
-        for number, decision in enumerate(queue):
-            progress(done + number, len(everything))
-            yield decision
-
-    for task in tasks:
-        _add_rows(task, counted(queues[task.template]), scored, settings)
-        done += len(queues[task.template])
+    scored, waiting = held_out.others(runs), [iter(queues[task.template]) for task in tasks]
+    progress(0, len(everything))
+    for task, queue in zip(tasks, waiting, strict=True):
+        # By batch: most decisions are refused at once, and would make the time left look like 0.
+        for _ in _add_rows(task, queue, scored, settings):
+            progress(len(everything) - sum(map(length_hint, waiting)), len(everything))
     return tasks
 
 
@@ -132,7 +129,8 @@ def _shots(queue: list[Decision], held_out: "_HeldOut", settings: BuildSettings)
 
 def _add_rows(
     task: BuiltTask, queue: Iterator[Decision], scored: list[Trajectory], settings: BuildSettings
-) -> None:
+) -> Iterator[None]:
+    """Yields after each batch."""
     maker = _RowMaker(settings, settings.max_tokens, task.template.name)
     keys = {run.key for run in scored}
     shown = squash("".join(task.template.shot(shot.fields) for shot in task.shots))
@@ -152,6 +150,7 @@ def _add_rows(
     while batch := list(islice(questions, min(_BATCH, settings.limit - tried))):
         task.rows += maker.rows(batch, scored)
         tried = tried + len(batch) if settings.generator.is_costly else len(task.rows)
+        yield
     task.rows.sort(key=lambda row: (row.run.key, row.fields["source"]["step"]))
     task.left_out = maker.left_out + Counter({"over --limit": len(list(queue))})
 
