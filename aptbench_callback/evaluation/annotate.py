@@ -11,6 +11,7 @@ from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.stats.baseline import latest_differences
 from aptbench_callback.stats.caveats import unlike_engines
 from aptbench_callback.stats.curves import Curve
+from aptbench_callback.stats.forecast import end_forecasts
 from aptbench_callback.stats.stopping import decide
 from aptbench_callback.store.results import Evaluation, ItemRecord
 from aptbench_callback.store.run_folder import RunFolder
@@ -28,8 +29,11 @@ class Reviewer:
             self._plan.store_questions(self._run)
         with _or_remark(evaluation, "Early stopping is on hold"):
             settings = self._settings_for(evaluation)
-            if settings.baseline or settings.early_stop.rule:
+            if settings.baseline or settings.early_stop.rule or settings.forecast:
                 self._curve.end_with(evaluation, records)
+            if settings.forecast:
+                with _or_remark(evaluation, "No forecast is logged"):
+                    evaluation.forecast = end_forecasts(self._curve, settings.early_stop.key)
             if settings.baseline:
                 with _or_remark(evaluation, "The run is not measured against its baseline"):
                     self._subtract(evaluation, settings)

@@ -235,13 +235,9 @@ def history_of(curve: Curve, key: str, rates: Sequence[tuple[int, float]] = ()) 
     )
 
 
-def _planned(run: RunFolder) -> list[tuple[int, float]]:  # goes once the run folder has this
-    return run.planned_rates()
-
-
 def schedule_of(run: RunFolder) -> Sequence[tuple[int, float]]:
     """The planned rates. A run that recorded none has its logged ones, once it is finished."""
-    if planned := _planned(run):
+    if planned := run.planned_rates():
         return planned
     training = run.last_training()
     end = ((training and training.schedule) or {}).get("max_steps", "")

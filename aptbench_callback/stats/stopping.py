@@ -25,7 +25,6 @@ from aptbench_callback.stats.forecast import (
     Forecast,
     History,
     NoForecastError,
-    _planned,
     history_of,
 )
 from aptbench_callback.stats.paired import jackknife_table
@@ -164,7 +163,7 @@ def _goal(curve: Curve, rule: EarlyStopSettings, baseline: Curve | None) -> tupl
     alike = final and final.method and ours.method and final.method.is_like(ours.method)
     if not (final and alike and rule.key in final.scores):
         raise UsageError(f"{path} has no {rule.key} on this run's items and prompts.")
-    if (planned := _planned(baseline.run)) and final.step < planned[-1][0]:
+    if (planned := baseline.run.planned_rates()) and final.step < planned[-1][0]:
         raise UsageError(f"{path} has no final score: it has not reached the end of its schedule.")
     score = final.scores[rule.key].value
     return (

@@ -11,10 +11,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from aptbench_callback import APTBenchCallback, APTBenchMonitor, UsageError
 from aptbench_callback.config.loading import load_settings
+from aptbench_callback.stats.curves import Curve
+from aptbench_callback.stats.stopping import decide, looks
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.training_log import LogRow, append_log
-from aptbench_callback.training.stop_setup import standing_stop
 
 PLATEAU = ["--early-stop-rule=plateau", "--early-stop-min-delta=0.05", "--early-stop-patience=3"]
 EVERY_STEP = FEW_ITEMS | {"every_steps": 1, "mode": "blocking"}
@@ -55,8 +56,31 @@ def test_a_rule_that_is_added_later_does_not_stop_a_run_for_its_past(tmp_path, w
     settings = load_settings({"early_stop": {"rule": "plateau", "min_delta": 0.05, "patience": 3}})
     recovered, flat = on_disk(tmp_path / "whole", run), on_disk(tmp_path / "flat", run[:12])
     assert stop_step(recovered, *PLATEAU) <= 1200
-    assert standing_stop(settings, RunFolder(flat)).step == 1200
-    assert standing_stop(settings, RunFolder(recovered)) is None
+    assert decide(Curve.of(RunFolder(flat)), settings, None).step == 1200
+    assert decide(Curve.of(RunFolder(recovered)), settings, None) is None
+
+
+def test_the_newest_look_reads_few_items_and_decides_as_a_replay_does(tmp_path, world):
+    ours, theirs = world.mix(2, -0.05 * np.arange(LOOKS))
+    run, other = on_disk(tmp_path / "run", ours + 0.3), on_disk(tmp_path / "other", theirs)
+    futility = load_settings(
+        {"early_stop": {"rule": "futility", "min_delta": 0.1}, "baseline": other}
+    )
+    plateau = load_settings({"early_stop": {"rule": "plateau", "min_delta": 0.01}})
+
+    def judged(settings, **newest):
+        curves = (Curve.of(RunFolder(folder)) for folder in (run, other))
+        return list(looks(next(curves), settings, next(curves), **newest))
+
+    expected = judged(futility)[-1]
+    assert not judged(plateau)[-1].stops
+    items = sorted(run.glob("results/step-*.parquet"))
+    for file in items[:4]:
+        file.unlink()
+    assert judged(futility, newest_only=True) == [expected]
+    for file in items[4:]:
+        file.unlink()
+    assert not any(look.stops for look in judged(plateau, newest_only=True))
 
 
 def test_a_target_is_from_below_for_accuracy_and_from_above_for_bits(tmp_path, world):

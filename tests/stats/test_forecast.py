@@ -5,9 +5,13 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support import ROOT, aptbench, outside
+from simulated_runs import World, on_disk
+from support import ROOT, aptbench, launch, outside, show
 
 from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.training_log import LogRow, append_log
+from aptbench_callback.trackers.metrics import to_row
 
 END, STEPS = 10_000, np.arange(100, 10_001, 100)
 COSINE = 1e-3 * (0.55 + 0.45 * np.cos(np.pi * (STEPS - 100) / (END - 100)))
@@ -156,3 +160,93 @@ def test_a_spreadsheets_csv_reads_as_a_clean_one(tmp_path):
     assert end_of(path) == expected
     path.write_text(text.replace("\n300,", "\n200,"))
     assert "line 4: step 200 has another" in refusal(path)
+
+
+def run_folder(folder, seen=20, *, gap=0.0, rates=COSINE, planned=True, **options):
+    """Evaluated 20 times over the whole schedule."""
+    [run] = World(np.random.default_rng(0), step_shift=0.002).mix(1, losses(rates)[4::5] - 1 + gap)
+    on_disk(folder, run[:seen], steps=STEPS[4::5].tolist(), **options)
+    if planned:
+        RunFolder(folder).store_planned_rates(1, list(zip(STEPS.tolist(), rates, strict=True)))
+    return folder
+
+
+def replayed(run, *flags):
+    return aptbench("replay", run, "--early-stop-rule=forecast", *flags, "--json").lines
+
+
+def test_a_run_folder_is_forecast_and_drawn(tmp_path):
+    whole, half = run_folder(tmp_path / "whole"), run_folder(tmp_path / "half", 10)
+    real, end = end_of(whole, "overall_bpb"), end_of(half, "overall_bpb")
+    assert real["low"] == real["high"] == show(whole)[-1]["scores"]["overall_bpb"]
+    assert end["step"] == END
+    assert end["low"] < real["value"] < end["high"]
+    text = aptbench("report", half, "-o", tmp_path / "half.svg").out
+    assert f"half: overall_bpb is forecast to end at {end['value']:.3f}" in text
+    assert "dashed: the forecast" in (tmp_path / "half.svg").read_text(encoding="utf-8")
+
+
+def test_a_run_folder_is_refused_without_a_schedule_at_chance_or_after_a_change(tmp_path):
+    def guessing(record):
+        record.metrics["chance"] = 0.9
+
+    unplanned = run_folder(tmp_path / "unplanned", 10, planned=False)
+    assert "recorded no learning-rate schedule" in refusal(unplanned, "overall_bpb")
+    run = RunFolder(run_folder(tmp_path / "run", 16, edit=guessing))
+    assert "no better than chance" in refusal(run.path, "overall")
+    for evaluation in run.evaluations()[8:]:
+        run.write(evaluation.model_copy(update={"series": "@8192"}), run.items(evaluation))
+    assert "The series changed after step 4,000" in refusal(run.path, "overall_bpb")
+
+
+def test_the_rule_stops_for_a_target_or_a_baseline_that_is_out_of_reach(tmp_path):
+    run = run_folder(tmp_path / "run")
+    end = show(run)[-1]["scores"]["overall_bpb"]
+    assert not any(look["stops"] for look in replayed(run, f"--early-stop-target={end}"))
+    stop = replayed(run, f"--early-stop-target={end - 0.08}")[-1]
+    assert stop["stops"] and stop["step"] <= 0.6 * END
+    assert "is forecast to miss its target" in stop["reason"]
+    cut = run_folder(tmp_path / "cut", stop["step"] // 500)
+    assert replayed(cut, f"--early-stop-target={end - 0.08}")[-1] == stop
+
+    flags = ["--early-stop-min-delta=0.02", "--baseline"]
+    ahead = replayed(run, *flags, run_folder(tmp_path / "better", gap=-0.1))[-1]
+    assert (ahead["step"], ahead["stops"]) == (stop["step"], True)
+    assert not replayed(run, *flags, run_folder(tmp_path / "near", gap=-0.015))[-1]["stops"]
+    for baseline, words in [
+        (cut, "has not reached the end of its schedule"),
+        (run_folder(tmp_path / "other", 1, fingerprint="other"), "on this run's items"),
+    ]:
+        assert words in aptbench("replay", run, "--early-stop-rule=forecast", *flags, baseline).err
+
+
+def test_the_rule_does_not_stop_before_a_decay_that_it_has_not_seen(tmp_path):
+    found = replayed(run_folder(tmp_path, 16, rates=LATE_DECAY), "--early-stop-target=0.1")
+    assert found
+    assert not any(look["stops"] for look in found)
+
+
+def test_a_finished_run_that_planned_no_rates_is_replayed_on_those_it_logged(tmp_path):
+    run = run_folder(tmp_path, planned=False, schedule={"max_steps": str(END)})
+    rows = [LogRow(step=s, learning_rate=r) for s, r in zip(STEPS.tolist(), COSINE, strict=True)]
+    append_log(RunFolder(run), 1, rows)
+    assert replayed(run, "--early-stop-target=0.1")[-1]["stops"]
+
+
+@pytest.mark.slow
+def test_two_ranks_stop_on_the_forecast_save_and_decide_the_same_after_a_resume(tmp_path):
+    environment = {"PYTHONPATH": str(ROOT / "tests")}
+    log = launch("tests/jobs/forecast_stop.py", tmp_path, ranks=2, environment=environment)
+    assert {(tmp_path / f"rank-{rank}").read_text() for rank in (0, 1)} == {"14 14"}
+    assert (tmp_path / "unbroken/checkpoint-14/optimizer.pt").exists()
+    unbroken, resumed = (
+        RunFolder.open(tmp_path / n).evaluations()[-1] for n in ("unbroken", "run")
+    )
+    assert (unbroken.attempt, resumed.attempt) == (1, 2)
+    assert unbroken.stop == resumed.stop
+    assert "is forecast to miss its target of 0.5" in unbroken.stop.reason
+
+    end, row = end_of(tmp_path / "run", "overall_bpb"), to_row(resumed, {})
+    logged = [row[f"aptbench_forecast/overall_bpb{side}"] for side in ("_low", "", "_high")]
+    assert logged == pytest.approx([end["low"], end["value"], end["high"]])
+    assert f"Forecast of overall_bpb at step 60: {end['value']:.3f}" in log
