@@ -19,6 +19,7 @@ _OF_THE_LAUNCHER = re.compile(
     r"|(TORCHELASTIC|PET|ACCELERATE|FSDP|DEEPSPEED|DS|OMPI|PMIX?|WANDB)_.*"
 )
 _ERROR_LINE = re.compile(r"\w*(Error|Exception|error): .*")
+_LOG_PREFIX = re.compile(r"\(\S+ pid=(\d+)\) ([^]]*)")
 _AT_WORK = re.compile(r" INFO (?!.*(shut|exit|terminat|throughput))", re.IGNORECASE)
 _HARMLESS_HEADING = re.compile(r"was found but failed to import|Exception ignored")
 _EXIT_WAIT_S = 15
@@ -124,18 +125,18 @@ class TetheredProcess:
 
 
 def fatal_error(lines: Sequence[str]) -> str | None:
-    """The first error whose process logged no more work. Later ones are its consequences."""
-    errors: dict[str | None, str] = {}  # by process, where the line names one, oldest first
+    """The end of the first traceback whose process logged no more work. Later ones follow it."""
+    errors: dict[tuple[str, str], str] = {}  # by process and log record, where lines name them
     harmless = False
     for line in lines:
-        process = named[1] if (named := re.match(r"\(\S+ pid=(\d+)\)", line)) else None
+        process, record = named.groups() if (named := _LOG_PREFIX.match(line)) else ("", "")
         if _AT_WORK.search(line):
-            errors = {key: error for key, error in errors.items() if key not in (process, None)}
+            errors = {key: error for key, error in errors.items() if key[0] not in (process, "")}
         elif " WARNING " in line:  # these quote errors too
             continue
         elif found := _ERROR_LINE.search(line):
             if not harmless:
-                errors.setdefault(process, found[0][:400])
+                errors[process, record] = found[0][:400]
             harmless = False
         elif _HARMLESS_HEADING.search(line):
             harmless = True

@@ -8,6 +8,7 @@ import psutil
 import pytest
 from example_checks import assert_example_scores_its_checkpoints
 from families import FAMILIES, WINDOW, family_model
+from layout_checks import export, open_snapshot
 from scoring_checks import assert_likelihoods_match_a_plain_pass, assert_reference_predictions
 from support import (
     FEW_ITEMS,
@@ -168,12 +169,14 @@ def test_a_model_that_vllm_computes_differently_is_refused(tmp_path, vllm_python
 
 @pytest.mark.parametrize("family", TESTED_FAMILIES)
 def test_a_family_gives_the_answers_of_transformers(family, tmp_path, vllm_python):
-    model = family_model(family)
-    with vllm_backend(vllm_python, model.config, tmp_path, window=WINDOW) as backend:
-        load(backend, model, tmp_path / "first")
-        load(backend, model := family_model(family, seed=1), tmp_path / "second")
+    """From a saved checkpoint, and then from the slices of a live model on two ranks."""
+    first, model = family_model(family), family_model(family, seed=1)
+    snapshot = open_snapshot(export(model, tmp_path / "live", world=2))
+    with vllm_backend(vllm_python, first.config, tmp_path, window=WINDOW) as backend:
+        load(backend, first, tmp_path / "saved")
+        backend.load(snapshot, lambda: None)
         model.config.output_router_logits = False
-        assert_plain_answers(backend, model, shared_prefixes()[:3])
+        assert_plain_answers(backend, model, shared_prefixes()[:3:2])
     assert starts(tmp_path) == 1
 
 

@@ -148,6 +148,7 @@ RuntimeError: Engine core initialization failed. See root cause above.
         (HARMLESS + AT_WORK + CAUSE + AFTERMATH, "ValueError: No room"),
         (HARMLESS + CAUSE + AFTERMATH, "ValueError: No room"),
         (CAUSE + AT_WORK.replace("pid=3", "pid=4") + AFTERMATH, "ValueError: No room"),
+        (CAUSE.replace("No room", "in subprocess") + CAUSE + AFTERMATH, "ValueError: No room"),
         (CAUSE + AT_WORK + "MemoryError: later", "MemoryError: later"),
         ("ImportError: optional\n" + AT_WORK + CAUSE + AFTERMATH, "ValueError: No room"),
         (" WARNING [a.py:1] OSError: ignored\nmain.py: error: no such flag", "error: no such flag"),

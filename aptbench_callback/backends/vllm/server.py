@@ -27,6 +27,8 @@ from aptbench_callback.weights.sources import Weights
 
 MAX_LOGPROBS = 128
 _EXTENSION = "aptbench_worker_extension"
+# transformers has these in its code and leaves them out of a new config, where vLLM looks for them.
+_IMPLIED_BY_TYPE = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
 _LONGEST_SOCKET_FOLDER = 40  # socket paths end at about 100 bytes, and vLLM adds its own here
 
 
@@ -194,7 +196,9 @@ def _launch(
 ) -> tuple[list[str], dict[str, str]]:
     """The command and variables that every node needs. `folder` gets the files that they name."""
     (model := folder / "model").mkdir()
-    weights.config.to_json_file(model / "config.json")
+    config = json.loads(weights.config.to_json_string())
+    config |= _IMPLIED_BY_TYPE.get(weights.config.model_type, {})
+    (model / "config.json").write_text(json.dumps(config), encoding="utf-8")
     for file in weights.folder.glob("*.py"):
         shutil.copyfile(file, model / file.name)
     shutil.copyfile(Path(__file__).with_name("worker_extension.py"), folder / f"{_EXTENSION}.py")
