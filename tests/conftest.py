@@ -1,5 +1,6 @@
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import settings
 from support import ROOT, missing, save_checkpoint
 
 from aptbench_callback.base.garbage import collect_less_often
+
+LEFT_OUT = Counter()
 
 collect_less_often()
 os.environ |= {
@@ -68,3 +71,34 @@ def vllm_python():
     if not python.exists():
         missing("the vLLM environment (make test-vllm)")
     return str(python)
+
+
+NEEDS = {
+    "slow": "take long",
+    "hub": "download models",
+    "deepspeed": "need DeepSpeed and g++",
+    "browser": "need Chromium",
+    "vllm": "need vLLM (make test-vllm)",
+    "gpu": "need a GPU (make test-gpu)",
+}
+
+
+def pytest_deselected(items):
+    """Under xdist only the workers collect, so they pass this on."""
+    for item in items:
+        marker = next((name for name in reversed(NEEDS) if item.get_closest_marker(name)), None)
+        if marker:
+            LEFT_OUT[marker] += 1
+            getattr(item.config, "workeroutput", {})["left_out"] = dict(LEFT_OUT)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    for marker, count in getattr(node, "workeroutput", {}).get("left_out", {}).items():
+        LEFT_OUT[marker] = count
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if LEFT_OUT and config.getoption("markexpr").startswith("not (slow"):
+        counts = ", ".join(f"{LEFT_OUT[m]} that {why}" for m, why in NEEDS.items() if LEFT_OUT[m])
+        terminalreporter.write_line(f"Left out: {counts}. `make test-full` runs the others.")

@@ -3,6 +3,7 @@
 import os
 import random
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -18,6 +19,7 @@ from transformers import (
     set_seed,
 )
 
+from aptbench_callback.base.log import logger
 from aptbench_callback.callback import APTBenchCallback
 from aptbench_callback.items.item_sets import open_items
 
@@ -34,6 +36,15 @@ def demo_text() -> list[str]:
     documents = list(dict.fromkeys(prose)) + shots * 12
     random.Random(0).shuffle(documents)
     return documents
+
+
+def _tracker() -> str:
+    if os.environ.get("WANDB_MODE") not in ("online", "offline"):
+        return "none"
+    if find_spec("wandb"):
+        return "wandb"
+    logger.warning("WANDB_MODE is set, but wandb is not installed, so the demo does not log to it.")
+    return "none"
 
 
 def train_tiny_model(output_dir: Path) -> None:
@@ -74,7 +85,7 @@ def train_tiny_model(output_dir: Path) -> None:
             warmup_steps=10,
             logging_steps=_STEPS // 6,
             save_strategy="no",
-            report_to="wandb" if os.environ.get("WANDB_MODE") in ("online", "offline") else "none",
+            report_to=_tracker(),
             disable_tqdm=True,
             dataloader_pin_memory=False,
         )

@@ -1,5 +1,7 @@
+import shutil
 import subprocess
 
+import pytest
 import wandb_file
 from support import (
     FEW_ITEMS,
@@ -18,6 +20,10 @@ from support import (
 )
 
 from aptbench_callback import APTBenchCallback
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Stager
+from aptbench_callback.sidecar.queue import SnapshotQueue
+from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
 
 
@@ -78,3 +84,37 @@ def test_a_folder_of_checkpoints_is_backfilled_in_step_order(tmp_path):
     assert "not whole" in lines[3]["reason"]
     alone = [tmp_path / "step_100", "--output-dir", tmp_path / "alone", "--json"]
     assert_same_records(lines[4], aptbench("eval", *alone, *flags(FEW_ITEMS)).lines[0])
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_scored_again_when_it_or_the_tasks_have_changed(tmp_path):
+    def watch(*more):
+        lines = aptbench("watch", tmp_path, "--once", "--json", *flags(FEW_ITEMS), *more).lines
+        return {line["step"]: line["scores"] for line in lines}
+
+    (tmp_path / "step2/model_and_optim").mkdir(parents=True)  # a trainer's own, and its conversion
+    for name in ("step1", "step2-hf"):
+        save_checkpoint(tmp_path / name)
+    first = watch()
+    save_checkpoint(tmp_path / "step2-hf", tiny_model(seed=1))
+    again = watch()
+    assert (list(first), list(again)) == ([1, 2], [2])
+    assert [line["scores"] for line in show(tmp_path)] == [first[1], again[2]] != [*first.values()]
+    assert list(watch("--tasks=research")) == [1, 2]
+
+
+def test_a_staged_checkpoint_survives_deletion_and_a_deleted_one_is_recorded(tmp_path):
+    folders = [save_checkpoint(tmp_path / f"checkpoint-{step}") for step in (1, 2, 3)]
+    weights = (folders[0] / "model.safetensors").read_bytes()
+    run, reported = RunFolder(tmp_path / "run"), []
+    queue = SnapshotQueue(run, reported.append, "all", 60)
+    stager = Stager(CheckpointFolder(tmp_path, patient=False), run, queue, Settings(), int, 1)
+    assert stager.stage_next(None)
+    for folder in folders[:2]:
+        shutil.rmtree(folder)
+    assert stager.stage_next(None)
+    queue.close()
+    first, last = snapshots(run.spool)
+    assert (first.model / "model.safetensors").read_bytes() == weights
+    assert [(e.step, "deleted" in e.reason) for e in reported] == [(2, True)]
+    assert last.step == 3

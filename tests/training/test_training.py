@@ -2,6 +2,8 @@
 
 import logging
 import random
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from support import (
     flags,
     is_alive,
     is_writing,
+    missing,
     show,
     statuses,
     tiny_model,
@@ -188,3 +191,25 @@ def test_the_monitor_loses_no_row_of_a_script_that_numbers_its_own(tmp_path):
     rows = [row for row in wandb_file.rows(file) if "loss" in row]
     assert [(r["_step"], r["loss"], r["speed"]) for r in rows] == [(n, n, n) for n in range(1, 8)]
     assert [step for step, _ in wandb_file.curve(file, "aptbench/action")] == [0, 2, 4, 6, 7]
+
+
+@pytest.mark.slow
+def test_the_sidecar_yields_to_training_only_while_training_goes_on(tmp_path, caplog):
+    def niceness():
+        return int(Path(f"/proc/{worker.pid}/autogroup").read_text().split()[-1])
+
+    def resume_once_training_waits():
+        wait_for(lambda: niceness() == 0)
+        worker.resume()
+
+    if not Path("/proc/self/autogroup").exists():
+        missing("a kernel with autogroups")
+    settings = {"model": tiny_model(), "tokenizer": tiny_tokenizer(), "output_dir": tmp_path}
+    with APTBenchMonitor(FEW_ITEMS, sidecar={"final_wait_s": 100}, **settings) as monitor:
+        assert "Waiting up to 120 s for the sidecar" in caplog.text
+        [worker] = descendants(SIDECAR)
+        wait_for(lambda: niceness() == 10)
+        worker.suspend()
+        monitor.step(1)
+        threading.Thread(target=resume_once_training_waits).start()
+    assert statuses(tmp_path) == {0: "ok", 1: "ok"}
