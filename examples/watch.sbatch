@@ -2,10 +2,11 @@
 # Scores the exports of a run that trains with mode="export":
 #     sbatch examples/watch.sbatch /shared/my-run/aptbench
 # It keeps no state of its own, so after a requeue it goes on with the first unscored snapshot.
+# The GPUs and memory suit a model of up to about 30B parameters: `aptbench doctor --model` gives yours.
 #SBATCH --job-name=aptbench-watch
 #SBATCH --gpus=1
 #SBATCH --cpus-per-task=8
-#SBATCH --mem=64G
+#SBATCH --mem=24G
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append

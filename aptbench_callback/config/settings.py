@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -44,15 +45,18 @@ def _comma_list(value: Any) -> list[str]:
     return [part for part in parts if part]
 
 
+def _absolute(path: str) -> str:
+    """Stored settings are read again from other folders. Links stay: a venv's python is one."""
+    return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (pathlib's may raise)
+
+
 def _path(*names: str) -> BeforeValidator:
-    """Absolute, since stored settings are read again from other folders. `names` are no paths."""
+    """`names` are words that are no paths."""
 
     def absolute(value: Any) -> str:
         if value == "" or isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
             raise ValueError(f"must be a path, not {value!r}")
-        # Not resolved: a virtual environment's python is a link.
-        path = Path(os.path.expanduser(str(value))).absolute()  # noqa: PTH111 (pathlib's raises)
-        return str(value if value in names else path)
+        return str(value) if value in names else _absolute(str(value))
 
     return BeforeValidator(absolute)
 
@@ -79,6 +83,9 @@ PositiveAmount = Annotated[float, Field(gt=0)]
 FilePath = Annotated[str, _path()]
 TrajectorySource = Annotated[str, _path("swe-verified", "tau-airline")]
 ControlName = Annotated[str, Field(pattern=r"^[^:@/]*$")]  # these signs divide keys
+HarnessTask = Annotated[
+    str, AfterValidator(lambda task: _absolute(task) if task.endswith((".yaml", ".yml")) else task)
+]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMore, CommaList = BeforeValidator(_as_list), BeforeValidator(_comma_list)
 NotEmpty = Field(min_length=1)
@@ -196,6 +203,9 @@ class Settings(_Group):
     )
     outcomes: Annotated[list[FilePath], NotEmpty, OneOrMore] | None = _setting(
         None, "Files that say which of those runs succeeded.", scope="items"
+    )
+    lm_eval_tasks: Annotated[list[HarnessTask], NotEmpty, CommaList] | None = _setting(
+        None, "Tasks of lm-evaluation-harness: names, or YAML files.", scope="model"
     )
     exclude: FilePath | None = _setting(
         None, "A file of items to leave out, as `items audit` writes.", scope="prompts"
