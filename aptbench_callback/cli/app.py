@@ -8,8 +8,8 @@ import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.garbage import collect_less_often
-from aptbench_callback.cli import build, decide, items, ladder, score
-from aptbench_callback.cli.flags import JsonFlag, Layers, Run, Tokenizer, with_settings
+from aptbench_callback.cli import build, decide, items, ladder, score, watch
+from aptbench_callback.cli.flags import JsonFlag, Layers, Run, with_settings
 
 app = typer.Typer(
     help="APTBench curves for base models: planning, action and atomic abilities.",
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(items.app, name="items")
-for group in (score, ladder, decide, build):
+for group in (score, watch, ladder, decide, build):
     app.add_typer(group.app)
 
 
@@ -49,26 +49,6 @@ def show(run: Run, as_json: JsonFlag = False) -> None:
             print_evaluation_json(folder, evaluation)
     else:
         print_run(folder)
-
-
-@app.command()
-@with_settings("items", "prompts", "model", "sidecar")
-def watch(
-    folder: Annotated[Path, typer.Argument(help="A run folder, or a folder of checkpoints.")],
-    layers: Layers,
-    output_dir: Annotated[
-        Path | None, typer.Option(help="For checkpoints: the run folder. Default: FOLDER/aptbench.")
-    ] = None,
-    once: Annotated[bool, typer.Option("--once", help="Score what is there, and end.")] = False,
-    tokenizer: Tokenizer = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Score a run's exports, or a folder of checkpoints, as they appear."""
-    from aptbench_callback.cli.evaluations import print_evaluation_json, print_log_line
-    from aptbench_callback.sidecar.watch import watch_folder
-
-    report = print_evaluation_json if as_json else print_log_line
-    watch_folder(folder, output_dir, layers, report, tokenizer=tokenizer, once=once)
 
 
 @app.command()
