@@ -29,7 +29,8 @@ MODULES = {
     "official_manifest": ("items.item_sets", "records.item_sets"),
     "load_settings": ("config.loading", "records.config"),
     "RunFolder": ("store.run_folder", "records.run_folder"),
-    "standing_stop": ("training.stop_setup", "training.stop_setup"),
+    "Curve": ("stats.curves", "decisions.curves"),
+    "decide": ("stats.stopping", "decisions.stopping"),
     **dict.fromkeys(("Evaluation", "ItemRecord", "Method"), ("store.results", "records.results")),
     **dict.fromkeys(
         ("score_aggregates", "score_tasks"), ("suites.aptbench.scores", "scoring.aggregates")
@@ -106,9 +107,9 @@ def write_runs(folder, *sizes):
 
 def resume(folder):
     """All that a stop rule adds before training goes on. Prints its seconds."""
-    standing_stop, settings = find("standing_stop"), find("load_settings")(SETTINGS)
+    curve, decide, settings = find("Curve"), find("decide"), find("load_settings")(SETTINGS)
     run, started = find("RunFolder")(Path(folder)), process_time()
-    assert standing_stop(settings, run) is None
+    assert decide(curve.of(run), settings, None) is None
     print(process_time() - started)
 
 
@@ -120,8 +121,8 @@ def measure(environment, *arguments):
         output = job.stdout.read()
         _, status, usage = os.wait4(job.pid, 0)
         errors.seek(0)
-        if "on hold" in (said := errors.read()) or status:
-            raise SystemExit(f"{command} failed:\n{said}")
+        if status:
+            raise SystemExit(f"{command} failed:\n{errors.read()}")
     return output, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
@@ -172,7 +173,12 @@ def main():
                         _, own[f"{job} s"], own[f"{job} MB"] = compare(
                             environment, runs, *job.split()[1:]
                         )
-                print(size, version, {name: round(value, 1) for name, value in own.items()})
+                print(
+                    size,
+                    version,
+                    {name: round(value, 1) for name, value in own.items()},
+                    flush=True,
+                )
     for name, value in found[EVALUATIONS, "today"].items():
         line = f"{name}: {value:.1f}, {value / found[tenth, 'today'][name]:.1f}x that of a tenth"
         if before := found.get((EVALUATIONS, "release"), {}).get(name):

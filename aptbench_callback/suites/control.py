@@ -115,6 +115,3 @@ def _read(path: str) -> str:
     if not text:
         raise UsageError(f"control: {path} holds no text.")
     return text
-
-
-read_control = _read  # until the coordinator calls check_settings

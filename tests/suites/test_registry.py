@@ -62,6 +62,18 @@ def test_the_manuals_suite_gets_curves_a_verdict_a_report_and_a_stop(example_sui
     assert "counting_bpb" in text and re.search(r"\d\d, \d\d, \d\d,", text)  # a question
 
 
+def test_the_ladder_is_named_only_where_it_belongs():
+    source = ROOT / "aptbench_callback"
+    naming = {
+        path.relative_to(source).as_posix()
+        for pattern in ("*.py", "*.html")
+        for path in source.rglob(pattern)
+        if "ladder" in path.read_text(encoding="utf-8").lower()
+    }
+    outside = {name for name in naming if not name.startswith("suites/ladder/")}
+    assert outside == {"__init__.py", "config/settings.py", "cli/ladder.py", "cli/app.py"}
+
+
 def test_methods_that_differ_in_any_suite_never_share_a_series():
     run = []
 

@@ -102,7 +102,3 @@ def _reliable_tier(scores: Mapping[str, Score]) -> int | None:
         if round(score.value, 6) <= _RELIABLE_ABOVE:
             return tier - 1
     return len(TIERS)
-
-
-def ladder_keys() -> list[str]:  # goes once nothing imports it
-    return [key.name for key in KEYS if key.stoppable]
