@@ -17,13 +17,13 @@ from aptbench_callback.store.results import Evaluation, ItemRecord
 from aptbench_callback.store.run_folder import RunFolder
 
 
-class Reviewer:
+class Annotator:
     def __init__(self, run: RunFolder, settings: Settings, plan: EvalPlan) -> None:
         self._run, self._settings, self._plan = run, settings, plan
         self._curve = Curve(run, [])
         self._baselines: dict[str, Curve] = {}
 
-    def review(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
+    def annotate(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
         """Adds to the evaluation. A fault here becomes a remark, and never loses the scores."""
         with _or_remark(evaluation, "The questions are not stored"):
             self._plan.store_questions(self._run)

@@ -10,7 +10,7 @@ from aptbench_callback.backends.registry import open_backend
 from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.evaluation.annotate import Reviewer
+from aptbench_callback.evaluation.annotate import Annotator
 from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.evaluation.request_runner import Progress, RequestRunner
 from aptbench_callback.evaluation.response_cache import ResponseCache
@@ -35,7 +35,7 @@ class Evaluator:
         self._run, self._settings = run, settings
         self._backend = backend = open_backend(settings, config, window, gpus, run.logs)
         plan = EvalPlan(settings, window, tokenizer, config.get_text_config().vocab_size)
-        self._suites, self._reviewer = plan.suites, Reviewer(run, settings, plan)
+        self._suites, self._annotator = plan.suites, Annotator(run, settings, plan)
         self.method = method = plan.method(backend.name, backend.dtype)
         self.summary = f"{method.describe()}: {plan.summary}. {method.note or ''}".strip()
         self.warnings = list(plan.warnings)
@@ -52,13 +52,11 @@ class Evaluator:
         sidecar = self._settings.sidecar
         weights = SavedWeights(folder, self._settings.trust_remote_code)
         engine = (sidecar.python, sidecar.vllm_args, self._settings.trust_remote_code, versions())
-        with closing(
-            ResponseCache(self._run.unfinished, folder, (self.method, *engine))
-        ) as journal:
-            if len(journal):
-                logger.info(f"Continuing an interrupted evaluation, from {len(journal):,} answers.")
-            evaluation = self.evaluate(weights, checkpoint, progress, {}, journal)
-        journal.discard()
+        with closing(ResponseCache(self._run.unfinished, folder, (self.method, *engine))) as cache:
+            if len(cache):
+                logger.info(f"Continuing an interrupted evaluation, from {len(cache):,} answers.")
+            evaluation = self.evaluate(weights, checkpoint, progress, {}, cache)
+        cache.discard()
         return evaluation
 
     def evaluate(
@@ -67,7 +65,7 @@ class Evaluator:
         checkpoint: Checkpoint,
         progress: Progress,
         health: dict[str, float],
-        journal: ResponseCache | None = None,
+        cache: ResponseCache | None = None,
         loading: Callable[[], None] = lambda: None,
     ) -> Evaluation:
         """Scores the weights, and stores the result."""
@@ -80,7 +78,7 @@ class Evaluator:
         self._backend.load(weights, loading)
         records: list[ItemRecord] = []
         scores: dict[str, Score] = {}
-        by_suite = RequestRunner(self._backend, progress, journal).run(self._suites)
+        by_suite = RequestRunner(self._backend, progress, cache).run(self._suites)
         for suite, own in zip(self._suites, by_suite, strict=True):
             records += own
             scores |= suite.scores(own)
@@ -92,7 +90,7 @@ class Evaluator:
             scores=scores,
             health=health | {"evaluation_s": time.monotonic() - started},
         )
-        self._reviewer.review(evaluation, records)
+        self._annotator.annotate(evaluation, records)
         self._run.write(evaluation, records)
         return evaluation
 

@@ -14,14 +14,14 @@ Progress = Callable[[int, int], None]
 
 
 class RequestRunner:
-    def __init__(self, backend: Backend, progress: Progress, journal: ResponseCache | None) -> None:
-        self._backend, self._progress, self._journal = backend, progress, journal
+    def __init__(self, backend: Backend, progress: Progress, cache: ResponseCache | None) -> None:
+        self._backend, self._progress, self._cache = backend, progress, cache
         self._done = self._in_later_suites = 0
         self._last_asked: list[Request] = []
 
     def run(self, suites: Sequence[Suite]) -> list[list[ItemRecord]]:
         known = [
-            sum(added_tokens([r for r in suite.requests() if not self._recall(r)]).values())
+            sum(added_tokens([r for r in suite.requests() if not self._cached(r)]).values())
             for suite in suites[1:]
         ]
         records = []
@@ -31,7 +31,7 @@ class RequestRunner:
         return records
 
     def _ask(self, requests: Sequence[Request]) -> list[Response]:
-        responses = {i: found for i, r in enumerate(requests) if (found := self._recall(r))}
+        responses = {i: found for i, r in enumerate(requests) if (found := self._cached(r))}
         indexes = [index for index in range(len(requests)) if index not in responses]
         asked = [requests[index] for index in indexes]
         # Backends still hold the last call's prompts, which these may continue.
@@ -45,11 +45,11 @@ class RequestRunner:
             if not all(math.isfinite(value) for row in response.logprobs for value in row):
                 raise EvaluationError("The model's output holds NaN or infinity.")
             responses[indexes[place]] = response
-            if self._journal is not None:
-                self._journal.add(asked[place], response)
+            if self._cache is not None:
+                self._cache.add(asked[place], response)
             self._done += tokens[place]
             self._progress(self._done, total)
         return [responses[index] for index in range(len(requests))]
 
-    def _recall(self, request: Request) -> Response | None:
-        return None if self._journal is None else self._journal.find(request)
+    def _cached(self, request: Request) -> Response | None:
+        return None if self._cache is None else self._cache.find(request)

@@ -50,13 +50,13 @@ def test_an_interrupted_eval_asks_only_what_is_left(flags, evaluate, long_model,
     whole, total = evaluate(long_model, tmp_path / "whole", *flags)
     stopped, _ = evaluate(long_model, tmp_path / "run", *flags, stop_after=total - 3)
     assert (stopped.code, stopped.out) == (130, "")
-    [journal] = (tmp_path / "run/unfinished").iterdir()
-    journal.write_bytes(journal.read_bytes()[:-9])  # as after SIGKILL in mid-line
+    [cache] = (tmp_path / "run/unfinished").iterdir()
+    cache.write_bytes(cache.read_bytes()[:-9])  # as after SIGKILL in mid-line
     evaluate(long_model, tmp_path / "run", *flags, stop_after=2)
     continued, answers = evaluate(long_model, tmp_path / "run", *flags)
     assert answers == 2
     assert_same_records(whole.lines[0], continued.lines[0])
-    assert not journal.exists()
+    assert not cache.exists()
 
 
 @pytest.mark.parametrize("change", ["weights", "--dtype=bfloat16", "--max-context=400"])
