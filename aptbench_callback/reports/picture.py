@@ -299,7 +299,7 @@ def _draw_lines(axes: Any, panel: Lines, axis: str, inches: float) -> None:
     axes.set_xlabel(axis, color="#444", labelpad=1)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.locator_params(axis="x", nbins=3 if inches < 3 else 8, integer=True)
-    axes.locator_params(axis="y", nbins=4)
+    axes.locator_params(axis="y", nbins=4 if inches < 3.5 else 7)
 
 
 def _broken(key: str) -> str:

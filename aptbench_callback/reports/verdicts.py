@@ -35,14 +35,14 @@ class Answer(NamedTuple):
 def answer(comparison: Comparison) -> Answer:
     key = comparison.key
     if len(comparison.mixes) == 2:
-        verdict, scope = distinct_verdicts(comparison)[0], None
+        verdict, scope, (a, b) = distinct_verdicts(comparison)[0], None, comparison.mixes
         headline, lines = _two(comparison, verdict)
     else:
         ranking = comparison.ranking()
-        verdict, scope = ranking[0].against[0][1], about(ranking)
+        (a, verdict), b, scope = ranking[0].against[0], ranking[0].mix, about(ranking)
         headline, lines = _many(ranking, verdict)
     if verdict.net and verdict.net.control != key:
-        kind, figures = _net_of_control(comparison, verdict)
+        kind, figures = _net_of_control(comparison, verdict, a.name, b.name)
         headline = f"{headline} {kind}".strip()
         lines += [figures] if figures else []
     lines.append(f"{_describe(comparison, verdict)} {_SCOPES[scope or verdict.about]}")
@@ -97,7 +97,7 @@ def _could_be_missed(verdict: Verdict) -> str:
     return f"a gap of up to {_amount(verdict.key, verdict.detectable)} could have been missed"
 
 
-def _net_of_control(comparison: Comparison, verdict: Verdict) -> tuple[str, str]:
+def _net_of_control(comparison: Comparison, verdict: Verdict, a: str, b: str) -> tuple[str, str]:
     """A sentence for the headline, and one with the figures."""
     net, kind = verdict.net, comparison.kind_of_gain(verdict)
     assert net is not None
@@ -105,7 +105,8 @@ def _net_of_control(comparison: Comparison, verdict: Verdict) -> tuple[str, str]
     if net.difference is None or net.low is None or net.high is None:
         return words, f"{verdict.key} cannot be set against the control, {net.control}."
     if verdict.verdict == "unclear":  # so there is no gain to speak of
-        return words if net.verdict == "unclear" else "Net of the control, they differ.", ""
+        order = f"{a} is better than {b}" if net.verdict == "a" else f"{b} is better than {a}"
+        return words if net.verdict == "unclear" else f"Net of the control, {order}.", ""
     sign = math.copysign(1, verdict.difference)
     low, high = sorted(max(-1, min(sign * end, 1)) for end in (net.low, net.high))
     meaning = {

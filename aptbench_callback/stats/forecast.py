@@ -245,8 +245,8 @@ def schedule_of(run: RunFolder) -> Sequence[tuple[int, float]]:
     if logged and end.isdigit() and any(e.step == int(end) for e in run.evaluations()):
         return list((logged | {int(end): logged[max(logged)]}).items())
     raise NoForecastError(
-        f"{run.path} recorded no learning-rate schedule. Pass learning_rates= to the monitor, "
-        "or forecast from a CSV file."
+        "This run recorded no learning-rate schedule. Give the monitor learning_rates, or "
+        "forecast from a CSV file."
     )
 
 
