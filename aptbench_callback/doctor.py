@@ -1,5 +1,6 @@
 """Checks a machine before a job is queued on it."""
 
+import math
 import platform
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from packaging.requirements import Requirement
 from tokenizers import ByteLevelBPETokenizer
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from aptbench_callback.backends.vllm.parallel import tensor_parallel_size
 from aptbench_callback.base.errors import EvaluationError, UsageError, describe
 from aptbench_callback.config.loading import choose_window
 from aptbench_callback.config.settings import Settings
@@ -26,15 +28,19 @@ from aptbench_callback.store.run_folder import RunFolder, versions
 from aptbench_callback.training.placement import visible_gpus
 from aptbench_callback.weights.loading import (
     count_parameters,
+    has_tokenizer,
     load_config,
     load_tokenizer,
     locate,
     model_window,
+    skeletons,
 )
-from aptbench_callback.weights.sizing import Sizing
+from aptbench_callback.weights.sizing import GB, SPOOLED, Sizing, export_dtype, host_bytes
+from aptbench_callback.weights.sources import by_layer
 
 Status = Literal["ok", "warning", "failed"]
 _Outcome = tuple[Status, str]
+_USUAL_GPU_BYTES, _MOST_GPUS = 80 * GB, 256
 _VLLM_VERSION = "from importlib.metadata import version; print(version('vllm'))"
 
 
@@ -74,30 +80,56 @@ def _versions(settings: Settings, model: str | None) -> _Outcome:
 
 def _gpus(settings: Settings, model: str | None) -> _Outcome:
     visible, named = visible_gpus(), settings.sidecar.devices
-    if not visible and not named:
-        return "warning", "None is visible, so scoring runs on the CPU."
     cards = [torch.cuda.get_device_properties(index) for index in range(len(visible))]
-    described = [
-        f"{name}: {card.name}, {card.total_memory / 1e9:.0f} GB"
+    listed = "; ".join(
+        f"{name}: {card.name}, {card.total_memory / GB:.0f} GB"
         for name, card in zip(visible, cards, strict=True)
-    ]
-    listed = f"{'; '.join(described) or 'None is visible'}."
+    )
+    status: Status = "ok"
+    detail = f"{listed or 'None is visible'}."
     if named:
-        return "ok", f"{listed} The sidecar is to use {', '.join(map(str, named))}."
-    if len(visible) == 1 and settings.sidecar.share is None and settings.mode != "export":
-        return "warning", f"{listed} With none to reserve, set sidecar.share or mode=export."
-    return "ok", listed
+        detail += f" The sidecar is to use {', '.join(map(str, named))}."
+    elif not visible:
+        status, detail = "warning", "None is visible, so scoring runs on the CPU."
+    elif len(visible) == 1 and settings.sidecar.share is None and settings.mode != "export":
+        status = "warning"
+        detail += " With none to reserve, set sidecar.share or mode=export."
+    if model is not None:
+        gpu_bytes = min((card.total_memory for card in cards), default=_USUAL_GPU_BYTES)
+        needed, needs = _scoring_needs(settings, model, gpu_bytes)
+        status = "warning" if named and len(named) < needed else status
+        detail += f" {needs}"
+    return status, detail
+
+
+def _scoring_needs(settings: Settings, model: str, gpu_bytes: int) -> tuple[float, str]:
+    """How many GPUs hold the model, and a sentence on them and on host memory."""
+    config = load_config(locate(model, weights=False), settings.trust_remote_code)
+    sizes = dict(next(skeletons(config, settings.trust_remote_code)).named_parameters())
+    dtype = export_dtype(settings, on_gpu=True) or "float32"
+    itemsize, window = getattr(torch, dtype).itemsize, choose_window(settings, model_window(config))
+    layers = [sum(sizes[name].numel() for name in names) * itemsize for names in by_layer(sizes)]
+    gpus = tensor_parallel_size(config, sum(layers), window, itemsize, gpu_bytes, _MOST_GPUS)
+    cards = f"of {gpu_bytes / GB:.0f} GB"
+    if gpus is None:
+        return math.inf, f"No number of GPUs {cards} holds this model without pipeline parallelism."
+    return gpus, (
+        f"Scoring this model in {dtype} takes {gpus} GPU{'s' * (gpus > 1)} {cards}, and about "
+        f"{host_bytes(max(layers), gpus) / GB:.0f} GB of host memory."
+    )
 
 
 def _items(settings: Settings, model: str | None) -> _Outcome:
-    if model is None:
+    folder = locate(model, weights=False) if model else None
+    if folder is None or not has_tokenizer(folder):
         items = open_items(settings.items, settings.tasks)
         rows = 0
         for task in items.tasks:
             items.template(task)
             rows += len(items.rows(task))
-        return "ok", f"{rows:,} rows in {len(items.tasks)} tasks. Give --model to see what fits."
-    folder, trusted = locate(model, weights=False), settings.trust_remote_code
+        hint = "Give --model a folder with a tokenizer" if model else "Give --model"
+        return "ok", f"{rows:,} rows in {len(items.tasks)} tasks. {hint} to see what fits."
+    trusted = settings.trust_remote_code
     config = load_config(folder, trusted)
     window = choose_window(settings, model_window(config))
     vocabulary = config.get_text_config().vocab_size
@@ -109,23 +141,23 @@ def _items(settings: Settings, model: str | None) -> _Outcome:
 def _spool(settings: Settings, model: str | None) -> _Outcome:
     with _scratch(settings) as folder:
         free = shutil.disk_usage(folder).free
-    detail = f"{Path(folder).parent} has {free / 1e9:,.1f} GB free."
+    detail = f"{Path(folder).parent} has {free / GB:,.1f} GB free."
     if model is None:
         return "ok", f"{detail} Give --model to see what it takes."
     config = load_config(locate(model, weights=False), settings.trust_remote_code)
     count = count_parameters(config, settings.trust_remote_code)
-    # The one being scored, its assembled copy, and the two that may wait.
-    snapshots, reserve = (
-        4 * count * torch.float32.itemsize,
-        Sizing(count, 0).reserve_bytes(settings),
-    )
+    on_gpu = bool(settings.sidecar.devices or visible_gpus())
+    dtype = export_dtype(settings, on_gpu=on_gpu) or "float32"
+    size = Sizing(count, count * getattr(torch, dtype).itemsize)
+    one, reserve = size.snapshot_bytes, size.reserve_bytes(settings)
     detail += (
-        f" Snapshots take up to {snapshots / 1e9:,.1f} GB in float32, or half in bfloat16, and "
-        f"must leave {reserve / 1e9:,.1f} GB (min_free_gb)."
+        f" A snapshot of {count / 1e9:,.2f}B parameters in {dtype} takes {one / GB:,.1f} GB of "
+        f"disk, and as much host memory over all training ranks. The spool holds up to "
+        f"{SPOOLED * one / GB:,.1f} GB, and must leave {reserve / GB:,.1f} GB (min_free_gb)."
     )
-    if free < snapshots / 4 + reserve:
+    if free < one + reserve:
         return "failed", detail
-    return "warning" if free < snapshots + reserve else "ok", detail
+    return "warning" if free < SPOOLED * one + reserve else "ok", detail
 
 
 def _scoring(settings: Settings, model: str | None) -> _Outcome:

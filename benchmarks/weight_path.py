@@ -242,7 +242,8 @@ def main():
             job = json.dumps([code, backend, size, options.vllm_python, options.swaps])
             command = [sys.executable, "-P", __file__, "--measure", job]
             output = subprocess.check_output(command, env=environments[code], text=True)
-            return json.loads(output.splitlines()[-1])
+            print(code, backend, size, found := output.splitlines()[-1], file=sys.stderr)
+            return json.loads(found)
 
         for backend in (b for b in options.backends if b != "vllm" or options.vllm_python):
             results = {s: [run(code, backend, s) for code in environments] for s in options.sizes}

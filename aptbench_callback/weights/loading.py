@@ -198,9 +198,13 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     TokenizerSample.of(copy.deepcopy(tokenizer)).write(folder / _SAMPLE)
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(name)) for name in ("tokenizer*", "vocab*"))
+
+
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     remedy = "Name a folder or hub model that has it with --tokenizer."
-    if not any(any(folder.glob(name)) for name in ("tokenizer*", "vocab*")):
+    if not has_tokenizer(folder):
         raise UsageError(f"{folder} holds no tokenizer. {remedy}")
     sample = TokenizerSample.read(folder / _SAMPLE) if (folder / _SAMPLE).is_file() else None
     try:

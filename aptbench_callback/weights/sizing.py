@@ -24,6 +24,11 @@ def export_dtype(settings: Settings, *, on_gpu: bool) -> str | None:
     return "bfloat16" if halved else None
 
 
+def host_bytes(largest_layer_bytes: int, gpus: int) -> int:
+    """For scoring on GPUs: allowances for the sidecar and each vLLM worker, and two layers."""
+    return 4 * GB + gpus * 6 * GB + 2 * largest_layer_bytes
+
+
 @dataclass(frozen=True)
 class Sizing:
     parameters: int

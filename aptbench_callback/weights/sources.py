@@ -74,8 +74,10 @@ class Weights(ABC):
 
 
 class SavedWeights(Weights):
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        reader = TensorReader(weight_files(folder), sliced=False)
+    def __init__(
+        self, folder: Path, trust_remote_code: bool, reader: TensorReader | None = None
+    ) -> None:
+        reader = reader or TensorReader(weight_files(folder), sliced=False)
         config, self._shapes = load_config(folder, trust_remote_code), reader.shapes
         model, problem = choose_model(config, trust_remote_code, reader.shapes, self._dry_run)
         _refuse(problem)
