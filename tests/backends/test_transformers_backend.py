@@ -143,3 +143,13 @@ def test_snapshots_stream_into_one_warm_model_until_the_config_changes(tmp_path,
     with pytest.raises(BackendError, match="No weights"):  # half of them are the old ones
         backend.run(requests)
     swap("sound", tiny_model(seed=2, rms_norm_eps=0.1))
+
+
+def test_a_model_that_rewrites_its_weights_as_it_runs_is_built_anew(tmp_path):
+    backend, requests = new_backend(), [Request(as_tokens(range(5, 25)), ((7, 8),))]
+    for seed in (0, 1):
+        model = tiny_model("rwkv", seed, rescale_every=1).eval()
+        for block in model.rwkv.blocks:
+            block.feed_forward.value.weight.data.normal_()
+        backend.load(open_snapshot(export(model, tmp_path / str(seed))), lambda: None)
+        assert_as_if_alone(backend, model, requests)

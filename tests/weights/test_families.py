@@ -16,7 +16,7 @@ from support import (
     tiny_trainer,
 )
 from tokenizers import normalizers
-from transformers import GPT2Tokenizer, PreTrainedTokenizerFast
+from transformers import GPT2TokenizerFast, PreTrainedTokenizerFast
 
 from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.items.item_sets import open_items
@@ -84,7 +84,7 @@ def test_a_schedule_free_run_is_scored_as_trainer_evaluates_it_and_trains_the_sa
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
 def test_a_tokenizer_is_loaded_as_it_was_saved_whatever_the_model_and_its_class(kind, tmp_path):
     tiny_tokenizer().backend_tokenizer.model.save(str(tmp_path))
-    tokenizer = GPT2Tokenizer.from_pretrained(tmp_path)
+    tokenizer = GPT2TokenizerFast.from_pretrained(tmp_path)
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()  # which its class lacks
     tiny_model(kind).config.save_pretrained(saved := tmp_path / "saved")
     tokenizer.save_pretrained(saved)

@@ -31,6 +31,7 @@ class TransformersBackend:
         self._settings, self._runtime, self._window = settings, runtime, window
         self._model: Any = None
         self._config: str | None = None  # of the weights that the model holds
+        self._as_built: list[Any] = []
         self._flash = self._in_blocks = False
         self._shares_prefixes: bool | None = None
         self._runner: TreeRunner | None = None
@@ -39,11 +40,12 @@ class TransformersBackend:
     def load(self, weights: Weights, progress: Callable[[], None]) -> None:
         config, self._config = self._config, None  # until the model is whole again
         self._runner = self._shares_prefixes = None
-        if config != weights.config.to_json_string() or not weights.load_into(
-            self._model, progress
-        ):
+        warm = config == weights.config.to_json_string() and _state(self._model) == self._as_built
+        own_code = hasattr(weights.config, "auto_map")  # which may cache anything
+        if own_code or not (warm and weights.load_into(self._model, progress)):
             self.close()  # first, so that two models are never in memory
             self._model = self._new_model(weights, progress)
+            self._as_built = _state(self._model)
         self._config = weights.config.to_json_string()
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
@@ -134,3 +136,13 @@ class TransformersBackend:
             runner = TreeRunner(self._model, limits, flash=self._flash)
         yield from runner.run(requests)
         self._runner = runner
+
+
+def _state(model: Any) -> list[Any]:
+    """Changes if a forward pass keeps something, as RWKV does once it has rescaled its weights."""
+    return [
+        (name, id(value) if isinstance(value, torch.Tensor) else value)
+        for module in model.modules()
+        for name, value in (vars(module) | module._parameters | module._buffers).items()
+        if isinstance(value, torch.Tensor | int | float)
+    ]
