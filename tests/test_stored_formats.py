@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 from support import aptbench, assert_same_records, json_lines, show
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from aptbench_callback import APTBenchMonitor
 from aptbench_callback.items.builder.item_folder import BuildRecord
 from aptbench_callback.items.builder.llm_client import Reply
 from aptbench_callback.store.run_folder import RunFolder
@@ -45,6 +47,23 @@ def test_its_snapshot_is_scored_as_its_release_scored_it_and_continues_its_curve
     [scored] = aptbench("watch", "run", "--once", "--backend=transformers", "--json").lines
     assert (scored["step"], scored["series"]) == (4, "")
     assert_same_records(scored, *printed("watch"))
+
+
+@pytest.mark.slow
+def test_a_run_resumes_its_curves_and_compares_with_a_new_one(sample):
+    folder = "run/attempts/2/model"
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    given = {"model": model, "tokenizer": AutoTokenizer.from_pretrained(folder), "mode": "blocking"}
+    for run, start in (("run", 4), ("new", 0)):
+        with APTBenchMonitor("config.yaml", output_dir=run, start_step=start, **given) as monitor:
+            monitor.step(6)
+    resumed = show("run")
+    assert holds(resumed[:2], printed("show"))
+    assert [(line["step"], line["series"]) for line in resumed] == [(n, "") for n in (0, 2, 4, 6)]
+    compared = aptbench("compare", "run", "new", "--json").lines
+    gaps = {line["step"]: line["difference"] for line in compared if line["key"] == "overall_bpb"}
+    start = show("new")[0]["scores"]["overall_bpb"] - resumed[0]["scores"]["overall_bpb"]
+    assert gaps == pytest.approx({0: start, 6: 0}, abs=1e-5)
 
 
 def test_built_items_with_a_config_and_exclusions_give_the_same_prompts(sample):

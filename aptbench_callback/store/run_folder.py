@@ -169,8 +169,8 @@ class RunFolder:
 
     def evaluations(self) -> list[Evaluation]:
         """The run as it stands, in step order: a step counts once in each series."""
-        stored, attempts = self.stored(), self.attempts()
-        live = [e for e in stored if not rolled_back(attempts, e.attempt, e.step)]
+        live = self._not_rolled_back()
+        # A checkpoint that was written again has other weights.
         newest = {e.step: e.weights_id for e in live if e.weights_id and e.status != "skipped"}
         live = [e for e in live if e.weights_id in (None, newest.get(e.step, e.weights_id))]
         scored = {(e.step, e.series): e for e in live if e.status == "ok"}
@@ -179,7 +179,11 @@ class RunFolder:
         return sorted([*scored.values(), *unscored.values()], key=lambda e: (e.step, e.attempt))
 
     def series_for(self, method: Method) -> str:
-        return series_name(method, self.evaluations())
+        return series_name(method, self._not_rolled_back())  # a replaced result keeps its name
+
+    def _not_rolled_back(self) -> list[Evaluation]:
+        stored, attempts = self.stored(), self.attempts()
+        return [e for e in stored if not rolled_back(attempts, e.attempt, e.step)]
 
     def _attempt_file(self, number: int) -> Path:
         return self.model_folder(number).with_name("attempt.json")

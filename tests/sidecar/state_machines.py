@@ -151,6 +151,7 @@ class Training(RuleBasedStateMachine):
         if watched:
             self.other_scorer.acquire()
         self.job = Job(self.path, scores)
+        self.train(3, slow=False, scored=True)
 
     @rule(steps=st.integers(1, 3), slow=st.booleans(), scored=st.booleans())
     def train(self, steps, slow, scored):
@@ -172,6 +173,12 @@ class Training(RuleBasedStateMachine):
         self.job.queue.tick()
         progress = Progress.under_way(self.job.schedule.step, 1)
         self.job.run.note_progress(self.job.attempt.number, progress)
+
+    @rule(data=st.data(), scores=st.sampled_from(["newest", "none"]), knows=st.booleans())
+    def roll_back_and_be_killed_again(self, data, scores, knows):
+        self.kill_and_launch_again(data, "newest", knows)
+        self.train(2, slow=False, scored=True)
+        self.kill_and_launch_again(data, scores, knows)
 
     @rule(data=st.data(), scores=st.sampled_from(["newest", "none"]), knows=st.booleans())
     def kill_and_launch_again(self, data, scores, knows):
@@ -236,9 +243,25 @@ class Watching(RuleBasedStateMachine):
         self.path = Path(tempfile.mkdtemp())
         self.run, self.numbers = RunFolder(self.path / "run"), count(1)
         self.weights, self.parts_left, self.queue = {}, {}, None
-        self.start_watch("a", None)
+        self.start_watch("a", "x")
+        self.write(1, 3)
+        self.look()
 
-    @rule(tasks=st.sampled_from("ab"), ladder=st.sampled_from([None, "x", "y", "z"]))
+    @rule(tasks=st.sampled_from("ab"), ladder=st.sampled_from(["y", "z", "x", None]))
+    def watch_again(self, tasks, ladder):
+        self.start_watch(tasks, ladder)
+        self.look()
+
+    @rule(step=st.sampled_from([2, 1]), parts=st.integers(1, 2), stalls=st.booleans())
+    def write_slowly(self, step, parts, stalls):
+        self.write(step, parts)
+        self.look()
+        # A trainer that never writes its state is given up on, and scored without its tokens.
+        if stalls and all(len(left) != 1 for left in self.parts_left.values()):
+            CLOCK.sleep(1000)
+            self.look()
+        self.write(step, len(self.parts_left[step]))
+
     def start_watch(self, tasks, ladder):
         def begin_attempt():
             return self.run.begin_attempt(SETTINGS, 64, None).number
@@ -254,7 +277,7 @@ class Watching(RuleBasedStateMachine):
     @rule(step=st.sampled_from([1, 2]), parts=st.integers(1, 3))
     def write(self, step, parts):
         folder = self.path / f"checkpoint-{step}"
-        if not self.parts_left.get(step):
+        if parts and not self.parts_left.get(step):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             self.weights[step], self.parts_left[step] = (
@@ -292,16 +315,9 @@ class Watching(RuleBasedStateMachine):
                 assert {e.health.get("weights") for e in own} == {weights}
                 assert [e.tokens for e in own if e.series == series] == [10 * step]
 
-    @precondition(lambda self: all(len(parts) != 1 for parts in self.parts_left.values()))
-    @rule()
-    def the_trainer_stalls(self):
-        self.look()
-        CLOCK.sleep(1000)
-        self.look()
-
     @invariant()
     def a_curve_has_one_method(self):
-        scored = [e for e in self.run.evaluations() if e.method]
+        scored = [e for e in self.run.stored() if e.method]
         assert all(
             a.method.is_like(b.method) for a in scored for b in scored if a.series == b.series
         )

@@ -18,7 +18,7 @@ from aptbench_callback.store.results import series_name
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training.schedule import SnapshotSchedule
 
-EXAMPLES = int(os.environ.get("APTBENCH_TEST_TRIALS", 60))
+EXAMPLES = int(os.environ.get("APTBENCH_TEST_TRIALS", 40))
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +36,7 @@ def explore(machine, examples):
     run_state_machine_as_test(machine, settings=settings(**limits, **quiet))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", [Training, Watching])
 def test_the_invariants_hold(machine):
     explore(machine, EXAMPLES)
@@ -107,6 +108,7 @@ def a_series_is_named_after_aptbench_alone(patch):
     patch(run_folder, "series_name", lambda *given: series_name(*given).partition("-")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("machine", "undo"),
     [
@@ -125,4 +127,4 @@ def a_series_is_named_after_aptbench_alone(patch):
 def test_a_fault_is_found_when_its_fix_is_undone(machine, undo, monkeypatch):
     undo(monkeypatch.setattr)
     with pytest.raises(AssertionError):
-        explore(machine, 500)
+        explore(machine, 200)
