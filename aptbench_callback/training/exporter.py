@@ -119,7 +119,9 @@ class Exporter:
         """Rank 0 writes it all. Whatever befalls its writes, it stays in step with the others."""
         bucket: list[Slice] = []
         shards = find_shards(self._model, self._ranks.rank, self._ranks.world)
-        averaged = averages(self._optimizer, shards)
+        averaged: dict[str, Average] = {}
+        with self._recording_failure():
+            averaged = averages(self._optimizer, shards)
         for part, shard in enumerate(shards):
             whole = shard.gather()
             if average := averaged.get(shard.name):

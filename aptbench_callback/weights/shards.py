@@ -163,7 +163,7 @@ def _fsdp2_at_rest(model: Any) -> dict[tuple[Any, str], torch.Tensor]:
     A forward pass with no backward pass leaves stand-ins in their place: gathered, or sharded over
     a smaller group under the full group's description, and in the precision of the pass.
     """
-    found = {}
+    found: dict[tuple[Any, str], torch.Tensor] = {}
     for state in (m._get_fsdp_state() for m in model.modules() if isinstance(m, FSDPModule)):
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         for own in (own for group in groups if group for own in group.fsdp_params):

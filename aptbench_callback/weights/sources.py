@@ -120,7 +120,7 @@ class SavedWeights(Weights):
             scratch.to("meta")
             return live
 
-        readers = {}
+        readers: dict[str, Callable[[], Layer]] = {}
         for names in by_layer(name for name in self._shapes if not _UNREAD.search(name)):
             meta = {name: torch.empty(self._shapes[name], device="meta") for name in names}
             read = partial(lambda names: convert(self._read(names, dtype), "cpu"), names)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 
-from aptbench_callback.weights.sources import Progress, Weights, by_layer, layer_of
+from aptbench_callback.weights.sources import Layer, Progress, Weights, by_layer, layer_of
 
 
 def streamed_model(weights: Weights, dtype: torch.dtype, progress: Progress) -> Any:
@@ -30,7 +30,7 @@ def streamed_model(weights: Weights, dtype: torch.dtype, progress: Progress) -> 
     }
 
     def fill(names: list[str], *_: Any) -> None:
-        layer = {}
+        layer: Layer = {}
         for read in {readers[stored[name]] for name in names}:
             layer |= read()
         for name in names:

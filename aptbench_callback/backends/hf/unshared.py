@@ -50,7 +50,8 @@ def _last_logits(model: Any, tokens: list[int], count: int) -> Iterator[torch.Te
 
 @contextmanager
 def _computed_once(module: Any) -> Iterator[None]:
-    usual, outputs = module.forward, []
+    usual = module.forward
+    outputs: list[Any] = []
 
     def forward(*arguments: Any, **options: Any) -> Any:
         if not outputs:
