@@ -26,6 +26,7 @@ from aptbench_callback.suites.registry import featured_keys, key_info
 
 WIDE, NARROW = 10.0, 3.7  # inches
 _GREY = "#767676"
+_BANDS = "Bands are 95% intervals; the bars above are wider, so that all hold at once."
 _STYLE = {
     "font.size": 9,
     "axes.titlesize": 9.5,
@@ -103,7 +104,7 @@ def _of_two(comparison: Comparison, x: list[int]) -> Picture:
     rest = [verdict for verdict in featured if key_info(verdict.key).unit == "%" != unit]
     if len(picture.main) == 1 and any(verdict.verdict != "unclear" for verdict in rest):
         picture.main += _bars([(v.key, v) for v in rest], a, b, colours)[:1]
-    picture.small_title = f"{b} minus {a} over time, with 95% intervals"
+    picture.small_title = f"{b} minus {a} over time. {_BANDS}"
     for verdict in shown:
         over_time = comparison.over_time(verdict.key)
         line = Line(
@@ -123,7 +124,7 @@ def _of_many(comparison: Comparison, x: list[int]) -> Picture:
     colours = {"a": COLOURS[0], "b": COLOURS[1], "unclear": _GREY}
     against = [(f"vs {mix.name}", verdict) for mix, verdict in best.against]
     picture = Picture(_bars(against, "the other", best.mix.name, colours))
-    picture.small_title = f"{best.mix.name} minus each of the others over time, with 95% intervals"
+    picture.small_title = f"{best.mix.name} minus each of the others over time. {_BANDS}"
     leader = names.index(best.mix.name)
     for mix, verdict in best.against:
         other = names.index(mix.name)
@@ -213,7 +214,9 @@ def render(picture: Picture, kind: str, width: float, answer: Answer | None = No
     small_across = min(len(picture.small), 6 if width == WIDE else 2)
     heights = {"main": math.ceil(len(picture.main) / across) * max(map(_height, picture.main))}
     if picture.small:
-        heights["small"] = 0.45 + 1.4 * math.ceil(len(picture.small) / small_across)
+        heights["small"] = (0.45 if width == WIDE else 0.75) + 1.4 * math.ceil(
+            len(picture.small) / small_across
+        )
     if answer:
         headline = textwrap.wrap(answer.headline, int(8.6 * width))
         lines = [part for line in answer.lines for part in textwrap.wrap(line, int(14.5 * width))]
@@ -235,7 +238,7 @@ def render(picture: Picture, kind: str, width: float, answer: Answer | None = No
             top.text(0.01, 0.08, "\n".join(lines), color="#444", va="bottom", linespacing=1.35)
         _draw_grid(part["main"], picture.main, across, picture.axis)
         if picture.small:
-            title = textwrap.fill(picture.small_title, int(13 * width))
+            title = textwrap.fill(picture.small_title, int(13.5 * width))
             part["small"].suptitle(title, x=0.01, ha="left", size=9.5, color="#444")
             _draw_grid(part["small"], picture.small, small_across, picture.axis)
         figure.savefig(file, format=kind, dpi=150, metadata={"Date": None} if kind == "svg" else {})

@@ -101,12 +101,15 @@ def _net_of_control(comparison: Comparison, verdict: Verdict, a: str, b: str) ->
     """A sentence for the headline, and one with the figures."""
     net, kind = verdict.net, comparison.kind_of_gain(verdict)
     assert net is not None
-    words = "Net of the control, it is unclear." if kind == "unclear" else f"The gain is {kind}."
-    if net.difference is None or net.low is None or net.high is None:
-        return words, f"{verdict.key} cannot be set against the control, {net.control}."
+    words = f"The gain is {kind}."
+    if kind == "unclear":
+        words = "It is unclear if the gain is specific or general."
     if verdict.verdict == "unclear":  # so there is no gain to speak of
         order = f"{a} is better than {b}" if net.verdict == "a" else f"{b} is better than {a}"
-        return words if net.verdict == "unclear" else f"Net of the control, {order}.", ""
+        outcome = "it is unclear too" if net.verdict == "unclear" else order
+        return f"Net of the control, {outcome}.", ""
+    if net.difference is None or net.low is None or net.high is None:
+        return words, f"{verdict.key} cannot be set against the control, {net.control}."
     sign = math.copysign(1, verdict.difference)
     low, high = sorted(max(-1, min(sign * end, 1)) for end in (net.low, net.high))
     meaning = {

@@ -90,7 +90,7 @@ def with_control(folder, run, factor, noise):
 
 @pytest.mark.parametrize(
     ("factor", "noise", "headline"),
-    [(1, 0, "gain is specific."), (0.9, 0, "gain is general."), (0.95, 0.5, "it is unclear.")],
+    [(1, 0, "gain is specific."), (0.9, 0, "gain is general."), (0.95, 0.5, "It is unclear if")],
 )
 def test_the_headline_says_whether_a_gain_is_specific(tmp_path, run, factor, noise, headline):
     a = with_control(tmp_path / "a", run[:1], 1, 0)
