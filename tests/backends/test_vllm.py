@@ -2,6 +2,7 @@
 
 import os
 import random
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -123,7 +124,7 @@ def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
 
         family = descendants("")
         sockets = [c for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
-        assert {socket.laddr.ip for socket in sockets} <= {"127.0.0.1"}
+        assert {listener.laddr.ip for listener in sockets} <= {"127.0.0.1"}
         assert descendants(SERVER)[0].net_connections("inet") == []
 
         descendants(SERVER)[0].suspend()
@@ -172,7 +173,9 @@ def test_a_family_gives_the_answers_of_transformers(family, tmp_path, vllm_pytho
     """From a saved checkpoint, and then from the slices of a live model on two ranks."""
     first, model = family_model(family), family_model(family, seed=1)
     snapshot = open_snapshot(export(model, tmp_path / "live", world=2))
-    with vllm_backend(vllm_python, first.config, tmp_path, window=WINDOW) as backend:
+    sharded = {"tensor_parallel_size": 2 if family == "gemma3-vision" else 1}
+    options = {"window": WINDOW, "memory_gb": 0.1, "vllm_args": sharded}
+    with vllm_backend(vllm_python, first.config, tmp_path, **options) as backend:
         load(backend, first, tmp_path / "saved")
         backend.load(snapshot, lambda: None)
         model.config.output_router_logits = False
@@ -184,6 +187,8 @@ def test_a_model_is_streamed_to_two_nodes(tmp_path, vllm_python):
     """Both are this machine. The second runs the script that the manual tells users to run."""
     model, script = tiny_model(tie_word_embeddings=False), tmp_path / "vllm-node.sh"
     layout = {"nnodes": 2, "pipeline_parallel_size": 2, "master_addr": "127.0.0.1"}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        layout["master_port"] = free.getsockname()[1]
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     with (
         ThreadPoolExecutor(1) as pool,

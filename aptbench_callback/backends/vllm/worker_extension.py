@@ -111,6 +111,10 @@ class _Loader:
         on_gpu = self._worker.device.type != "cpu"
         if on_gpu:
             torch.accelerator.set_device_index(self._worker.device.index)
+        else:  # vLLM packs experts for its CPU kernel only when it builds that kernel
+            for module in self._model.modules():
+                if hasattr(getattr(module, "quant_method", None), "moe_kernel"):
+                    module.quant_method.moe_kernel = None
         with (
             register_module_parameter_registration_hook(self._writes.watch),
             register_module_buffer_registration_hook(self._writes.watch),
@@ -140,8 +144,9 @@ class _Loader:
                     raise RuntimeError(f"{name} was not loaded")
                 continue
             counts[name] = sum(writes.regions[source].values())
-            # Stacked experts may be padded, so for those the first load sets the count.
-            if counts[name] < self._counts.get(name, writes.sizes[source]):
+            # Stacked experts and quantized weights may be padded: the first load sets their count.
+            least = 1 if self._quantized else writes.sizes[source]
+            if counts[name] < self._counts.get(name, least):
                 raise RuntimeError(f"only part of {name} was loaded")
             served[name], written[name] = _served(*place), writes.checksums[source]
             if served[name] in (None, written[name]):
