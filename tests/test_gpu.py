@@ -15,6 +15,9 @@ from layout_checks import (
     TORCH_LAYOUTS,
     assert_every_layout_exports_exactly,
     assert_export_equals,
+    assert_same_tensors,
+    export,
+    open_snapshot,
 )
 from support import (
     FEW_ITEMS,
@@ -42,6 +45,7 @@ from aptbench_callback.backends.registry import Runtime, choose_runtime, gpu_uui
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
+from aptbench_callback.training import exporter as exporting
 from aptbench_callback.training.distributed import Ranks
 from aptbench_callback.training.exporter import Exporter
 from aptbench_callback.training.placement import visible_gpus
@@ -249,6 +253,29 @@ def test_a_snapshot_waits_for_queued_kernels_and_takes_no_gpu_memory(tmp_path):
     exporter.close(timeout_s=60)
     assert torch.cuda.max_memory_allocated() == held
     assert_export_equals(snapshot, expected)
+
+
+def test_float32_is_cast_through_one_bucket_into_pinned_memory_and_streams_back(
+    tmp_path, monkeypatch
+):
+    def note(path, slices):
+        pinned.extend(piece.is_pinned() for own in slices for piece in own.pieces)
+        return write(path, slices)
+
+    pinned, write, warm = [], exporting.write_slices, None
+    monkeypatch.setattr(exporting, "BUCKET_BYTES", 1 << 16)
+    monkeypatch.setattr(exporting, "write_slices", note)
+    for seed in range(2):
+        model = gpu_model(seed).cuda()
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        weights = open_snapshot(export(model, tmp_path / str(seed), dtype="bfloat16"))
+        assert torch.cuda.max_memory_allocated() - held <= 1 << 16
+        warm = warm or weights.new_model(torch.bfloat16, "cuda", lambda: None)
+        assert weights.load_into(warm, lambda: None)
+        assert_same_tensors(warm.state_dict(), model.bfloat16().state_dict())
+    assert pinned
+    assert all(pinned)
 
 
 @pytest.mark.parametrize(

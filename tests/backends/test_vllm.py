@@ -37,6 +37,7 @@ from vllm_checks import (
 from aptbench_callback import APTBenchCallback
 from aptbench_callback.backends.base import Request, Stop, added_tokens, as_tokens
 from aptbench_callback.backends.hf.unshared import run_plainly
+from aptbench_callback.backends.probe import TOLERANCE, distance
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.processes import TetheredProcess
 from aptbench_callback.config.loading import load_settings
@@ -174,12 +175,22 @@ def test_a_family_gives_the_answers_of_transformers(family, tmp_path, vllm_pytho
     first, model = family_model(family), family_model(family, seed=1)
     snapshot = open_snapshot(export(model, tmp_path / "live", world=2))
     sharded = {"tensor_parallel_size": 2 if family == "gemma3-vision" else 1}
-    options = {"window": WINDOW, "memory_gb": 0.1, "vllm_args": sharded}
+    dtype = "bfloat16" if family == "qwen3.5-vision" else "float32"  # its CPU kernel has no other
+    options = {"window": WINDOW, "memory_gb": 0.1, "vllm_args": sharded, "dtype": dtype}
     with vllm_backend(vllm_python, first.config, tmp_path, **options) as backend:
         load(backend, first, tmp_path / "saved")
         backend.load(snapshot, lambda: None)
         model.config.output_router_logits = False
-        assert_plain_answers(backend, model, shared_prefixes()[:3:2])
+        requests = shared_prefixes()[:3:2]
+        if dtype == "float32":
+            assert_plain_answers(backend, model, requests)
+        else:
+            served = ask(backend, requests)
+            near, far = (
+                distance([run_plainly(other.eval(), request) for request in requests], served)
+                for other in (model, first)
+            )
+            assert near < TOLERANCE[dtype].same_engine < far / 5
     assert starts(tmp_path) == 1
 
 
