@@ -2,7 +2,6 @@
 
 import inspect
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from support import FEW_ITEMS, ROOT, aptbench, flags, save_checkpoint, tiny_mode
 import aptbench_callback
 from aptbench_callback.cli.app import app
 from aptbench_callback.config.settings import walk
-from aptbench_callback.doctor import Check
 
 PROMISED = json.loads(Path(__file__).with_name("promises.json").read_text(encoding="utf-8"))
 
@@ -69,13 +67,13 @@ def json_fields(folder):
         "items fetch": ["items", "fetch", "--items=builtin"],
         "items list": ["items", "list", *few, "--model", model],
         "items prompts": ["items", "prompts", *few, "--model", model],
+        "doctor": ["doctor", *few, "--output-dir", folder / "next"],
         "sync": ["sync", folder / "scored"],
         "workspace": ["workspace", "--entity=a", "--project=b", "--dry-run"],
     }
     lines = {name: aptbench(*call, "--json").lines for name, call in calls.items()}
     lines["eval: items"] = lines["eval"][0]["items"]
     lines["eval: health"] = [lines["eval"][0]["health"]]
-    lines["doctor"] = [asdict(Check("", "ok", ""))]
     lines["eval: details"] = lines["eval"][0]["details"].values()
     lines["compare two: recent"] = [lines["compare two"][-1]["recent"]]
     return {name: " ".join(sorted(set().union(*own))) for name, own in lines.items()}
@@ -86,5 +84,6 @@ def test_the_interface_is_as_promised(part):
     assert part() == PROMISED[part.__name__]
 
 
+@pytest.mark.slow
 def test_json_fields_are_as_promised(tmp_path):
     assert json_fields(tmp_path) == PROMISED["json_fields"]
