@@ -19,6 +19,7 @@ GAP = "[...]\n"  # on a line of its own, wherever text is left out
 SMALLEST_BUDGET = 64  # tokens
 _TASK_SHARE, _RESULT_SHARE = 1 / 4, 1 / 10  # of a window, at most
 _NO_TASK = 20  # characters: after a request as short as "Begin.", the system message is the task
+_SEVERAL_TURNS = 3
 _EDIT_EVERY = 4  # windows, under a limit
 
 # Twentieths of a token for each byte. This errs high for common tokenizers.
@@ -105,14 +106,14 @@ def choose_windows(
 def _order(windows: list[Window], seed: int) -> list[int]:
     """Spread evenly from a random start. The last edit comes early, so that samples hold some.
 
-    A window of a single turn comes last. It is mostly one long passage of code, and a few of those
-    would make most of a small sample's noise.
+    Windows of one or two turns come last. They are mostly one long passage, often of code, and a
+    few of those would make most of a small sample's noise.
     """
     seed, edit_rank = divmod(seed, _EDIT_EVERY)
     count = len(windows)
     order = sorted(range(count), key=lambda index: f"{(index + seed) % count:032b}"[::-1])
-    first = [index for index in order if len(windows[index].turns) > 1]
-    last = [index for index in order if len(windows[index].turns) == 1]
+    first = [index for index in order if len(windows[index].turns) >= _SEVERAL_TURNS]
+    last = [index for index in order if len(windows[index].turns) < _SEVERAL_TURNS]
     for index in [index for index in first if windows[index].holds("edit")]:
         first.remove(index)
         first.insert(edit_rank, index)
