@@ -8,10 +8,16 @@ from aptbench_callback.base.log import warn_once
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.trackers.base import Tracker, TrackerContext
 from aptbench_callback.trackers.console import ConsoleTracker
+from aptbench_callback.trackers.mlflow import MlflowTracker
 from aptbench_callback.trackers.tensorboard import TensorBoardTracker
 from aptbench_callback.trackers.wandb.tracker import WandbTracker
 
-TRACKERS: tuple[type[Tracker], ...] = (ConsoleTracker, WandbTracker, TensorBoardTracker)
+TRACKERS: tuple[type[Tracker], ...] = (
+    ConsoleTracker,
+    WandbTracker,
+    TensorBoardTracker,
+    MlflowTracker,
+)
 _RETRY_AFTER_S = 60
 
 
