@@ -6,22 +6,28 @@ from typing import TYPE_CHECKING, Any
 from aptbench_callback.base.errors import UsageError
 
 if TYPE_CHECKING:
+    from aptbench_callback.api import evaluate
     from aptbench_callback.callback import APTBenchCallback
     from aptbench_callback.monitor import APTBenchMonitor
+    from aptbench_callback.reports.results_tables import load_results
     from aptbench_callback.suites.ladder.transcript import ladder_preamble, ladder_transcripts
 
 __all__ = [
     "APTBenchCallback",
     "APTBenchMonitor",
     "UsageError",
+    "evaluate",
     "ladder_preamble",
     "ladder_transcripts",
+    "load_results",
 ]
 
 # Imported on first use, so that the command line starts quickly and without torch.
 _MODULES = {
     "APTBenchCallback": "callback",
     "APTBenchMonitor": "monitor",
+    "evaluate": "api",
+    "load_results": "reports.results_tables",
     "ladder_preamble": "suites.ladder.transcript",
     "ladder_transcripts": "suites.ladder.transcript",
 }

@@ -38,13 +38,34 @@ def demo(
 
 
 @app.command()
-def show(run: Run, as_json: JsonFlag = False) -> None:
+def show(
+    run: Run,
+    as_json: JsonFlag = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the scores as CSV.")] = False,
+    records: Annotated[
+        bool, typer.Option("--items", help="With --csv: print the item records instead.")
+    ] = False,
+) -> None:
     """Print a run's evaluations."""
     from aptbench_callback.cli.evaluations import print_evaluation_json, print_run
     from aptbench_callback.store.run_folder import RunFolder
 
+    if (as_json and as_csv) or (records and not as_csv):
+        raise UsageError("Give --json, or --csv, or --csv with --items.")
     folder = RunFolder.open(run)
-    if as_json:
+    if as_csv:
+        from aptbench_callback.cli.output import print_text
+        from aptbench_callback.reports.results_tables import load_results, to_csv
+
+        results = load_results(run)
+        text = to_csv(results.items if records else results.scores)
+        if sys.stdout.isatty():
+            print_text(text)
+        else:
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(encoding="utf-8", newline="")
+            sys.stdout.write(text)
+    elif as_json:
         for evaluation in folder.evaluations():
             print_evaluation_json(folder, evaluation)
     else:
