@@ -18,6 +18,14 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON Lines and not
 Tokenizer = Annotated[
     str | None, typer.Option(help="A folder or hub model, where the checkpoint has no tokenizer.")
 ]
+ModelConfig = Annotated[
+    str | None,
+    typer.Option(help="A folder or hub model, where the checkpoint has no Hugging Face config."),
+]
+Convert = Annotated[
+    str | None,
+    typer.Option(help="The trainer's own converter, as 'COMMAND {checkpoint} {output}'."),
+]
 _ConfigFlag = Annotated[str | None, typer.Option(help="A preset's name, or a YAML file.")]
 
 

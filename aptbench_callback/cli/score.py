@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.cli.flags import JsonFlag, Layers, Tokenizer, with_settings
+from aptbench_callback.cli.flags import (
+    Convert,
+    JsonFlag,
+    Layers,
+    ModelConfig,
+    Tokenizer,
+    with_settings,
+)
 from aptbench_callback.config.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,6 +34,8 @@ def evaluate(
     output_dir: Annotated[Path | None, typer.Option(help="The run folder.")] = None,
     step: Step = None,
     tokenizer: Tokenizer = None,
+    model_config: ModelConfig = None,
+    convert: Convert = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a checkpoint folder or hub model."""
@@ -36,7 +45,9 @@ def evaluate(
     settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
     if settings.output_dir is None:
         raise UsageError("output_dir: name a run folder with --output-dir.")
-    run, evaluation = score_model(model, Path(settings.output_dir), settings, tokenizer, step)
+    run, evaluation = score_model(
+        model, Path(settings.output_dir), settings, tokenizer, step, model_config, convert
+    )
     if as_json:
         print_evaluation_json(run, evaluation, plain_keys=True)
     elif evaluation.status == "ok":
@@ -46,7 +57,13 @@ def evaluate(
 
 
 def score_model(
-    model: str, folder: Path, settings: Settings, tokenizer: str | None, step: int | None
+    model: str,
+    folder: Path,
+    settings: Settings,
+    tokenizer: str | None,
+    step: int | None,
+    model_config: str | None = None,
+    convert: str | None = None,
 ) -> tuple["RunFolder", "Evaluation"]:
     from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
     from aptbench_callback.store.run_folder import RunFolder
@@ -58,5 +75,12 @@ def score_model(
         from aptbench_callback.evaluation.saved_model import evaluate_saved
 
         return run, evaluate_saved(
-            model, run, settings, tokenizer=tokenizer, step=step, progress=progress
+            model,
+            run,
+            settings,
+            tokenizer=tokenizer,
+            step=step,
+            progress=progress,
+            model_config=model_config,
+            convert=convert,
         )

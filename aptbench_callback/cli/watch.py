@@ -1,17 +1,26 @@
 """`aptbench watch`, which scores a run's exports or a trainer's checkpoints as they appear."""
 
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from aptbench_callback.cli.flags import JsonFlag, Layers, Tokenizer, with_settings
+from aptbench_callback.cli.flags import (
+    Convert,
+    JsonFlag,
+    Layers,
+    ModelConfig,
+    Tokenizer,
+    with_settings,
+)
 
 app = typer.Typer()
 
 
 @app.command()
-@with_settings("items", "prompts", "model", "sidecar")
+@with_settings("items", "prompts", "model", "sidecar", "stop")
 def watch(
     folder: Annotated[Path, typer.Argument(help="A run folder, or a folder of checkpoints.")],
     layers: Layers,
@@ -20,6 +29,11 @@ def watch(
     ] = None,
     once: Annotated[bool, typer.Option("--once", help="Score what is there, and end.")] = False,
     tokenizer: Tokenizer = None,
+    model_config: ModelConfig = None,
+    convert: Convert = None,
+    wandb_project: Annotated[
+        str | None, typer.Option(help="Log live to a W&B run of its own, in [ENTITY/]PROJECT.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a run's exports, or a folder of checkpoints, as they appear."""
@@ -27,4 +41,10 @@ def watch(
     from aptbench_callback.sidecar.watch import watch_folder
 
     report = print_evaluation_json if as_json else print_log_line
-    watch_folder(folder, output_dir, layers, report, tokenizer=tokenizer, once=once)
+    reading = {"tokenizer": tokenizer, "model_config": model_config, "convert": convert}
+    # A job script ends it with SIGTERM, and W&B must still get its last rows.
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        watch_folder(folder, output_dir, layers, report, reading, wandb_project, once=once)
+    finally:
+        signal.signal(signal.SIGTERM, usual)

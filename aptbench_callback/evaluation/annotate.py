@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from aptbench_callback.base.errors import describe
+from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.plan import EvalPlan
@@ -12,8 +13,8 @@ from aptbench_callback.stats.baseline import latest_differences
 from aptbench_callback.stats.caveats import unlike_engines
 from aptbench_callback.stats.curves import Curve
 from aptbench_callback.stats.forecast import end_forecasts
-from aptbench_callback.stats.stopping import decide
-from aptbench_callback.store.results import Evaluation, ItemRecord
+from aptbench_callback.stats.stopping import baseline_for, decide, rule_of
+from aptbench_callback.store.results import Evaluation, ItemRecord, StopDecision
 from aptbench_callback.store.run_folder import RunFolder
 
 
@@ -66,6 +67,21 @@ class Annotator:
             self._baselines[path] = Curve(RunFolder.open(Path(path)), [])
         self._baselines[path].refresh(like=evaluation)  # it may still be training
         return self._baselines[path]
+
+
+def standing_stop(settings: Settings, run: RunFolder) -> StopDecision | None:
+    """What this very rule has decided already, or else what it makes of the newest result."""
+    if not settings.early_stop.rule:
+        return None
+    try:
+        curve = Curve.of(run)
+        for evaluation in curve.evaluations:
+            if evaluation.stop and evaluation.stop.settings == rule_of(settings):
+                return evaluation.stop
+        return decide(curve, settings, baseline_for(curve, settings)) if curve.evaluations else None
+    except Exception as error:
+        logger.warning(f"Early stopping is on hold. {describe(error)}")
+        return None
 
 
 @contextmanager

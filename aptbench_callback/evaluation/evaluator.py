@@ -16,8 +16,9 @@ from aptbench_callback.evaluation.request_runner import Progress, RequestRunner
 from aptbench_callback.evaluation.response_cache import ResponseCache
 from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder, versions
+from aptbench_callback.weights.checkpoints import open_weights
 from aptbench_callback.weights.loading import model_window
-from aptbench_callback.weights.sources import SavedWeights, Weights
+from aptbench_callback.weights.sources import Weights
 
 
 class Evaluator:
@@ -50,9 +51,10 @@ class Evaluator:
     ) -> Evaluation:
         """Keeps each answer on disk until the result is stored, and asks for none of them twice."""
         sidecar = self._settings.sidecar
-        weights = SavedWeights(folder, self._settings.trust_remote_code)
+        weights = open_weights(folder, self._settings.trust_remote_code)
         engine = (sidecar.python, sidecar.vllm_args, self._settings.trust_remote_code, versions())
-        with closing(ResponseCache(self._run.unfinished, folder, (self.method, *engine))) as cache:
+        about = (checkpoint.source, checkpoint.weights_id, self.method, *engine)
+        with closing(ResponseCache(self._run.unfinished, folder, about)) as cache:
             if len(cache):
                 logger.info(f"Continuing an interrupted evaluation, from {len(cache):,} answers.")
             evaluation = self.evaluate(weights, checkpoint, progress, {}, cache)

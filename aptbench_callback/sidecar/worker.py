@@ -15,8 +15,9 @@ from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.sidecar.supervisor import Event, Job
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
+from aptbench_callback.weights.checkpoints import open_weights
 from aptbench_callback.weights.live_model import open_model
-from aptbench_callback.weights.sources import SavedWeights, snapshot_weights
+from aptbench_callback.weights.sources import snapshot_weights
 
 
 class Worker:
@@ -76,7 +77,7 @@ class Worker:
                 weights = snapshot_weights(snapshot, described, trusted, self._progress)
                 health = {"pause_s": manifest.pause_s}
             else:
-                weights = SavedWeights(snapshot.model, trusted)
+                weights = open_weights(snapshot.model, trusted)
             evaluator.evaluate(
                 weights, manifest.checkpoint, self._progress, health, loading=self._progress
             )

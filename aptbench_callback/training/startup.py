@@ -16,13 +16,11 @@ from aptbench_callback.base.errors import EvaluationError, UsageError, describe
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import choose_window, load_settings
 from aptbench_callback.config.settings import Settings
+from aptbench_callback.evaluation.annotate import standing_stop
 from aptbench_callback.items.download import UnreachableError
 from aptbench_callback.sidecar.supervisor import Job
 from aptbench_callback.stats.baseline import require_same_plan
-from aptbench_callback.stats.curves import Curve
-from aptbench_callback.stats.stopping import baseline_for, decide, rule_of
 from aptbench_callback.store.lineage import Attempt, rolled_back
-from aptbench_callback.store.results import StopDecision
 from aptbench_callback.store.run_folder import Launch, RunFolder, claim_folder
 from aptbench_callback.store.spool import snapshots
 from aptbench_callback.suites.registry import check_settings
@@ -169,7 +167,7 @@ def _launch(
         )
         kept, has_start = {e.name for e in run.evaluations()}, _has_step(run, step)
         coordinator = Coordinator(settings, Launch(run, attempt, lock), job, sizing, trainer)
-        coordinator.start(lambda: BatchLengthCheck(model, window), _standing_stop(settings, run))
+        coordinator.start(lambda: BatchLengthCheck(model, window), standing_stop(settings, run))
     except BaseException:
         if attempt:
             run.withdraw(attempt)
@@ -224,21 +222,6 @@ def _check_stop_rule(
                 "The interval between evaluations has changed, and the plateau rule counts "
                 "evaluations. Scale early_stop.min_delta or patience with it."
             )
-
-
-def _standing_stop(settings: Settings, run: RunFolder) -> StopDecision | None:
-    """What this very rule has decided already, or else what it makes of the newest result."""
-    if not settings.early_stop.rule:
-        return None
-    try:
-        curve = Curve.of(run)
-        for evaluation in curve.evaluations:
-            if evaluation.stop and evaluation.stop.settings == rule_of(settings):
-                return evaluation.stop
-        return decide(curve, settings, baseline_for(curve, settings)) if curve.evaluations else None
-    except Exception as error:
-        logger.warning(f"Early stopping is on hold. {describe(error)}")
-        return None
 
 
 def _has_step(run: RunFolder, step: int) -> bool:

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -91,18 +90,6 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _why_no_weights(folder: Path) -> str:
-    if any(folder.glob("global_step*")) or (folder / "zero_to_fp32.py").exists():
-        script, source = shlex.quote(str(folder / "zero_to_fp32.py")), shlex.quote(str(folder))
-        return (
-            f"{folder} holds DeepSpeed shards and no whole model. Convert it with "
-            f"`python {script} {source} {source} --safe_serialization`, and put the model's "
-            "config.json beside the result."
-        )
-    if inside := sorted(path.parent.name for path in folder.glob("*/config.json")):
-        return (
-            f"{folder} holds checkpoints, such as {inside[-1]}. Name one of them, or score them "
-            "all with `aptbench watch --once`."
-        )
     if (folder / "adapter_config.json").exists():
         return f"{folder} holds only an adapter. Merge it with merge_and_unload(), and save that."
     if others := sorted(folder.glob("*.safetensors")):

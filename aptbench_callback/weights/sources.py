@@ -137,7 +137,7 @@ class SavedWeights(Weights):
                 model, None, state_dict=tensors, device_map="meta", use_kernels=False
             )
         except RuntimeError:  # parts that it could not join, such as experts of different sizes
-            saved = _as_saved(model, model.state_dict())
+            saved = as_saved(model, model.state_dict())
             if problem := _compare(model, {k: tuple(v.shape) for k, v in saved.items()}, shapes):
                 return problem
             raise
@@ -161,7 +161,7 @@ class SnapshotWeights(Weights):
     def layers(self, dtype: torch.dtype, empty: Any = torch.empty) -> Iterator[Layer]:
         # Whole layers, since a checkpoint's tensor may be made from several live ones.
         for names in by_layer(self._reader.shapes):
-            yield _as_saved(self._skeleton, self._read(names, dtype, empty))
+            yield as_saved(self._skeleton, self._read(names, dtype, empty))
 
     def new_model(self, dtype: torch.dtype, device_map: str | None, progress: Progress) -> Any:
         # transformers places and types the tensors. Pages that nobody writes to take no memory.
@@ -170,7 +170,7 @@ class SnapshotWeights(Weights):
         }
         blank = {
             name: torch.empty(tensor.shape, dtype=dtype)
-            for name, tensor in _as_saved(self._skeleton, meta).items()
+            for name, tensor in as_saved(self._skeleton, meta).items()
         }
         with register_module_parameter_registration_hook(lambda *_: progress()):
             model, _ = _from_pretrained(
@@ -287,7 +287,7 @@ def _has_own_head(model: Any, shapes: Shapes) -> bool:
     found = {name.removeprefix(prefix) for name in shapes}
     return len(tied) > 1 and any(
         all(name.removeprefix(prefix) in found for name in names)
-        for names in (tied, _as_saved(model, tied))
+        for names in (tied, as_saved(model, tied))
     )
 
 
@@ -313,7 +313,7 @@ def by_layer(names: Iterable[str]) -> list[list[str]]:
     return [layers[layer] for layer in sorted(layers, key=place)]
 
 
-def _as_saved(model: Any, live: Layer) -> Layer:
+def as_saved(model: Any, live: Layer) -> Layer:
     if transformers_version.startswith("4."):  # which saves language models as they are
         return live
     from transformers.core_model_loading import revert_weight_conversion

@@ -16,7 +16,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from safetensors.numpy import load_file, save_file
 
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Stager
+from aptbench_callback.evaluation.saved_model import CheckpointReader
+from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
 from aptbench_callback.store.lineage import Origin, Progress
 from aptbench_callback.store.lock import Lock
@@ -271,8 +272,10 @@ class Watching(RuleBasedStateMachine):
         self.method = method(tasks, ladder)
         self.queue = SnapshotQueue(self.run, lambda result: None, "all", TIMEOUT_S)
         assert self.queue.lock.acquire()
-        folder = CheckpointFolder(self.path, patient=True)
-        self.stager = Stager(folder, self.run, self.queue, SETTINGS, begin_attempt, begin_attempt())
+        reader = CheckpointReader(self.run, SETTINGS)
+        folder = CheckpointFolder(self.path, reader, patient=True)
+        conversions, attempt = Conversions(reader, self.run), begin_attempt()
+        self.stager = Stager(folder, self.run, self.queue, conversions, begin_attempt, attempt)
 
     @rule(step=st.sampled_from([1, 2]), parts=st.integers(1, 3))
     def write(self, step, parts):

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from state_machines import CLOCK, Training, Watching
 
-from aptbench_callback.evaluation import saved_model
+from aptbench_callback.evaluation.saved_model import CheckpointReader
 from aptbench_callback.sidecar import checkpoint_folder, queue
 from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Stager
 from aptbench_callback.store import lock, run_folder
@@ -79,7 +79,7 @@ def the_scoring_lock_is_tried_once(patch):
 
 
 def a_checkpoint_is_known_by_its_step(patch):
-    patch(saved_model, "_weights_id", lambda folder: "the same")
+    patch(CheckpointReader, "weights_id", lambda self, saved: "the same")
 
 
 def other_tasks_count_as_scored(patch):
@@ -96,10 +96,10 @@ def a_half_written_checkpoint_is_dropped_for_good(patch):
 
     def without_dropped(self):
         dropped = vars(self).setdefault("dropped", set())
-        for step, path, problem in changes(self):
+        for step, path, outcome in changes(self):
             if step not in dropped:
-                dropped.update([step] if problem else [])
-                yield step, path, problem
+                dropped.update([step] if isinstance(outcome, str) else [])
+                yield step, path, outcome
 
     patch(CheckpointFolder, "changes", without_dropped)
 

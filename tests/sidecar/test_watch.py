@@ -21,7 +21,8 @@ from support import (
 
 from aptbench_callback import APTBenchCallback
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Stager
+from aptbench_callback.evaluation.saved_model import CheckpointReader
+from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager
 from aptbench_callback.sidecar.queue import SnapshotQueue
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
@@ -80,7 +81,7 @@ def test_a_folder_of_checkpoints_is_backfilled_in_step_order(tmp_path):
     cut.write_bytes(cut.read_bytes()[:-100])
     lines = aptbench("watch", tmp_path, "--once", "--json", *flags(FEW_ITEMS)).lines
     assert [line["step"] for line in lines] == [9, 20, 30, 40, 100]
-    assert f"python {tmp_path}/checkpoint-30/zero_to_fp32.py" in lines[2]["reason"]
+    assert "--convert" in lines[2]["reason"]
     assert "not whole" in lines[3]["reason"]
     alone = [tmp_path / "step_100", "--output-dir", tmp_path / "alone", "--json"]
     assert_same_records(lines[4], aptbench("eval", *alone, *flags(FEW_ITEMS)).lines[0])
@@ -108,7 +109,9 @@ def test_a_staged_checkpoint_survives_deletion_and_a_deleted_one_is_recorded(tmp
     weights = (folders[0] / "model.safetensors").read_bytes()
     run, reported = RunFolder(tmp_path / "run"), []
     queue = SnapshotQueue(run, reported.append, "all", 60)
-    stager = Stager(CheckpointFolder(tmp_path, patient=False), run, queue, Settings(), int, 1)
+    reader = CheckpointReader(run, Settings())
+    watched = CheckpointFolder(tmp_path, reader, patient=False)
+    stager = Stager(watched, run, queue, Conversions(reader, run), int, 1)
     assert stager.stage_next(None)
     for folder in folders[:2]:
         shutil.rmtree(folder)

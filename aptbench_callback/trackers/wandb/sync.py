@@ -1,21 +1,25 @@
-"""Publishes a run folder to W&B afterwards, from any machine that reaches it."""
+"""W&B from outside the training job: `sync` publishes afterwards, and `watch` live."""
 
+import hashlib
 import math
+import os
+import uuid
+from typing import Any
 
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.files import write_atomically
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.trackers.wandb.published import Ledgers
 from aptbench_callback.trackers.wandb.tracker import RunWriter
+
+# A job script hands these to the trainer and to `watch` alike.
+_OF_THE_TRAINER = ("RUN_ID", "NAME", "RESUME", "RESUME_FROM", "FORK_FROM", "SWEEP_ID", "SERVICE")
 
 
 def sync_run(
     run: RunFolder, *, run_id: str | None, project: str | None, entity: str | None
 ) -> tuple[str, int]:
     """Returns the W&B run's id, and the number of results that it lacked."""
-    try:
-        import wandb
-    except ImportError as error:
-        raise UsageError("sync needs W&B: pip install 'aptbench-callback[wandb]'.") from error
     ledgers = Ledgers(run)
     if last := ledgers.latest:
         known = last.run_id, last.project, last.entity
@@ -24,20 +28,41 @@ def sync_run(
             for given, own in zip((run_id, project, entity), known, strict=True)
         ):
             run_id, project, entity = known
+    with _open(run, id=run_id, project=project, entity=entity) as wandb_run:
+        writer = RunWriter(wandb_run, run, ledgers)
+        lacking = sum(writer.add(evaluation, evaluation.health) for evaluation in run.evaluations())
+        writer.flush(free_below=math.inf)
+    return wandb_run.id, lacking
+
+
+def open_own_run(run: RunFolder, project: str) -> Any:
+    """One W&B run for each run folder, never the trainer's: two writers would lose rows."""
+    for name in _OF_THE_TRAINER:
+        os.environ.pop(f"WANDB_{name}", None)
+    entity, _, project = project.rpartition("/")
+    kept = run.path / "published" / "watch-id"
+    if not kept.is_file():
+        write_atomically(kept, uuid.uuid4().hex[:12])
+    digest = hashlib.sha256(f"{kept.read_text()} {entity}/{project}".encode()).hexdigest()
+    name = run.path.parent.name if run.path.name == "aptbench" else run.path.name
+    about = {"id": digest[:12], "name": f"{name}-aptbench", "job_type": "eval"}
+    return _open(run, project=project, entity=entity or None, **about)
+
+
+def _open(run: RunFolder, **options: Any) -> Any:
+    try:
+        import wandb
+    except ImportError as error:
+        raise UsageError("This needs W&B: pip install 'aptbench-callback[wandb]'.") from error
     # The run's own page describes the training job, and not this machine.
     quiet = wandb.Settings(
         x_disable_meta=True, x_disable_stats=True, console="off", save_code=False
     )
     try:
-        wandb_run = wandb.init(
-            id=run_id, project=project, entity=entity, resume="allow", dir=run.path, settings=quiet
-        )
+        wandb_run = wandb.init(resume="allow", dir=run.path, settings=quiet, **options)
     except wandb.Error as error:
         raise UsageError(f"Cannot open the W&B run: {error}") from error
-    with wandb_run:
-        if wandb_run.disabled:
-            raise UsageError("W&B is disabled here. Unset WANDB_MODE.")
-        writer = RunWriter(wandb_run, run, ledgers)
-        lacking = sum(writer.add(evaluation, evaluation.health) for evaluation in run.evaluations())
-        writer.flush(free_below=math.inf)
-    return wandb_run.id, lacking
+    if wandb_run.disabled:
+        wandb_run.finish()
+        raise UsageError("W&B is disabled here. Unset WANDB_MODE.")
+    return wandb_run
