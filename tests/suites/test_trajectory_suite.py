@@ -270,6 +270,20 @@ def test_it_stays_out_of_aptbenchs_aggregates(tmp_path, runs, checkpoint):
     assert "trajectory_bpb" in both["scores"]
 
 
+def test_watch_scores_saved_checkpoints_and_compare_nets_out_the_results(tmp_path, runs):
+    folders = [tmp_path / name for name in "ab"]
+    for seed, folder in enumerate(folders):
+        save_checkpoint(folder / "checkpoint-5", tiny_model(seed=seed))
+    given = ["--items=none", "--trajectories", runs, "--limit=4", "--once", "--json"]
+    [a], [b] = (aptbench("watch", folder, *given).lines for folder in folders)
+    assert a["step"] == 5
+    assert KEYS - {"trajectory/edit_bpb"} <= set(a["scores"]) <= KEYS
+    ratio = {key: b["scores"][key] / a["scores"][key] for key in a["scores"]}
+    lines = {line["key"]: line for line in aptbench("compare", *folders, "--json").lines}
+    net = ratio["trajectory_bpb"] - ratio["trajectory/observation_bpb"]
+    assert lines["trajectory_bpb"]["net"]["difference"] == pytest.approx(net, abs=1e-6)
+
+
 @pytest.mark.slow
 def test_a_training_run_logs_the_keys_and_stops_on_them_and_keeps_no_text(tmp_path):
     run = coding_run(1)
