@@ -28,15 +28,18 @@ def evaluate(
     *,
     tokenizer: Any = None,
     step: int | None = None,
+    model_config: str | os.PathLike[str] | None = None,
+    convert: str | None = None,
     **overrides: Any,
 ) -> Results:
     """Scores a checkpoint folder, a hub model, or a transformers model in memory.
 
     `config` and `overrides` are those of `APTBenchCallback`. A model in memory needs a `tokenizer`.
     With `output_dir`, the result is also stored in that run folder, at `step`.
+    `model_config` and `convert` are the command's flags, for a checkpoint in another format.
 
-    This runs `aptbench eval` in a process of its own, so it leaves the caller's model, random
-    state, environment and GPU memory as they were.
+    This runs `aptbench eval` in a process of its own, so it leaves the caller's model and random
+    state as they were, and keeps no GPU memory.
     """
     settings = load_settings(config, overrides)
     is_saved = isinstance(model, str | os.PathLike)
@@ -46,7 +49,8 @@ def evaluate(
         given = settings.model_dump(exclude_unset=True) | {"output_dir": str(folder)}
         (scratch / "settings.yaml").write_text(yaml.safe_dump(given), encoding="utf-8")
         arguments = ["--json", f"--config={scratch / 'settings.yaml'}"]
-        arguments += [] if step is None else [f"--step={step}"]
+        flags = {"step": step, "model-config": model_config, "convert": convert}
+        arguments += [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
         while hasattr(model, "_orig_mod") or type(model).__name__ in _WRAPPERS:
             model = getattr(model, "_orig_mod", None) or model.module
         source = os.fspath(model) if is_saved else _save(model, tokenizer, scratch / "model")

@@ -39,15 +39,31 @@ def test_a_model_in_memory_scores_as_its_checkpoint_and_is_left_as_it_was(tmp_pa
     model.generation_config.temperature = 0.3  # without sampling, which saving refuses
     tokenizer = tiny_tokenizer()
     compiled = torch.compile(model, backend="eager")
+    # First, since any save imports DeepSpeed, which sets an environment variable.
+    same = save_checkpoint(tmp_path / "same")
     before = everything_of(model)
     results = evaluate(compiled, FEW_ITEMS, tokenizer=tokenizer, step=7)
     assert everything_of(model) == before
     assert "Mine is rebuilt from its config" in caplog.text
-    expected = by_command(save_checkpoint(tmp_path / "same"), tmp_path / "run")
+    expected = by_command(same, tmp_path / "run")
     assert values(results) == pytest.approx(expected["scores"], abs=1e-4)
     assert set(results.scores.fingerprint) == {expected["fingerprint"]}
     assert results.items.output.tolist() == [item["output"] for item in expected["items"]]
     assert set(zip(results.items.run, results.items.step, strict=True)) == {("Mine", 7)}
+
+
+@pytest.mark.slow
+def test_a_hub_name_scores_as_its_folder(tmp_path, monkeypatch):
+    cached, commit = tmp_path / "hub/models--team--tiny", "0" * 40
+    folder = save_checkpoint(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    monkeypatch.setenv("HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    results = evaluate("team/tiny", **FEW_ITEMS)
+    expected = by_command(folder, tmp_path / "run")["scores"]
+    assert values(results) == pytest.approx(expected, abs=1e-4)
+    assert set(results.scores.run) == {"team/tiny"}
 
 
 def test_a_model_that_cannot_be_saved_whole_is_refused():
