@@ -8,12 +8,12 @@ VLLM_INSTALLED := .venv-vllm/.installed-$(VLLM)
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo install test test-full test-oldest test-vllm test-gpu lint
+.PHONY: demo install test test-full test-oldest test-olmo-core test-vllm test-gpu lint
 
 demo: .venv/.installed
 	.venv/bin/aptbench demo --output-dir runs/demo
 
-install: .venv/.installed-dev $(VLLM_INSTALLED)
+install: .venv/.installed-dev .venv-trainers/.installed $(VLLM_INSTALLED)
 
 # `test` needs nothing but Python. `test-full` is the rest, which needs time, a model hub, a C++
 # compiler and Chromium. `test-vllm` and `test-gpu` complete the suite.
@@ -21,7 +21,7 @@ HEAVY := slow or hub or deepspeed or browser
 test: .venv/.installed-dev
 	.venv/bin/pytest -n 2 --dist worksteal -m "not ($(HEAVY) or vllm or gpu)"
 
-test-full: .venv/.installed-dev
+test-full: .venv-trainers/.installed
 	.venv/bin/pytest -n 2 --dist worksteal -m "($(HEAVY)) and not vllm and not gpu"
 
 # CI runs the tests that lean most on transformers. `make test-oldest OLDEST_TESTS=tests` runs all.
@@ -30,6 +30,13 @@ OLDEST_TESTS ?= tests/backends/test_transformers_backend.py \
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -p timeout \
 		-n 2 --dist worksteal -m "not vllm and not gpu" $(OLDEST_TESTS)
+
+# CI runs this test with litgpt.
+test-olmo-core: .venv-trainers/.installed
+	$(TRAINERS_PIP) boto3 google-cloud-storage
+	$(TRAINERS_PIP) --no-deps ai2-olmo-core==3.0.0 cached-path dataclass-extensions bettermap
+	APTBENCH_TEST_TRAINER=olmo-core .venv/bin/pytest -rP --show-capture=stdout -k a_real_trainer_is \
+		tests/sidecar/test_outside_trainers.py
 
 test-vllm: .venv/.installed-dev $(VLLM_INSTALLED)
 	.venv/bin/pytest -n 2 --dist worksteal -m vllm
@@ -63,6 +70,16 @@ OLDEST_TORCH ?= $(TORCH)
 		echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/python*/site-packages)')" > rest.pth
 	.venv-oldest/bin/pip install --quiet --no-warn-conflicts $(OLDEST_TORCH) $$(sed -n \
 		'/^dependencies/,/^]/{/"torch>/d;s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p}' pyproject.toml)
+	touch $@
+
+# Other trainers, laid over .venv. litgpt asks for an older huggingface-hub than transformers needs.
+TRAINERS_PIP := .venv/bin/pip --python .venv-trainers/bin/python install --quiet --no-warn-conflicts
+.venv-trainers/.installed: .venv/.installed-dev
+	test -d .venv-trainers || $(PYTHON) -m venv --without-pip .venv-trainers
+	cd .venv-trainers/lib/python*/site-packages && \
+		echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/python*/site-packages)')" > rest.pth
+	$(TRAINERS_PIP) --no-deps litgpt==0.5.13 jsonargparse==4.41.0 docstring-parser typeshed-client \
+		importlib-resources
 	touch $@
 
 # The official vLLM, on a CPU. Its server, scheduler, prefix cache and model runner run unchanged,

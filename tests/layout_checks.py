@@ -9,6 +9,7 @@ from support import ROOT, launch
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training.exporter import Exporter
+from aptbench_callback.weights.checkpoints import find_checkpoint, open_weights
 from aptbench_callback.weights.slices import TensorReader
 from aptbench_callback.weights.sources import snapshot_weights
 
@@ -59,12 +60,21 @@ def open_snapshot(snapshot):
 def assert_export_equals(snapshot, expected):
     """`expected` is the live model's state dict. Checks the model, and the checkpoint's layout."""
     assert snapshot.is_whole()
-    weights, dtype = open_snapshot(snapshot), next(iter(expected.values())).dtype
+    assert_weights_equal(open_snapshot(snapshot), expected, snapshot.path / "saved")
+
+
+def open_checkpoint(path, model_config, scratch):
+    find_checkpoint(path, model_config).link_into(scratch, outlast=False)
+    return open_weights(scratch, False)
+
+
+def assert_weights_equal(weights, expected, scratch):
+    dtype = next(iter(expected.values())).dtype
     loaded = weights.new_model(dtype, None, lambda: None)
     assert_same_tensors(loaded.state_dict(), expected)
-    loaded.save_pretrained(snapshot.path / "saved")
+    loaded.save_pretrained(scratch)
     streamed = {name: t for layer in weights.layers(dtype) for name, t in layer.items()}
-    assert_same_tensors(streamed, tensors_in(snapshot.path / "saved"))
+    assert_same_tensors(streamed, tensors_in(scratch))
 
 
 def joined(snapshot):
@@ -104,3 +114,6 @@ def assert_every_layout_exports_exactly(folder, environment, layouts=None, ranks
                 whole = sum(file.stat().st_size for file in gathered.slices_files())
                 assert max(shares) < 1.15 * whole / ranks
         assert_export_equals(Snapshot(2, 1, folder / layout / "step/gathered"), trained)
+        own = folder / layout
+        saved = open_checkpoint(own / "checkpoint", own / "config", own / "linked")
+        assert_weights_equal(saved, trained, own / "hf")

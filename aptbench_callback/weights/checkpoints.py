@@ -34,7 +34,7 @@ _TRAINERS = {
     "OLMo-core": (
         "model_and_optim/*",
         "--convert 'python src/examples/huggingface/convert_checkpoint_to_hf.py "
-        "-i {checkpoint} -o {output}'",
+        "-i {checkpoint} -o {output}' in a clone of OLMo-core, or see docs/recipes.md",
     ),
     "litgpt": (
         "lit_model.pth",
@@ -42,8 +42,9 @@ _TRAINERS = {
     ),
     "nanotron": (
         "checkpoint_metadata.json",
-        "--convert 'torchrun --nproc_per_node=1 examples/llama/convert_nanotron_to_hf.py "
-        "--checkpoint_path {checkpoint} --save_path {output}'",
+        "--convert 'torchrun --standalone --nproc-per-node 1 "
+        "examples/llama/convert_nanotron_to_hf.py --checkpoint_path {checkpoint} "
+        "--save_path {output}'",
     ),
 }
 _ANY_CONVERTER = "--convert 'COMMAND {checkpoint} {output}' (see docs/recipes.md)"

@@ -1,4 +1,4 @@
-"""On each rank: exports each layout at three moments, and saves the weights to expect."""
+"""On each rank: exports each layout at three moments, and saves a checkpoint and its weights."""
 
 import os
 import sys
@@ -9,9 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from support import tiny_model
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -53,8 +58,10 @@ class Job(NamedTuple):
 
 def model(kind="llama", **changes):
     # Sizes that no count of ranks divides, so that shards are uneven and padded.
-    sizes = {"vocab_size": 511, "intermediate_size": 33}
+    sizes = {"vocab_size": 521, "intermediate_size": 33}
     plain = tiny_model(kind, **sizes | changes).to(DEVICE)
+    if RANKS.rank == 0:
+        plain.config.save_pretrained(folder / "config")
     FIRST.clear()
     FIRST.update({name: tensor.clone() for name, tensor in plain.state_dict().items()})
     return plain
@@ -73,7 +80,7 @@ def with_torch(wrapped, *, schedule_free=False):
         optimizer = AdamWScheduleFree(wrapped.parameters(), lr=0.01, foreach=False)
         optimizer.train()
     else:
-        optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
+        optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1, momentum=0.5)
 
     def train():
         for micro_step in range(4):
@@ -200,14 +207,25 @@ def save(tensors, path):
         save_file({name: t.detach().cpu().clone() for name, t in tensors.items()}, path)
 
 
+def save_checkpoint(job, path):
+    """As the framework itself does, with the optimizer's state."""
+    if hasattr(job.model, "save_checkpoint"):
+        job.model.save_checkpoint(path)
+    else:
+        weights, state = get_state_dict(job.model, job.optimizer)
+        dcp.save({"model": weights, "optimizer": state, "step": 2}, checkpoint_id=path)
+
+
 for name in sys.argv[2:]:
-    job, folder = LAYOUTS[name](), Path(sys.argv[1], name)
+    folder = Path(sys.argv[1], name)
+    job = LAYOUTS[name]()
     export(job, folder / "start")
     save(FIRST, folder / "first.safetensors")
     job.train()
     export(job, folder / "step")
     export(job, folder / "cast", "bfloat16")
     save(job.full_state_dict(), folder / "trained.safetensors")
+    save_checkpoint(job, folder / "checkpoint")
     job.model.eval()
     with torch.no_grad():
         loss_of(job.model, 9)

@@ -3,14 +3,35 @@ import os
 
 import pytest
 from layout_checks import REPLICATED_LAYOUTS, assert_every_layout_exports_exactly
-from support import FEW_ITEMS, ROOT, aptbench, assert_same_records, flags, launch, show
+from support import (
+    FEW_ITEMS,
+    ROOT,
+    aptbench,
+    assert_same_records,
+    flags,
+    launch,
+    show,
+    tiny_tokenizer,
+)
 
 ON_CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed]
 
 
-def test_every_layout_on_two_ranks_exports_the_frameworks_own_state_dict(tmp_path):
+def score(checkpoint, run, *more):
+    [line] = aptbench(
+        "eval", checkpoint, "--output-dir", run, *flags(FEW_ITEMS), "--json", *more
+    ).lines
+    return line
+
+
+def test_every_layout_on_two_ranks_exports_and_saves_the_frameworks_own_state_dict(tmp_path):
     assert_every_layout_exports_exactly(tmp_path, ON_CPU)
+    tiny_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    for own in (tmp_path / layout for layout in ("zero2", "zero3", "fsdp2")):
+        lacking = ["--tokenizer", tmp_path / "tokenizer", "--model-config", own / "config"]
+        direct, usual = (score(own / k, own / f"run-{k}", *lacking) for k in ("checkpoint", "hf"))
+        assert_same_records(direct, usual, bits=1e-4)
 
 
 def test_layouts_with_replicas_do_so_on_four_ranks(tmp_path):
@@ -39,8 +60,8 @@ def test_a_zero3_run_is_bit_identical_outlasts_its_timeout_and_stops_early(tmp_p
     assert output.count("Training stops at step 8. At step 6, overall_bpb has reached its") == 1
     [saved] = (tmp_path / "stopped").glob("checkpoint-*")
     assert len(list(saved.glob("global_step8/*optim_states.pt"))) == 2
-    [loaded] = aptbench(
-        "eval", saved, "--output-dir", saved / "x", *flags(FEW_ITEMS), "--json"
-    ).lines
-    assert loaded["step"] == 8
-    assert_same_records(loaded, show(tmp_path / "stopped")[-1])
+    gathered = score(saved, tmp_path / "gathered")
+    (saved / "model.safetensors").unlink()  # as without stage3_gather_16bit_weights_on_model_save
+    for loaded in (gathered, score(saved, tmp_path / "shards")):
+        assert loaded["step"] == 8
+        assert_same_records(loaded, show(tmp_path / "stopped")[-1])
