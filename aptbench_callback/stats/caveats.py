@@ -63,12 +63,17 @@ def _items_left_out(
     curves: Sequence[Curve], point: Sequence[Evaluation], panels: Mapping[str, KeyPanel]
 ) -> Iterator[str]:
     rows: dict[str, set[int]] = {}
+    without_items: list[str] = []
     for curve, evaluation in zip(curves, point, strict=True):
-        keys = [key_info(name, evaluation.method) for name in evaluation.scores]
+        names = [name for name, score in evaluation.scores.items() if not score.parts]
+        keys = [key_info(name, evaluation.method) for name in names]
+        columns = curve.item_scores(evaluation).columns
+        without_items += [k.name for k in keys if k.metric and not sizes_of(k, columns)]
+        keys = [key for key in keys if key.name not in without_items]
         # A task's other metrics, such as ROUGE, are on the rows of its first.
         distinct = {(key.task, key.per): key for key in reversed(keys) if key.metric}
         for key in (key for key in keys if distinct.get((key.task, key.per)) is key):
-            items = sizes_of(key, curve.item_scores(evaluation).columns)
+            items = sizes_of(key, columns)
             rows.setdefault(key.name, set()).update(item.row for item in items)
     lost = {k: len(rows[k]) - (panels[k].items.rows if k in panels else 0) for k in rows}
     if counts := ", ".join(f"{n:,} of {len(rows[k]):,} in {k}" for k, n in lost.items() if n):
@@ -76,6 +81,9 @@ def _items_left_out(
             f"Rows left out, as not every run scored them under the same prompt: {counts}. "
             "Scores here are on the rest, and may differ from the runs' own."
         )
+    if without_items:
+        listed = ", ".join(dict.fromkeys(without_items))
+        yield f"Not compared, as they have no value for each item: {listed}."
 
 
 def _unlike(curves: Sequence[Curve], lined: _Lined, by: Axis) -> Iterator[str]:

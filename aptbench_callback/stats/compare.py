@@ -74,7 +74,7 @@ class Verdict:
 class Change:
     a: float  # the item's score, in the mean over seeds
     b: float
-    contribution: float  # to the key's difference
+    contribution: float  # to the key's difference, or for a perplexity to that of its logarithm
     records: tuple[ItemRecord, ItemRecord]  # of each mix's first seed
 
 
@@ -325,13 +325,16 @@ def largest_changes(comparison: Comparison, count: int) -> list[Change]:
     tasks = comparison.panels[comparison.key].items.tasks
     for task in tasks:
         amounts = task.key.scale * task.amounts([curve.item_scores(e) for curve, e in runs])
-        means = (np.mean(side, axis=0).tolist() for side in (amounts[:split], amounts[split:]))
-        whole = sum(task.sizes.values()) * len(tasks)
-        for (item, size), a, b in zip(task.sizes.items(), *means, strict=True):
+        means = [np.mean(side, axis=0) for side in (amounts[:split], amounts[split:])]
+        sizes = np.array(list(task.sizes.values()))
+        shares = (means[1] - means[0]) / sizes.sum() / len(tasks)
+        scores = [side / np.where(sizes, sizes, 1) for side in means]
+        if task.key.exponential:
+            scores = [np.exp(np.minimum(side, _LARGEST_LOGARITHM)) for side in scores]
+        columns = (column.tolist() for column in (*scores, shares))
+        for item, a, b, share in zip(task.sizes, *columns, strict=True):
             if not math.isclose(a, b):
-                changes.append(
-                    Change(a / size, b / size, (b - a) / whole, (first[item], second[item]))
-                )
+                changes.append(Change(a, b, share, (first[item], second[item])))
     return sorted(changes, key=lambda change: -abs(change.contribution))[:count]
 
 

@@ -77,6 +77,9 @@ class SharedTask:
         if len(self.clusters) < len(self.sizes):
             amounts = np.add.reduceat(amounts, self._starts, axis=1)
         ratios, shifts = jackknife(amounts, self.cluster_sizes)
+        if self.key.exponential:  # by the delta method
+            ratios = np.exp(ratios)
+            shifts = shifts * ratios
         # With one cluster nothing shows the spread, so all of a difference may be noise.
         return ratios, shifts if len(self.clusters) > 1 else ratios
 
