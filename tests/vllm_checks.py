@@ -25,9 +25,12 @@ FAULTS = {
 
 
 @contextmanager
-def vllm_backend(python, config, logs, *, window=512, gpus=0, dtype="float32", **sidecar):
+def vllm_backend(
+    python, config, logs, *, window=512, gpus=0, dtype="float32", lm_eval_tasks=None, **sidecar
+):
     logs.mkdir(exist_ok=True)
-    settings = load_settings({"dtype": dtype, "sidecar": {"python": python, **sidecar}})
+    sidecar = {"python": python, **sidecar}
+    settings = load_settings({"dtype": dtype, "lm_eval_tasks": lm_eval_tasks, "sidecar": sidecar})
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT / "tests/jobs"), prepend=":")
         with closing(open_backend(settings, config, window, gpus, logs)) as backend:

@@ -54,7 +54,7 @@ class Codec:
     def stop(self, kind: AnswerKind) -> Stop:
         if kind not in self._stops:
             marks = {TERMINATORS[kind], *(["\n"] if kind == "letter" else [])}
-            tokens = {i for i, text in enumerate(self._vocabulary) if not marks.isdisjoint(text)}
+            tokens = {i for i, text in enumerate(self.vocabulary) if not marks.isdisjoint(text)}
             tokens |= {self._tokenizer.eos_token_id} - {None}
             self._stops[kind] = Stop(frozenset(tokens), partial(self._settled, kind))
         return self._stops[kind]
@@ -64,7 +64,7 @@ class Codec:
         return ended or is_settled(kind, self.decode(generated))
 
     @cached_property
-    def _vocabulary(self) -> list[str]:
+    def vocabulary(self) -> list[str]:
         return self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
 
     def _appended_tokens(self) -> int:

@@ -1,6 +1,7 @@
 """From item records to scores, with 95% intervals that allow for rows that share a cluster."""
 
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -45,6 +46,7 @@ class Key:
     stoppable: bool = True  # a stop rule may read it
     is_control: bool = False
     control: str | None = None  # the name of its matched control
+    exponential: bool = False  # the score is e to the power of the ratio, as a perplexity is
 
     @classmethod
     def accuracy(
@@ -70,7 +72,8 @@ class Key:
         return -1 if self.lower_is_better else 1
 
     def format(self, value: float, extra_digits: int = 0, sign: str = "") -> str:
-        return f"{value:{sign}.{self.digits + extra_digits}f}"
+        style = "e" if abs(value) >= 1e7 else "f"  # an untrained model's perplexity
+        return f"{value:{sign}.{self.digits + extra_digits}{style}}"
 
 
 @dataclass(frozen=True)
@@ -184,8 +187,13 @@ def _score(parts: Mapping[Key, Sequence[ItemRecord]], totals: Mapping[str, int])
         for key, rows in parts.items()
     ]
     scored = {key.task: len(rows) for key, rows in parts.items()}
+    value = fmean(sample.ratio for sample in samples)
+    if first.exponential:
+        value = math.exp(value)
+        in_range = bounds and bounds[1] < math.log(sys.float_info.max)
+        bounds = (math.exp(bounds[0]), math.exp(bounds[1])) if bounds and in_range else None
     return Score(
-        value=scale * fmean(sample.ratio for sample in samples),
+        value=scale * value,
         low=float(max(scale * bounds[0], least)) if bounds else None,
         high=float(min(scale * bounds[1], most)) if bounds else None,
         scored=sum(scored.values()),

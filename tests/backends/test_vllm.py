@@ -9,6 +9,7 @@ import psutil
 import pytest
 from example_checks import assert_example_scores_its_checkpoints
 from families import FAMILIES, WINDOW, family_model
+from harness_checks import assert_harness_metrics
 from layout_checks import export, open_snapshot
 from scoring_checks import assert_likelihoods_match_a_plain_pass, assert_reference_predictions
 from support import (
@@ -99,7 +100,7 @@ def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
         assert_likelihoods_match_a_plain_pass(records, model, "plain")
         return computed, records
 
-    one = {"memory_gb": 0.01, "vllm_args": {"block_size": 16}}
+    one = {"memory_gb": 0.01, "vllm_args": {"block_size": 16}, "lm_eval_tasks": "any"}
     with vllm_backend(vllm_python, model.config, tmp_path / "one", **one) as backend:
         reports = []
         backend.load(
@@ -121,6 +122,7 @@ def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
         ]
         assert_plain_answers(backend, model, edges)
         assert_trajectory_bits(backend, model, tmp_path)
+        assert_harness_metrics(backend, model, tmp_path / "harness")
         assert starts(tmp_path / "one") == 1
 
         family = descendants("")

@@ -143,7 +143,8 @@ def serve_options(settings: Settings, runtime: Runtime, config: Any, window: int
     given = {k.lstrip("-").replace("_", "-"): v for k, v in (sidecar.vllm_args or {}).items()}
     options: dict[str, Any] = {
         "dtype": runtime.dtype,
-        "max-model-len": window,
+        # The harness scores the token after a full window. vLLM counts it, but never reads it.
+        "max-model-len": window + bool(settings.lm_eval_tasks),
         "generation-config": "vllm",  # the checkpoint's could add sampling or penalties
         "skip-tokenizer-init": True,
         "language-model-only": True,
@@ -209,6 +210,7 @@ def _launch(
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # by one token at most: see `serve_options`
         "VLLM_MAX_STOP_TOKEN_IDS": str(weights.config.get_text_config().vocab_size),
         "VLLM_ENGINE_READY_TIMEOUT_S": str(24 * 3600),  # `_wait_until_ready` decides that
     }

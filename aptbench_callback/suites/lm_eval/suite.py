@@ -1,0 +1,124 @@
+"""Standard benchmarks. The harness builds the requests and computes the metrics."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from aptbench_callback.backends.base import Request
+from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.base.log import logger
+from aptbench_callback.base.processes import child_environment
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.download import UnreachableError
+from aptbench_callback.store.results import ItemRecord, Score
+from aptbench_callback.suites.base import Ask, Key, Suite
+from aptbench_callback.suites.lm_eval.keys import PREFIX, parse_key
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_REFUSED = 2  # the exit code of the check
+
+
+class HarnessSuite(Suite):
+    name = "lm_eval"
+    order = 70
+
+    @classmethod
+    def enabled(cls, settings: Settings) -> bool:
+        return bool(settings.lm_eval_tasks)
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        """In a process of its own: the harness is slow to import, and tasks run their own code."""
+        _require_harness()
+        logger.info("Checking lm_eval_tasks, and downloading any data that is not cached yet.")
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-m", f"{__package__}.tasks"],
+                input=settings.model_dump_json(),
+                stdout=subprocess.PIPE,
+                env=child_environment(devices=[]),
+                encoding="utf-8",
+                errors="replace",
+                timeout=0.9 * settings.sidecar.timeout_s,  # before start-up itself gives up
+            )
+        except subprocess.TimeoutExpired as error:
+            raise UnreachableError(
+                f"lm_eval_tasks: their data was not ready in {error.timeout:g} s. Raise "
+                "sidecar.timeout_s, or fill the cache first with `aptbench doctor --model`."
+            ) from None
+        if done.returncode == _REFUSED and done.stdout:
+            unreachable, message = json.loads(done.stdout.splitlines()[-1])
+            raise (UnreachableError if unreachable else UsageError)(message)
+        if done.returncode:
+            raise UnreachableError(
+                f"lm_eval_tasks: the harness ended with code {done.returncode}. See above."
+            )
+
+    @classmethod
+    def key(cls, name: str) -> Key | None:
+        return parse_key(name)
+
+    @classmethod
+    def expected_keys(cls, settings: Settings) -> list[str]:
+        """Only the harness knows them, so `check` is what refuses a wrong key to stop on."""
+        return [name for name in [settings.early_stop.key] if name.startswith(PREFIX)]
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
+        _require_harness()
+        from aptbench_callback.suites.lm_eval.prompts import Prompts
+        from aptbench_callback.suites.lm_eval.scores import Scorer
+        from aptbench_callback.suites.lm_eval.tasks import load_tasks
+
+        (self._tasks, groups), self._prompts = load_tasks(settings), Prompts(tokenizer, window)
+        rows = {
+            task.name: [self._prompts.add(row, reads_greedy=task.reads_greedy) for row in task]
+            for task in self._tasks
+        }
+        self._scorer = Scorer(self._tasks, groups, rows, window)
+        self._scores: dict[str, Score] = {}
+        cut = {name: sum(row.truncated for row in own) for name, own in rows.items()}
+        if counts := [f"{n:,} of {len(rows[name]):,} in {name}" for name, n in cut.items() if n]:
+            more = f", and some in {len(counts) - 5} more tasks" if len(counts) > 5 else ""
+            self.warnings = [
+                f"Prompts that do not fit {window:,} tokens lose their start, as in the harness: "
+                f"{', '.join(counts[:5])}{more}."
+            ]
+
+    def summary(self) -> str:
+        rows, tasks = sum(len(task.rows) for task in self._tasks), len(self._tasks)
+        return f"lm_eval has {rows:,} items in {tasks:,} task{'s' * (tasks > 1)}"
+
+    def identity(self) -> Iterator[bytes]:
+        yield from self._scorer.identity()
+        for request in self.requests():
+            yield request.prompt.tobytes() + ascii(request.continuations).encode()
+
+    def requests(self) -> list[Request]:
+        return self._prompts.requests
+
+    def questions(self) -> dict[str, dict[int, str]]:
+        return self._scorer.questions()
+
+    def run(self, ask: Ask) -> list[ItemRecord]:
+        answers = self._prompts.answers(ask)
+        try:
+            records, self._scores = self._scorer.score(answers)
+        except Exception as error:  # from a task's own code, which leaves the backend sound
+            raise EvaluationError(f"lm_eval_tasks: a metric failed with {error!r}.") from error
+        return records
+
+    def scores(self, records: Sequence[ItemRecord]) -> dict[str, Score]:
+        """Of the last `run`: a metric such as BLEU needs more than the records hold."""
+        return self._scores
+
+
+def _require_harness() -> None:
+    if not find_spec("lm_eval"):
+        raise UsageError(
+            "lm_eval_tasks needs lm-evaluation-harness: pip install 'aptbench-callback[lm-eval]'"
+        )

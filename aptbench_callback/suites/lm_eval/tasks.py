@@ -1,0 +1,312 @@
+"""Loads the harness's tasks, refuses those that we must not run, and has it compute their metrics.
+
+As a script, it checks the settings on its standard input, so that training never imports this.
+"""
+
+import difflib
+import dis
+import inspect
+import io
+import json
+import os
+import random
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import datasets
+import numpy as np
+from lm_eval.api.metrics import mean
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS, DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from aptbench_callback.base.errors import UsageError, describe
+from aptbench_callback.base.files import read_text
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.download import UnreachableError
+from aptbench_callback.suites.lm_eval.keys import PREFIX, key_name
+
+# The last three mean nothing without sampling.
+_GREEDY_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "min_p"}
+_SCORING_OPTIONS = ("metric_list", "filter_list", "process_results")
+_INTERPRETERS = {"eval", "exec", "parse_expr", "sympify"}
+_TRIAL_ANSWERS = {"loglikelihood": (-1.0, False), "loglikelihood_rolling": -1.0}
+
+
+class Metric(NamedTuple):
+    label: str  # the harness's: METRIC,FILTER
+    aggregation: Any
+    has_direction: bool
+    values: dict[int, Any]  # by row
+
+
+class Task:
+    """One task, with the harness's requests for each of its rows."""
+
+    def __init__(self, name: str, task: Any, settings: Settings) -> None:
+        self.name, self.task = name, task
+        if getattr(task, "UNSAFE_CODE", False):
+            raise _unsafe(task.task_name)
+        self.scoring = [*map(task.get_config, _SCORING_OPTIONS)]
+        if call := next(_interpreters([task.process_results, *self.scoring], set()), None):
+            raise _refusal(f"{task.task_name} could run code that the model wrote: {call}.")
+        if getattr(task, "MULTIMODAL", False):
+            raise _refusal(f"{task.task_name} has images or audio, and only text is scored.")
+        task.set_config(key="num_fewshot", value=task.get_config("num_fewshot") or 0)
+        task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
+        with redirect_stderr(io.StringIO()):  # a progress bar for each task
+            task.build_all_requests(limit=settings.limit)
+        self.total = len(task.eval_docs)
+        self.rows: defaultdict[int, list[Any]] = defaultdict(list)
+        for instance in sorted(task.instances, key=lambda i: (i.doc_id, i.idx)):
+            self.rows[instance.doc_id].append(instance)
+            if instance.request_type == "generate_until":
+                _require_greedy(task.task_name, instance.args[1], settings)
+        config = task.config
+        has_own_code = type(task) is not ConfigurableTask or config.process_results is not None
+        self.is_plain_choice = not has_own_code and task.OUTPUT_TYPE == "multiple_choice"
+        # Whether its metrics may ask if the model would itself have written a continuation.
+        self.reads_greedy = (
+            not self.is_plain_choice
+            or bool(config.filter_list)
+            or "exact_match" in task.aggregation()
+        )
+
+    def try_labels(self) -> dict[str, str]:
+        """The first row's keys, by label. A metric that lacks a package or its data fails here."""
+        answers = [_TRIAL_ANSWERS.get(i.request_type, "a") for row in self for i in row]
+        return {metric.label: name for name, metric in self.metrics(answers, rows=1).items()}
+
+    def metrics(self, answers: Sequence[Any], rows: int | None = None) -> dict[str, Metric]:
+        """By key. `answers` has one for each request, row by row."""
+        for instance, answer in zip((i for row in self for i in row), answers, strict=True):
+            instance.resps, instance.filtered_resps = [answer] * instance.repeats, {}
+        self.task.apply_filters()
+        values: defaultdict[tuple[str, str], dict[int, Any]] = defaultdict(dict)
+        for row, instances in list(self.rows.items())[:rows]:
+            for name in instances[0].filtered_resps:
+                filtered = [instance.filtered_resps[name] for instance in instances]
+                doc = deepcopy(instances[0].doc)  # a task may change it, and it is used again
+                for metric, value in self.task.process_results(doc, filtered).items():
+                    values[metric, name][row] = value
+        aggregations, directions = self.task.aggregation(), self.task.higher_is_better()
+        return {
+            key_name(self.name, metric, name, directions.get(metric), own.values()): Metric(
+                f"{metric},{name}",
+                aggregations.get(metric, mean),
+                directions.get(metric) is not None,
+                own,
+            )
+            for (metric, name), own in values.items()
+            if metric != "bypass"  # a placeholder, always 999
+        }
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return iter(self.rows.values())
+
+
+class Group(NamedTuple):
+    name: str
+    group: Any
+    tasks: list[Task]
+
+    def members(self, labels: dict[str, dict[str, str]]) -> Iterator[tuple[str, list[str], bool]]:
+        """Each of its keys, the task keys that it averages, and whether by their sizes.
+
+        `labels` holds each task's keys, by the harness's labels for them.
+        """
+        for entry in self.group.aggregate_metric_list or []:
+            found = defaultdict(list)
+            for task in self.tasks:
+                for label, name in labels[task.name].items():
+                    metric, _, filter_name = label.rpartition(",")
+                    if metric == entry.metric and filter_name in (
+                        entry.filter_list or [filter_name]
+                    ):
+                        found[label].append(name)
+            for names in found.values():
+                yield f"{self.name}:{names[0].partition(':')[2]}", names, entry.weight_by_size
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Seeds as the `lm_eval` command does, and leaves the caller's random state as it was."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
+    try:
+        with (
+            redirect_stdout(sys.stderr),  # tasks print, and our output may be JSON
+            mock.patch.dict(os.environ, HF_ALLOW_CODE_EVAL="0"),
+            mock.patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
+        ):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def load_tasks(settings: Settings) -> tuple[list[Task], list[Group]]:
+    with isolated():
+        manager, specs = _find(list(dict.fromkeys(settings.lm_eval_tasks or [])))
+        loaded: dict[str, Any] = {}
+        groups: dict[str, Any] = {}
+        for spec in specs:
+            with _refusing(f"cannot load {spec} or its data", UnreachableError):
+                found = manager.load([spec])
+            if twice := sorted(loaded.keys() & found["tasks"].keys()):
+                raise _refusal(f"two entries hold a task named {twice[0]}. Leave one out.")
+            loaded, groups = loaded | found["tasks"], groups | found["groups"]
+        names, tasks, labels = _names(loaded, groups), {}, {}
+        for name, task in loaded.items():
+            with _refusing(f"{name} cannot be scored"):
+                tasks[name] = own = Task(names[name], task, settings)
+                labels[own.name] = own.try_labels()
+    averaged = [
+        Group(names[name], group, [tasks[task.task_name] for task in group.get_all_tasks()])
+        for name, group in groups.items()
+        if group.has_aggregation
+    ]
+    keys = [name for group in averaged for name, _, _ in group.members(labels)]
+    _require_stop_key(settings, [*keys, *(k for own in labels.values() for k in own.values())])
+    return list(tasks.values()), averaged
+
+
+def _find(entries: Sequence[str]) -> tuple[Any, list[str]]:
+    """What to load for these names, patterns and files. Runs none of a task's code."""
+    files = {}
+    for entry in (entry for entry in entries if entry.endswith((".yaml", ".yml"))):
+        with _refusing(f"cannot read {entry}"):
+            read_text(Path(entry), limit_mib=1)
+            files[entry] = config = load_yaml(entry, resolve_func=False)
+        if not isinstance(config.get("group", config.get("task")), str):
+            raise _refusal(f"{entry} needs a name, in a line `task: NAME` or `group: NAME`.")
+    folders = sorted({Path(file).parent for file, config in files.items() if "group" in config})
+    # Indexing the harness's own 14,000 files takes seconds.
+    manager = TaskManager(
+        include_path=folders, include_defaults=bool(folders) or len(files) < len(entries)
+    )
+    specs: list[str] = []
+    for entry in entries:
+        config = files.get(entry)
+        if config and "group" not in config:
+            matches = [entry]
+        elif not (matches := manager.match_tasks([config["group"] if config else entry])):
+            if config:
+                raise _refusal(f"{entry} is a group, so its name must end in .yaml.")
+            near = difflib.get_close_matches(entry.lower(), manager.all_tasks, n=1)
+            hint = f"Did you mean {near[0]}?" if near else "`lm_eval ls tasks` lists them."
+            raise _refusal(f"the harness has no task {entry!r}. {hint}")
+        for match in matches:
+            _refuse_unsafe(files.get(match, match), manager.task_index, set())
+        specs += matches
+    return manager, list(dict.fromkeys(specs))
+
+
+def _refuse_unsafe(config: Any, index: dict[str, Any], seen: set[str]) -> None:
+    """Before loading, since some of these tasks run a sample program as they are imported."""
+    if isinstance(config, str):
+        if config not in seen and (entry := index.get(config)):
+            seen.add(config)
+            _refuse_unsafe(entry.cfg or {"task": sorted(entry.tags)}, index, seen)
+    elif isinstance(config, dict):
+        task, metrics = config.get("task"), config.get("metric_list")
+        names = [m.get("metric") for m in metrics or [] if isinstance(m, dict)]
+        if config.get("unsafe_code") or "code_eval" in names:
+            raise _unsafe(str(config.get("group", task)))
+        for member in task if isinstance(task, list) else [task, config.get("group")]:
+            _refuse_unsafe(member, index, seen)
+
+
+def _interpreters(value: Any, seen: set[Any]) -> Iterator[str]:
+    """Calls that run text as Python, in these functions and in the task's own that they use.
+
+    Not every task that has one is marked unsafe.
+    """
+    if isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _interpreters(member, seen)
+    elif inspect.isfunction(function := getattr(value, "__func__", value)) and function not in seen:
+        seen.add(function)
+        codes = [function.__code__]
+        if "site-packages" in codes[0].co_filename and "lm_eval" not in function.__module__:
+            return
+        for code in codes:
+            codes += filter(inspect.iscode, code.co_consts)
+            for name in (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"):
+                if name in _INTERPRETERS:
+                    yield f"its function {function.__name__} uses {name}"
+                elif callable(used := function.__globals__.get(name)):
+                    yield from _interpreters(used, seen)
+
+
+def _names(tasks: dict[str, Any], groups: dict[str, Any]) -> dict[str, str]:
+    """What a group averages is named under it, so that MMLU's 57 subjects fill no log."""
+    names = {name: PREFIX + name.replace("::", ".").replace(":", ".") for name in tasks | groups}
+    inner: set[str] = set()
+    for name, group in groups.items():  # outer groups come first
+        if group.has_aggregation and name not in inner:
+            members = [task.task_name for task in group.get_all_tasks()]
+            for member in (*members, *(own.name for own in group.get_all_groups())):
+                short = names[member].removeprefix(PREFIX).removeprefix(f"{name}.")
+                names[member] = f"{names[name]}/{short}"
+                inner.add(member)
+    return names
+
+
+def generation_options(options: dict[str, Any]) -> dict[str, Any]:
+    return normalize_gen_kwargs(options, DEFAULT_MAX_GEN_TOKS)
+
+
+def _require_greedy(task: str, given: dict[str, Any], settings: Settings) -> None:
+    options = generation_options(given)
+    if settings.likelihood_only:
+        raise _refusal(f"{task} generates text. Leave it out, or set likelihood_only=false.")
+    if other := ["do_sample"] * bool(options["do_sample"]) + sorted({*options} - _GREEDY_OPTIONS):
+        raise _refusal(
+            f"{task} sets {', '.join(other)} in generation_kwargs, but decoding is always plain "
+            "and greedy. Include the task in a YAML file of your own that leaves that out."
+        )
+
+
+def _require_stop_key(settings: Settings, keys: list[str]) -> None:
+    wanted = settings.early_stop.key
+    if settings.early_stop.rule and wanted.startswith(PREFIX) and wanted not in keys:
+        near = difflib.get_close_matches(wanted, keys, n=1, cutoff=0)
+        hint = f" Did you mean {near[0]}?" if near else ""
+        raise UsageError(f"early_stop.key: this run will have no {wanted!r} to stop on.{hint}")
+
+
+def _refusal(reason: str) -> UsageError:
+    return UsageError(f"lm_eval_tasks: {reason}")
+
+
+def _unsafe(task: str) -> UsageError:
+    return _refusal(f"{task} would run code that the model wrote, which is never done.")
+
+
+@contextmanager
+def _refusing(problem: str, kind: type[UsageError] = UsageError) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # a task's own code can raise anything
+        detail = " ".join(str(error).split())[:400]
+        raise kind(f"lm_eval_tasks: {problem}. {type(error).__name__}: {detail}") from error
+
+
+if __name__ == "__main__":
+    try:
+        load_tasks(Settings.model_validate_json(sys.stdin.read()))
+    except UsageError as refusal:
+        print(json.dumps([isinstance(refusal, UnreachableError), describe(refusal)]))
+        sys.exit(2)
