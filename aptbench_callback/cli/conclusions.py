@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aptbench_callback.base.log import logger
-from aptbench_callback.cli.output import print_json, print_paragraphs, print_table, print_text
+from aptbench_callback.cli.output import print_json, print_paragraphs, print_table
 from aptbench_callback.config.settings import EarlyStopSettings
 from aptbench_callback.reports import verdicts as words
 from aptbench_callback.stats.compare import Comparison, Verdict, largest_changes
@@ -86,7 +86,7 @@ def _verdict_json(verdict: Verdict) -> dict[str, Any]:
     return {name: value for name, value in asdict(verdict).items() if name != "net" or value}
 
 
-def print_forecast(history: History, as_json: bool) -> None:
+def print_forecast(history: History, tasks: str, as_json: bool) -> None:
     if history.is_finished:
         step, value = history.steps[-1], history.values[-1]
         note = f"The run has ended, so this is its score at step {step:,} and not a forecast."
@@ -94,14 +94,14 @@ def print_forecast(history: History, as_json: bool) -> None:
             line = {"key": history.key, "step": step, "value": value, "low": value, "high": value}
             print_json(line | {"notes": [note]})
         else:
-            print_paragraphs([f"{history.key} ended at {number(history.key, value)}.", note])
+            print_paragraphs([f"{history.key}{tasks} ended at {number(history.key, value)}.", note])
         return
     forecast = Forecast(history)
     if as_json:
         for point in forecast.path(_FORECAST_LINES):
             print_json({"key": history.key, **point._asdict(), "notes": forecast.notes()})
     else:
-        headline, lines = words.forecast_answer(forecast)
+        headline, lines = words.forecast_answer(forecast, tasks)
         print_paragraphs([headline, *lines])
 
 
@@ -113,6 +113,7 @@ def print_looks(
     if as_json:
         for look in looks:
             line = {"rule": rule.rule, "key": rule.key, **asdict(look)}
+            del line["open"]
             print_json(line | {"reason": look.reason if look.stops else None})
         return
     if not looks:
@@ -120,15 +121,19 @@ def print_looks(
             [f"The {rule.rule} rule would not have looked. {_why_no_look(rule, curve)}"]
         )
         return
-    rows = [[str(look.step), f"{look.value:.4g}", f"{look.bound:.4g}"] for look in looks]
+    rows = [
+        [str(look.step), f"{look.value:#.4g}", "not known" if look.open else f"{look.bound:#.4g}"]
+        for look in looks
+    ]
     print_table(["step", *_MEASURES[rule.rule or ""]], rows)
+    outcome = [f"The {rule.rule} rule on {rule.key} would not have stopped this run."]
     if stop:
-        end = curve.evaluations[-1].step
-        print_paragraphs(
-            ["", f"This would have stopped a run that went on to step {end}.", stop.reason]
-        )
-    else:
-        print_text(f"\nThe {rule.rule} rule on {rule.key} would not have stopped this run.")
+        last = curve.evaluations[-1]
+        end = f"step {last.step}, and to {number(rule.key, last.scores[rule.key].value)}"
+        outcome = [f"This would have stopped a run that went on to {end}.", stop.reason]
+    elif any(look.open for look in looks):
+        outcome.append("It cannot stop a run while the learning-rate decay's gain is not known.")
+    print_paragraphs(["", *outcome])
 
 
 def _why_no_look(rule: EarlyStopSettings, curve: Curve) -> str:

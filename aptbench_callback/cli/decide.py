@@ -100,17 +100,18 @@ def forecast(
     """Forecast a score at the end of the learning-rate schedule, with a 95% interval."""
     from aptbench_callback.cli.conclusions import print_forecast
     from aptbench_callback.reports.curve_table import read_history
-    from aptbench_callback.reports.verdicts import chosen_key
+    from aptbench_callback.reports.verdicts import chosen_key, few_tasks
     from aptbench_callback.stats.curves import like_curves
     from aptbench_callback.stats.forecast import history_of
     from aptbench_callback.store.run_folder import RunFolder
 
     if source.is_dir():
         [curve] = like_curves([RunFolder.open(source)])
-        history = history_of(curve, chosen_key(curve, key))
+        key = chosen_key(curve, key)
+        tasks = few_tasks(*curve.evaluations[-1].scores[key].task_counts)
+        print_forecast(history_of(curve, key), tasks, as_json)
     else:
-        history = read_history(source, key or "overall_bpb")
-    print_forecast(history, as_json)
+        print_forecast(read_history(source, key or "overall_bpb"), "", as_json)
 
 
 @app.command()

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.reports.score_table import CsvTable, column_name
-from aptbench_callback.stats.forecast import History, NoForecastError
+from aptbench_callback.stats.forecast import FEWEST_POINTS, History, NoForecastError
 
 # The most exact first. W&B's own step counts calls to `log`.
 _STEPS = ("train/global_step", "global_step", "trainer/global_step", "step", "steps", "_step")
 _RESULT_STEP = "aptbench/step"  # a result is logged later than the step that it is about
-_LOSSES = re.compile(r"bpb|loss|perplexity|ppl|nll")
+_LOSSES = re.compile(r"(bpb|bits_per_byte|loss|losses|perplexity|ppl|nll|entropy)(?![a-z])")
+_DECAYED = 0.2  # of the peak rate
+_CLEAR_OF_CHANCE = 0.03  # of an accuracy's range
 
 
 def read_history(path: Path, key: str) -> History:
@@ -34,18 +36,54 @@ def read_history(path: Path, key: str) -> History:
                 f"The series changed: after step {max(scores):,}, {key} goes on as {column}, "
                 "under other prompts. Forecast that column."
             )
-    if max(rates, default=0) <= max(scores):
-        raise NoForecastError(
-            f"{path} ends with its last score, at step {max(scores):,}. Add rows with only a "
-            "step and a learning rate, up to the end of the schedule."
-        )
-    highest = max(scores.values())
-    ceiling = None if _LOSSES.search(scored.rpartition(" - ")[2]) else 1 if highest <= 1 else 100
-    if min(scores.values()) < 0 or highest > (ceiling or highest):
-        raise NoForecastError(
-            f"{key} is neither a loss (named with bpb, loss, nll or ppl) nor an accuracy."
-        )
+    if own_step and own_step != step:
+        _require_training_steps(table, step, own_step)
+    _require_the_rest(path, list(scores), rates)
+    ceiling = _ceiling(scored.rpartition(" - ")[2], list(scores.values()))
     return History(key, list(scores), list(scores.values()), list(rates.items()), ceiling)
+
+
+def _require_training_steps(table: CsvTable, step: str, own_step: str) -> None:
+    for where, row in table.rows():
+        logged, scored = (row.get(column, "").strip() for column in (step, own_step))
+        if logged.isdigit() and scored.isdigit() and int(logged) < int(scored):
+            raise UsageError(
+                f"{where}: {step} is {logged} where {own_step} is {scored}, so it counts log "
+                "calls and not training steps. Export train/global_step too."
+            )
+
+
+def _require_the_rest(path: Path, steps: list[int], rates: dict[int, float]) -> None:
+    """An export of a running job has rates up to today, a little past its last score."""
+    end, add = max(rates, default=0), "Add rows with only a step and a learning rate"
+    if end <= steps[-1]:
+        raise NoForecastError(
+            f"{path} ends with its last score, at step {steps[-1]:,}. {add}, up to the end of "
+            "the schedule."
+        )
+    peak, two_intervals = max(rates.values()), steps[-1] - steps[-3:][0]
+    if end - steps[-1] <= two_intervals and rates[end] > _DECAYED * peak > 0:
+        raise NoForecastError(
+            f"{path} ends at step {end:,}, just after its last score and with the learning rate "
+            f"still at {rates[end] / peak:.0%} of its peak. {add}, up to the end of the schedule."
+        )
+
+
+def _ceiling(column: str, values: list[float]) -> int | None:
+    """None for a loss. Our own accuracies are percentages, however low."""
+    if _LOSSES.search(column) and min(values) >= 0:
+        return None
+    losses = "A loss has bpb, loss, nll or ppl in its name."
+    if min(values) < 0 or max(values) > 100:
+        raise NoForecastError(f"{column} is neither a loss nor an accuracy. {losses}")
+    ceiling = 1 if max(values) <= 1 and "aptbench" not in column else 100
+    # The file gives no chance level, so the first score stands in for it.
+    if len(values) >= FEWEST_POINTS and values[-1] - values[0] < _CLEAR_OF_CHANCE * ceiling:
+        raise NoForecastError(
+            f"{column} is read as an accuracy. It went from {values[0]:.4g} to {values[-1]:.4g}, "
+            f"so it may still be at chance, and can take off at any time. {losses}"
+        )
+    return ceiling
 
 
 def _score_column(table: CsvTable, key: str) -> str:

@@ -16,6 +16,8 @@ from aptbench_callback.reports.verdicts import (
     distinct_verdicts,
     fine,
     interval,
+    net_range,
+    net_reach,
 )
 from aptbench_callback.stats.compare import Comparison, Verdict
 from aptbench_callback.stats.curves import Curve, parts_of
@@ -75,6 +77,7 @@ class Lines:
     lines: list[Line]
     is_difference: bool = True
     own_scale: bool = False
+    target: float | None = None
 
 
 @dataclass
@@ -161,11 +164,9 @@ def _bars(
 
 def _net(verdict: Verdict) -> Range | None:
     net = verdict.net
-    if not net or net.control == verdict.key:
+    if not net or net.control == verdict.key or not (found := net_range(net)):
         return None
-    if net.difference is None or net.low is None or net.high is None:
-        return None
-    return Range(100 * net.difference, 100 * max(net.low, -1), 100 * min(net.high, 1))
+    return Range(*(100 * min(number, net_reach(found[0])) for number in found))
 
 
 def of_run(curve: Curve, key: str, forecasts: Callable[[str], Forecast | None]) -> Picture:
@@ -177,8 +178,15 @@ def of_run(curve: Curve, key: str, forecasts: Callable[[str], Forecast | None]) 
         bars = [Bar(k, r, key_info(k).format(r.value), COLOURS[0]) for k, r in ranges.items()]
         return Picture([Bars(f"Scores in {unit or key} ({direction(key)})", bars)])
     first, *others = (_run_lines(curve, name, forecasts(name)) for name in keys)
-    dashes = "; dashed: the forecast, with its 95% interval" * (len(first.lines) > 1)
-    first.title += f" ({direction(key)}){dashes}"
+    first.title += f" ({direction(key)})"
+    if forecast := forecasts(key):
+        band = (
+            "before any gain from the decay" if forecast.decay_unknown else "and its 95% interval"
+        )
+        first.title += f"; dashed: the forecast, {band}"
+    training = curve.run.last_training()
+    if training and (rule := training.settings.get("early_stop", {})).get("key") == key:
+        first.target = rule.get("target")
     moving = [lines for lines in others if len({r.value for r in lines.lines[0].ranges}) > 1]
     return Picture([first], moving)
 
@@ -299,6 +307,10 @@ def _draw_lines(axes: Any, panel: Lines, axis: str, inches: float) -> None:
         axes.plot(x, values, dashes, color=colour, linewidth=1.5)
     if panel.is_difference:
         axes.axhline(0, color="#444", linewidth=0.8, zorder=0)
+    if panel.target is not None:
+        axes.axhline(panel.target, color="#444", linewidth=0.8, linestyle=":")
+        label, place = f"target {panel.target:g}", ("axes fraction", "data")
+        axes.annotate(label, (0.01, panel.target), xycoords=place, va="bottom", color="#444")
     axes.set_xlabel(axis, color="#444", labelpad=1)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.locator_params(axis="x", nbins=3 if inches < 3 else 8, integer=True)

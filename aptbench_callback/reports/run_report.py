@@ -22,7 +22,7 @@ from aptbench_callback.suites.registry import key_info, suites_of
 from aptbench_callback.trackers.console import Table, log_line, number, score_details, span
 from aptbench_callback.trackers.samples import bits_per_byte, correct, sample
 
-_SAMPLES, _CHANGES, _CHARACTERS = 34, 10, 4000
+_SAMPLES, _CHANGES, _CHARACTERS, _NOTE_CHARACTERS = 34, 10, 4000, 400
 
 
 class Inspected(NamedTuple):
@@ -72,21 +72,27 @@ class Report:
             raise UsageError(f"There is nothing to draw. {self.answer.lines[0]}")
         if not self._picture:
             return None
-        # A picture is passed on alone, so it says what kind of scores it shows.
-        answer = Answer(self.answer.headline, [*self.answer.lines, *_disclaimers(self._curves)])
+        # A picture is passed on alone, so it carries what the page says beside it.
+        notes = [note for note in self._notes() if not note.startswith("Evaluations of")]
+        stops = _stops(self._names, self._curves)
+        more = [verdicts.brief(note, _NOTE_CHARACTERS) for note in (*stops, *notes)]
+        answer = Answer(self.answer.headline, [*self.answer.lines, *more])
         write_output(path, pictures.render(self._picture, suffix[1:], pictures.WIDE, answer))
         return path
+
+    def _notes(self) -> list[str]:
+        caveats = self._comparison.notes() if self._comparison else _left_out(self._curves)
+        return list(dict.fromkeys([*_disclaimers(self._curves), *caveats]))
 
     def _of_one_run(self, curve: Curve) -> Answer:
         name, key, latest = self._names[0], self._key, curve.evaluations[-1]
         score = latest.scores[key]
-        done, possible = score.task_counts
-        tasks = f" from only {done} of its {possible} tasks" * (done < possible)
-        basis = f"{key} ({verdicts.direction(key)}) is measured on {score.scored:,} items{tasks}."
+        tasks = verdicts.few_tasks(*score.task_counts)
+        basis = f"{key} ({verdicts.direction(key)}) is measured on {score.scored:,} items."
         if len(self._curves) > 1:
             basis += f" This is the first of {len(self._curves)} seeds."
         try:
-            headline, lines = verdicts.forecast_answer(Forecast(history_of(curve, key)))
+            headline, lines = verdicts.forecast_answer(Forecast(history_of(curve, key)), tasks)
             return Answer(f"{name}: {headline}", [lines[0], " ".join([basis, *lines[1:]])])
         except NoForecastError as error:
             refusal = f" No forecast. {error}" * (len(curve.evaluations) > 1)
@@ -94,7 +100,7 @@ class Report:
         if interval := span(key, score.low, score.high):
             lines.insert(0, f"Its 95% interval, for the choice of items, is {interval}.")
         return Answer(
-            f"{name}: {key} is {number(key, score.value)}{verdicts.at_step(latest)}.", lines
+            f"{name}: {key}{tasks} is {number(key, score.value)}{verdicts.at_step(latest)}.", lines
         )
 
     def _write_page(self, path: Path) -> None:
@@ -105,7 +111,6 @@ class Report:
             _Items(names, curves, latest),
             curve_charts(self._mixes, self._axis, self._key),
         )
-        notes = [*_disclaimers(curves), *(comparison.notes() if comparison else _left_out(curves))]
         colours = zip(self._mixes, cycle(COLOURS), strict=False)
         changes = largest_changes(paired, _CHANGES) if paired else []
         write_page(
@@ -115,7 +120,7 @@ class Report:
             answer=self.answer,
             pictures=self._inline_pictures(),
             stops=list(_stops(names, curves)),
-            notes=list(dict.fromkeys(notes)),
+            notes=self._notes(),
             forecasts=self._forecast_table() if len(curves) > 1 else None,
             sides=verdicts.legend(paired) if paired else "",
             verdicts=verdicts.tables(comparison) if comparison else [],
@@ -124,6 +129,7 @@ class Report:
             legend=[(mix.name, len(mix.seeds), colour) for mix, colour in colours],
             charts=charts,
             empty=empty,
+            has_chance=any(trace.line.dash for chart in charts for trace in chart.data),
             runs=[_run_section(name, c, self._key) for name, c in zip(names, curves, strict=True)],
             changed=[items.inspect(c.records[0], _change(self._key, c)) for c in changes],
             samples=[items.inspect(r) for r in sample(list(items.records[0].values()), _SAMPLES)],
@@ -186,7 +192,7 @@ class _Items:
             verdicts.brief(item.gold, 90),
             self._questions.of(item),
             shortened(item.gold or "", _CHARACTERS),
-            Table(["run", "output", "", "bits per byte"], rows),
+            verdicts.without_empty_columns(Table(["run", "output", "", "bits per byte"], rows)),
         )
 
 
@@ -222,4 +228,4 @@ def _left_out(curves: Sequence[Curve]) -> Iterator[str]:
     for curve in curves:
         scored = sum(evaluation.status == "ok" for evaluation in curve.run.evaluations())
         if others := scored - len(curve.evaluations):
-            yield f"{others} evaluations of {curve.run.path} had other prompts, and are not drawn."
+            yield f"Evaluations of {curve.run.path} left out: {others} with other prompts."

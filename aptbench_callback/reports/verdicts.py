@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.stats.compare import Comparison, Standing, Verdict
+from aptbench_callback.stats.compare import Comparison, Net, Standing, Verdict
 from aptbench_callback.stats.curves import Curve, Mix
 from aptbench_callback.stats.forecast import Forecast
 from aptbench_callback.store.results import Evaluation
@@ -20,8 +20,8 @@ _SCOPES = {
         "seed, this compares runs and not mixes: another seed could reverse it."
     ),
     "checkpoints": (
-        "The interval allows for the choice of items. This compares checkpoints only: runs take "
-        "five evaluations each, and mixes several seeds."
+        "The interval allows for the choice of items, and holds for these checkpoints only. To "
+        "compare runs, evaluate each at least five times."
     ),
 }
 _NOUNS = {"mixes": "mix", "runs": "run", "checkpoints": "checkpoint"}
@@ -72,15 +72,15 @@ def _two(comparison: Comparison, verdict: Verdict) -> Answer:
 
 def _many(ranking: Sequence[Standing], lead: Verdict) -> Answer:
     """`lead` is that of the first over the second."""
-    best, key = ranking[0], lead.key
+    best, gap = ranking[0], _amount(lead.key, abs(lead.difference))
     if ties := best.names("unclear"):
         closest = next(verdict for _, verdict in best.against if verdict.verdict == "unclear")
         beaten = f"It is better than {_listed(best.names('b'))}. " if best.names("b") else ""
         return Answer(
-            f"{best.mix.name} leads {_on(lead)}, but cannot be told from {_listed(ties)}.",
+            f"{best.mix.name} leads {_on(lead)} by {gap}, but cannot be told from {_listed(ties)}.",
             [f"{beaten}Unclear is not a tie: {_could_be_missed(closest)}."],
         )
-    winner, gap = _named(best.mix, "best", about(ranking[:1])), _amount(key, abs(lead.difference))
+    winner = _named(best.mix, "best", about(ranking[:1]))
     return Answer(
         f"{winner} {_on(lead)}, {gap} ahead of {ranking[1].mix.name}.", [_confidence(lead)]
     )
@@ -108,25 +108,39 @@ def _net_of_control(comparison: Comparison, verdict: Verdict, a: str, b: str) ->
         order = f"{a} is better than {b}" if net.verdict == "a" else f"{b} is better than {a}"
         outcome = "it is unclear too" if net.verdict == "unclear" else order
         return f"Net of the control, {outcome}.", ""
-    if net.difference is None or net.low is None or net.high is None:
+    if not (found := net_range(net)):
         return words, f"{verdict.key} cannot be set against the control, {net.control}."
-    sign = math.copysign(1, verdict.difference)
-    low, high = sorted(max(-1, min(sign * end, 1)) for end in (net.low, net.high))
-    meaning = {
-        "specific": "It is more than the gain on",
-        "general": "Most of it shows on",
-        "unclear": "It may or may not be more than the gain on",
-    }[kind or ""]
+
+    def better(value: float) -> str:
+        size = f"{abs(value):.1%}" if value < math.inf else "far"
+        return f"{size} {'better' if sign * value >= 0 else 'worse'}"
+
+    # The percentages are of A's score, so they are said of B, whichever won.
+    sign = key_info(verdict.key).sign
+    value, (worst, best) = better(found[0]), map(better, found[1:][::sign])
     return words, (
-        f"{meaning} the control text, {net.control}. Net of that, the gain is "
-        f"{sign * net.difference:.1%} ({low:.1%} to {high:.1%})."
+        f"A general gain would show on the control, {net.control}, too. Net of the control, "
+        f"{b} is {value} (from {worst} to {best})."
     )
 
 
+def net_range(net: Net) -> tuple[float, float, float] | None:
+    """The value and its interval. A ratio has no upper limit, so a vast end is left open."""
+    if net.difference is None or net.low is None or net.high is None:
+        return None
+    return net.difference, net.low, net.high if net.high < net_reach(net.difference) else math.inf
+
+
+def net_reach(difference: float) -> float:
+    return 1 + 2 * abs(difference)
+
+
+def few_tasks(scored: int, possible: int) -> str:
+    return f" (only {scored} of its {possible} tasks)" * (scored < possible)
+
+
 def _on(verdict: Verdict) -> str:
-    if verdict.tasks == verdict.possible_tasks:
-        return f"on {verdict.key}"
-    return f"on {verdict.key} (only {verdict.tasks} of its {verdict.possible_tasks} tasks)"
+    return f"on {verdict.key}{few_tasks(verdict.tasks, verdict.possible_tasks)}"
 
 
 def _describe(comparison: Comparison, verdict: Verdict) -> str:
@@ -188,7 +202,7 @@ def tables(comparison: Comparison) -> list[Table]:
     if len(comparison.mixes) == 2:
         named = [(verdict.key, verdict) for verdict in distinct_verdicts(comparison)]
         rows = [[key, *_cells(verdict), *_counts(verdict)] for key, verdict in named]
-        first = _without_empty_columns(Table(["key", *_HEADINGS, "tasks", "items"], rows))
+        first = without_empty_columns(Table(["key", *_HEADINGS, "tasks", "items"], rows))
         net_headings = ["net of the control", "control", "B − A", "interval", "better"]
     else:
         ranking = comparison.ranking()
@@ -196,13 +210,13 @@ def tables(comparison: Comparison) -> list[Table]:
         net_headings = ["net of the control", "control", "leader's gap", "interval", "better"]
     net_rows = [
         [
-            *(name, net.control, f"{net.difference:+.1%}"),
-            f"{max(net.low, -1):+.1%} to {min(net.high, 1):+.1%}",
+            *(name, net.control, f"{found[0]:+.1%}"),
+            f"{found[1]:+.1%} " + (f"to {found[2]:+.1%}" if found[2] < math.inf else "or more"),
             _BETTER[net.verdict] if len(comparison.mixes) == 2 else _LEADER[net.verdict],
         ]
         for name, verdict in named
         if (net := verdict.net) and net.control != verdict.key and key_info(verdict.key).featured
-        if net.difference is not None and net.low is not None and net.high is not None
+        if (found := net_range(net))
     ]
     return [first, Table(net_headings, net_rows)] if net_rows else [first]
 
@@ -215,10 +229,10 @@ def _ranking_table(ranking: Sequence[Standing]) -> Table:
         gap = _cells(lead)[2:4] if lead else ["", ""]
         rows.append([*row, number(key, standing.score), *gap, ", ".join(standing.names("unclear"))])
     headings = ["rank", "name", "seeds", key, "leader's gap", "interval", "cannot be told from"]
-    return _without_empty_columns(Table(headings, rows))
+    return without_empty_columns(Table(headings, rows))
 
 
-def _without_empty_columns(table: Table) -> Table:
+def without_empty_columns(table: Table) -> Table:
     columns = (
         column for column in zip(table.headings, *table.rows, strict=True) if any(column[1:])
     )
@@ -258,7 +272,7 @@ def chosen_key(curve: Curve, wanted: str | None) -> str:
     raise UsageError(f"--key: this run has no {wanted!r}. It has {known}.")
 
 
-def forecast_answer(forecast: Forecast) -> Answer:
+def forecast_answer(forecast: Forecast, tasks: str) -> Answer:
     history, end = forecast.history, forecast.at(forecast.history.end)
     step, fitted = history.steps[-1], forecast.fitted_steps
 
@@ -270,7 +284,7 @@ def forecast_answer(forecast: Forecast) -> Answer:
         worst = end.low if history.ceiling else end.high
         how_sure = f"With 95% confidence it will be no worse than {text(worst)}."
     return Answer(
-        f"{history.key} is forecast to end at {text(end.value)}, at step {end.step:,}"
+        f"{history.key}{tasks} is forecast to end at {text(end.value)}, at step {end.step:,}"
         f"{', before any gain from the decay' * forecast.decay_unknown}.",
         [
             f"{how_sure} It was {text(history.values[-1])} at step {step:,}, "

@@ -25,6 +25,8 @@ _MODEL_ERROR_DF = 8
 # So few runs cannot show rare errors at all. Beyond 95%, the tails are taken to be heavier still.
 _TAIL_DF = 4
 _COSINE_WITHIN = 0.05
+# A jump is this large, in the logarithm and in standard deviations. The public runs reach 8.
+_SMALLEST_JUMP, _JUMP_OVER_NOISE = 0.03, 10
 
 _Array = NDArray[np.float64]
 
@@ -97,12 +99,19 @@ class Forecast:
             raise NoForecastError("The learning rate is zero, so the weights are not changing.")
         design = np.stack([np.ones_like(x), x - self._centre], axis=1)
         self._level, self._slope = line = lstsq(design, y)[0]
-        self._noise = math.sqrt(((y - design @ line) ** 2).sum() / (len(x) - 2))
+        residuals = y - design @ line
+        self._noise = math.sqrt((residuals**2).sum() / (len(x) - 2))
         gain = self._slope * math.sqrt(self._spread)
         if history.ceiling and gain <= -stdtrit(len(x) - 2, 0.001) * self._noise + 1e-9:
             raise NoForecastError(
                 f"{history.key} is not clearly rising. It may be an accuracy at chance, which can "
                 "take off at any time. Forecast a _bpb key instead."
+            )
+        if after := _jump(x - self._centre, residuals):
+            raise NoForecastError(
+                f"{history.key} jumps from {values[after - 1]:.4g} to {values[after]:.4g} at step "
+                f"{steps[after]:,.0f}, far beyond its noise. The series or the training changed "
+                "there, so one trend does not fit it."
             )
 
     def at(self, step: int, tail: float = 0.025) -> Prediction:
@@ -158,7 +167,8 @@ class Forecast:
         if history.is_finished:
             raise NoForecastError(f"The schedule has ended, at step {history.end:,}.")
         warm = np.flatnonzero((steps >= self._steps[self._rates.argmax()]) & (steps > 0))
-        if history.changed_after and history.changed_after >= self.calibration.window * steps[-1]:
+        fitted_from = self.calibration.window * steps.max(initial=0)
+        if history.changed_after and history.changed_after >= fitted_from:
             raise NoForecastError(
                 f"The series changed after step {history.changed_after:,}: earlier scores had "
                 "other prompts, and too little of the run has been scored since."
@@ -173,8 +183,7 @@ class Forecast:
                 f"Too early: step {steps[-1]:,.0f} is {steps[-1] / history.end:.1%} of the "
                 f"schedule, and a forecast needs {EARLIEST:.0%}."
             )
-        count = (steps[warm] >= self.calibration.window * steps[-1]).sum()
-        recent = warm[-max(count, FEWEST_POINTS) :]
+        recent = warm[-max((steps[warm] >= fitted_from).sum(), FEWEST_POINTS) :]
         if guessed := [step for step in steps[recent] if step in history.at_chance]:
             raise NoForecastError(
                 f"{history.key} was no better than chance at step {guessed[-1]:,.0f}, so it shows "
@@ -185,6 +194,11 @@ class Forecast:
         if self._from_best(values[recent]).min() <= 0:
             raise NoForecastError(
                 f"{history.key} has reached {history.ceiling or 0:g}, the best that it can be."
+            )
+        if history.ceiling is None and np.ptp(values[recent]) == 0:
+            raise NoForecastError(
+                f"{history.key} has not changed at all since step {steps[recent[0]]:,.0f}. Check "
+                "that the weights are being trained."
             )
         return steps[recent], values[recent]
 
@@ -217,6 +231,19 @@ class Forecast:
         return values if self.history.ceiling is None else self.history.ceiling - values
 
 
+def _jump(x: _Array, residuals: _Array) -> int | None:
+    """The first point after the likeliest change of level, if that is a jump. `x` is centred."""
+    count, later = len(x), np.arange(len(x) - 1, 0, -1)
+    # Adds to the fit, at each place in turn, a term that is 0 before it and 1 from there on.
+    sums = np.cumsum(residuals[::-1])[-2::-1]
+    spreads = later - later**2 / count - np.cumsum(x[::-1])[-2::-1] ** 2 / (x @ x)
+    sizes = sums / np.maximum(spreads, 1e-12)
+    place = int((sizes * sums).argmax())
+    noise = math.sqrt(max(0, residuals @ residuals - sizes[place] * sums[place]) / (count - 3))
+    factor = max(_JUMP_OVER_NOISE, -stdtrit(count - 3, 1e-5))  # few points hide their noise
+    return place + 1 if abs(sizes[place]) > max(_SMALLEST_JUMP, factor * noise) else None
+
+
 def history_of(curve: Curve, key: str, rates: Sequence[tuple[int, float]] = ()) -> History:
     info, scored = key_info(key), [e for e in curve.evaluations if key in e.scores]
     ceiling = None if info.lower_is_better else info.bounds[1]
@@ -239,15 +266,23 @@ def schedule_of(run: RunFolder) -> Sequence[tuple[int, float]]:
     """The planned rates. A run that recorded none has its logged ones, once it is finished."""
     if planned := run.planned_rates():
         return planned
-    training = run.last_training()
-    end = ((training and training.schedule) or {}).get("max_steps", "")
+    end = last_step_of(run)
     logged = {row.step: row.learning_rate for row in read_log(run) if row.learning_rate is not None}
-    if logged and end.isdigit() and any(e.step == int(end) for e in run.evaluations()):
-        return list((logged | {int(end): logged[max(logged)]}).items())
+    if logged and end and any(e.step == end for e in run.evaluations()):
+        return list((logged | {end: logged[max(logged)]}).items())
     raise NoForecastError(
         "This run recorded no learning-rate schedule. Give the monitor learning_rates, or "
         "forecast from a CSV file."
     )
+
+
+def last_step_of(run: RunFolder) -> int | None:
+    """Where its schedule ends, if it recorded that."""
+    if planned := run.planned_rates():
+        return planned[-1][0]
+    training = run.last_training()
+    end = ((training and training.schedule) or {}).get("max_steps", "")
+    return int(end) if end.isdigit() else None
 
 
 def end_forecasts(curve: Curve, also: str) -> dict[str, EndForecast]:

@@ -26,6 +26,7 @@ from aptbench_callback.stats.forecast import (
     History,
     NoForecastError,
     history_of,
+    last_step_of,
 )
 from aptbench_callback.stats.paired import jackknife_table
 from aptbench_callback.store.results import Evaluation, StopDecision
@@ -47,6 +48,7 @@ class Look:
     bound: float  # how far that may be from the truth, towards going on
     stops: bool
     reason: str
+    open: bool = False  # the bound is only the best that the score can be
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ def _goal(curve: Curve, rule: EarlyStopSettings, baseline: Curve | None) -> tupl
     alike = final and final.method and ours.method and final.method.is_like(ours.method)
     if not (final and alike and rule.key in final.scores):
         raise UsageError(f"{path} has no {rule.key} on this run's items and prompts.")
-    if (planned := baseline.run.planned_rates()) and final.step < planned[-1][0]:
+    if final.step < (last_step_of(baseline.run) or 0):
         raise UsageError(f"{path} has no final score: it has not reached the end of its schedule.")
     score = final.scores[rule.key].value
     return (
@@ -192,8 +194,9 @@ def forecast_looks(
                 f"At step {step}, {history.key} is forecast to {missing_it}: it should end at "
                 f"{end.value:.4g} at step {end.step}, and at best at {best:.4g}."
             )
+            reason = " ".join([reason, *forecast.notes()])
             stops = best < goal if history.ceiling else best > goal
-            yield Look(int(step), end.value, best, stops, " ".join([reason, *forecast.notes()]))
+            yield Look(int(step), end.value, best, stops, reason, forecast.decay_unknown)
 
 
 def _plateau(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:

@@ -125,7 +125,8 @@ def _remarks(evaluation: Evaluation) -> Iterator[str]:
     if key := main_key(evaluation.forecast):
         end = evaluation.forecast[key]
         value, interval = number(key, end.value), span(key, end.low, end.high)
-        yield f"Forecast of {key} at step {end.step:,}: {value} ({interval})."
+        decay = ", before any gain from the decay" * (None in (end.low, end.high))
+        yield f"Forecast of {key} at step {end.step:,}: {value} ({interval}){decay}."
 
 
 def main_key(names: Collection[str]) -> str | None:

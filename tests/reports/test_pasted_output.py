@@ -102,6 +102,26 @@ def test_the_headline_says_whether_a_gain_is_specific(tmp_path, run, factor, noi
     assert {"low", "high", "verdict"} <= net.keys()
 
 
+def test_a_net_difference_is_worded_as_better_or_worse_and_lies_in_its_interval(tmp_path, run):
+    a = with_control(tmp_path / "a", run[:1], 1, 0)
+    b = with_control(tmp_path / "b", 0.9 * run[:1], 0.95, 0.5)
+    text = words(aptbench("compare", a, b))
+    assert re.search(r"b is 5\.0% better \(from [\d.]+% worse to [\d.]+% better\)", text)
+    diverged = with_control(tmp_path / "diverged", 4 * run[:1], 1.5, 0.1)
+    text = words(aptbench("compare", a, diverged))
+    low, high = re.search(r"control_bpb \+250\.0% \+([\d.]+)% to \+([\d.]+)%", text).groups()
+    assert float(low) < 250 < float(high)
+    assert "diverged is 250.0% worse" in text
+
+
+def test_the_picture_carries_the_caveats_of_its_page(tmp_path, run):
+    a, b = on_disk(tmp_path / "a", run[:2]), on_disk(tmp_path / "b", run[:4])
+    assert aptbench("report", a, b, "--by=final", "-o", tmp_path / "two.svg").code == 0
+    drawn = " ".join(ElementTree.parse(tmp_path / "two.svg").getroot().itertext())
+    assert "These are different steps: 200, 400." in drawn
+    assert str(tmp_path) not in drawn
+
+
 def test_a_result_is_a_few_aligned_lines(tmp_path, run):
     [evaluation] = RunFolder(on_disk(tmp_path, run[-1:])).evaluations()
     health = {"pause_s": 0.25, "lag_steps": 3, "time_share": 0.004}

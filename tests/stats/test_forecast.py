@@ -5,12 +5,15 @@ from functools import cache
 
 import numpy as np
 import pytest
-from simulated_runs import World, on_disk
+from simulated_runs import TASKS, World, on_disk
 from support import ROOT, aptbench, launch, outside, show
 
-from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.stats.curves import Curve
+from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History, end_forecasts
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.training_log import LogRow, append_log
+from aptbench_callback.trackers.console import log_line
 from aptbench_callback.trackers.metrics import to_row
 
 END, STEPS = 10_000, np.arange(100, 10_001, 100)
@@ -110,8 +113,10 @@ def test_an_unseen_decay_leaves_the_interval_open(tmp_path):
 
 def test_an_accuracy_stays_within_its_bounds(tmp_path):
     values = 100 - 2000 * (losses(COSINE) - 1) ** 4 / 10
-    end = end_of(write_csv(tmp_path / "run.csv", values.clip(1)[:50], key="accuracy"), "accuracy")
+    key = "glossary_supplement"  # holds both "loss" and "ppl"
+    end = end_of(write_csv(tmp_path / "run.csv", values.clip(1)[:50], key=key), key)
     assert values[49] < end["value"] < end["high"] <= 100
+    assert "An accuracy can jump" in end["notes"][0]
 
 
 @pytest.mark.parametrize(
@@ -122,11 +127,24 @@ def test_an_accuracy_stays_within_its_bounds(tmp_path):
         (losses(COSINE), "mean_bpb", "Add rows with only a step and a learning rate"),
         (25 + np.random.default_rng(0).normal(size=50), "accuracy", "at chance"),
         (np.zeros(50), "accuracy", "at chance"),
+        (np.linspace(25, 26, 50), "accuracy", "at chance"),
+        (np.linspace(0.1, 0.9, 50), "aptbench/overall", "at chance"),  # in percent
         (np.full(50, 250), "grad_norm", "neither a loss"),
+        (losses(COSINE)[:50], "val_ce", "is read as an accuracy"),
+        (np.full(50, 1.3), "mean_bpb", "has not changed at all"),
+        (losses(COSINE)[:50] - 0.1 * (STEPS[:50] >= 3600), "mean_bpb", "at step 3,600, far beyond"),
+        (losses(COSINE)[:50] + (STEPS[:50] == 5000), "mean_bpb", "at step 5,000, far beyond"),
     ],
 )
 def test_a_guess_is_refused_with_its_reason(tmp_path, values, key, reason):
     assert reason in refusal(write_csv(tmp_path / "run.csv", values, key=key), key)
+
+
+def test_an_export_of_a_running_job_is_not_taken_for_the_whole_schedule(tmp_path):
+    path = write_csv(tmp_path / "run.csv", losses(COSINE)[:50])
+    path.write_text("\n".join(path.read_text().splitlines()[:52]))
+    assert "ends at step 5,100, just after its last score" in refusal(path)
+    assert end_of(write_csv(path, losses(COSINE)[:99]))["step"] == END
 
 
 def test_a_wandb_export_gives_each_result_its_own_step(tmp_path):
@@ -150,6 +168,8 @@ def test_a_wandb_export_gives_each_result_its_own_step(tmp_path):
     names[-1] = "code-1 - aptbench/overall_bpb"
     assert "Give the whole name" in refusal(export(), "overall_bpb")
     assert end_of(export(), key)["value"] == pytest.approx(expected)
+    names[1] = "web-1 - train/epoch"
+    assert "counts log calls and not training steps" in refusal(export(), key)
 
 
 def test_a_spreadsheets_csv_reads_as_a_clean_one(tmp_path):
@@ -186,6 +206,18 @@ def test_a_run_folder_is_forecast_and_drawn(tmp_path):
     assert "dashed: the forecast" in (tmp_path / "half.svg").read_text(encoding="utf-8")
 
 
+def test_a_forecast_of_some_tasks_says_so_and_is_drawn_with_its_target(tmp_path):
+    run = RunFolder(run_folder(tmp_path / "run", 10, edit=lambda r: r.task == TASKS[0]))
+    run.begin_attempt(
+        load_settings({"early_stop": {"rule": "forecast", "target": 1.25}}), 512, 5000
+    )
+    run.store_planned_rates(2, list(zip(STEPS.tolist(), COSINE, strict=True)))
+    headline = "overall_bpb (only 1 of its 3 tasks) is forecast"
+    assert headline in aptbench("forecast", run.path).out
+    assert headline in aptbench("report", run.path, "-o", tmp_path / "run.svg").out
+    assert "target 1.25" in (tmp_path / "run.svg").read_text(encoding="utf-8")
+
+
 def test_a_run_folder_is_refused_without_a_schedule_at_chance_or_after_a_change(tmp_path):
     def guessing(record):
         record.metrics["chance"] = 0.9
@@ -213,7 +245,9 @@ def test_the_rule_stops_for_a_target_or_a_baseline_that_is_out_of_reach(tmp_path
     ahead = replayed(run, *flags, run_folder(tmp_path / "better", gap=-0.1))[-1]
     assert (ahead["step"], ahead["stops"]) == (stop["step"], True)
     assert not replayed(run, *flags, run_folder(tmp_path / "near", gap=-0.015))[-1]["stops"]
+    older = run_folder(tmp_path / "older", 10, planned=False, schedule={"max_steps": str(END)})
     for baseline, words in [
+        (older, "has not reached the end of its schedule"),
         (cut, "has not reached the end of its schedule"),
         (run_folder(tmp_path / "other", 1, fingerprint="other"), "on this run's items"),
     ]:
@@ -224,6 +258,12 @@ def test_the_rule_does_not_stop_before_a_decay_that_it_has_not_seen(tmp_path):
     found = replayed(run_folder(tmp_path, 16, rates=LATE_DECAY), "--early-stop-target=0.1")
     assert found
     assert not any(look["stops"] for look in found)
+    assert list(found[0]) == ["rule", "key", "step", "value", "bound", "stops", "reason"]
+    text = aptbench("replay", tmp_path, "--early-stop-rule=forecast", "--early-stop-target=0.1").out
+    assert text.count("not known") == len(found) + 1
+    curve = Curve.of(RunFolder(tmp_path))
+    latest = curve.evaluations[-1].model_copy(update={"forecast": end_forecasts(curve, "")})
+    assert "before any gain from the decay" in log_line(latest, {})
 
 
 def test_a_finished_run_that_planned_no_rates_is_replayed_on_those_it_logged(tmp_path):
