@@ -59,6 +59,8 @@ class APTBenchCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session:
+            self._session = self._session.continued_at(state.global_step, _tokens(args, state))
+        if self._session:
             origin = [self._session.context.launch_id, state.global_step]
             state.stateful_callbacks.setdefault(_STATE_KEY, {})[self._origin_key] = origin
             last = state.global_step >= state.max_steps

@@ -77,8 +77,10 @@ class APTBenchMonitor:
         """
         if self not in _entered:
             raise UsageError("Call step() inside `with APTBenchMonitor(...) as monitor:`.")
+        self._session = self._session and self._session.continued_at(step, tokens)
         if self._session is None:
             return False
+        self.launch_id = self._session.context.launch_id
         self._session.after_step(step, tokens)
         if loss is not None or learning_rate is not None:
             self._session.note(loss, learning_rate)

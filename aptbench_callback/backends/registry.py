@@ -131,7 +131,7 @@ def _ask(python: str, script: str, devices: Sequence[str] | None) -> Any:
     try:
         answer = subprocess.run(
             [python, "-c", script],
-            env=child_environment(devices),
+            env=child_environment(devices) | {"PYTHONSAFEPATH": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=120,

@@ -37,6 +37,10 @@ class Unscored(NamedTuple):
 
 
 Change = Literal["due", "scored"] | Unscored
+_OVERTAKEN = Unscored(
+    "skipped", "Scoring is slower than training, and a newer snapshot was waiting."
+)
+_LEFT_FOR_WATCH = Unscored("skipped", "An earlier launch exported it. `aptbench watch` scores it.")
 
 
 @dataclass
@@ -114,10 +118,10 @@ class SnapshotQueue:
                 entry.look_at = now + min((now - entry.since) / 4, _SCAN_EVERY_S)
                 self._look_at(snapshot, entry, now)
         if self.scoring and self._scores == "newest":
-            reason = "Scoring is slower than training, and a newer snapshot was waiting."
-            for snapshot in self._waiting()[:-1]:
-                if snapshot.step:  # the starting weights are where every curve begins
-                    self._finish(snapshot, Unscored("skipped", reason))
+            # The starting weights are where every curve begins.
+            for snapshot in (snapshot for snapshot in self._waiting()[:-1] if snapshot.step):
+                exported = self._was_exported(snapshot)
+                self._finish(snapshot, _LEFT_FOR_WATCH if exported else _OVERTAKEN, keep=exported)
         self._write_unwritten()
 
     def next_to_score(self) -> Checkpoint | None:
@@ -149,13 +153,13 @@ class SnapshotQueue:
             why = unscored or Unscored("failed", "The sidecar's result is not in the run folder.")
             result = Evaluation.of(entry.checkpoint, **why._asdict())
             self._unwritten[result.name] = result
+        self._tell(result)  # the last call that can raise, so that the next tick can try again
         only_copy = entry.state is not State.WRITING and entry.checkpoint.source is None
         if result.status != "ok" and (keep or (self._scores == "all" and only_copy)):
             self._kept.add(snapshot)
         else:
             self._remove(snapshot)  # first, since the disk may be full
         self._write_unwritten()
-        self._tell(result)
         del self._entries[snapshot]
 
     def _waiting(self) -> list[Snapshot]:
@@ -227,7 +231,12 @@ class SnapshotQueue:
 
     def _remove(self, snapshot: Snapshot) -> None:
         self._removed.add(snapshot)
-        snapshot.remove()
+        with suppress(OSError):  # the next scan tries again
+            snapshot.remove()
+
+    def _was_exported(self, snapshot: Snapshot) -> bool:
+        modes = {attempt.number: attempt.settings.get("mode") for attempt in self._run.attempts()}
+        return modes.get(snapshot.attempt) == "export"
 
     def _is_rolled_back(self, weights: Snapshot | Evaluation) -> bool:
         return rolled_back(self._run.attempts(), weights.attempt, weights.step)

@@ -59,6 +59,9 @@ class Supervisor:
         self.introduction: Event | None = None  # the first "ready"
         self.gave_up: str | None = None
         self.low_priority = False
+        # Beside training, a passing fault must not use up all restarts between two snapshots.
+        self.restarts_on_demand = False
+        self._crashed = False
 
     def wait_until_ready(self, patience_s: float) -> None:
         """Logs what the worker plans to score, or raises its refusal of the settings."""
@@ -105,12 +108,15 @@ class Supervisor:
             self._worker.send(self._current.name)
 
     def _poll_worker(self) -> None:
-        if self._worker is None and not self.gave_up:
+        early = self._crashed and self.restarts_on_demand and not self._queue.has_whole_snapshots
+        if self._worker is None and not self.gave_up and not early:
+            self._crashed = False
             try:
                 self._job.only_check = not self._queue.scoring
                 self._worker = _Worker(self._job)
             except OSError as error:
                 message = f"The sidecar did not start: {describe(error)}"
+                self._current = self._current or self._queue.next_to_score()
                 self._handle(Event(kind="broken", message=message))
         for event in self._worker.poll(self._queue.timeout_s) if self._worker else []:
             if event.kind != "progress":
@@ -129,7 +135,7 @@ class Supervisor:
             return
         if event.kind in ("broken", "refused"):
             self.close()
-            self._failures += 1
+            self._failures, self._crashed = self._failures + 1, True
             if event.kind == "refused":
                 self.gave_up = event.message
             elif self._failures > self._settings.restarts:

@@ -19,6 +19,7 @@ class Attempt(Stored):
     start_step: int | None  # where training started; none for a command
     parent: int | None = None  # the attempt whose checkpoint it resumed
     parent_step: int | None = None  # the parent's last step that counts, if before `start_step`
+    stamps: bool = False  # whether each checkpoint that it writes holds its `Origin`
     window: int
     settings: dict[str, Any]
     schedule: Schedule | None = None
@@ -59,7 +60,7 @@ def find_parent(
     reached = {
         a.number: max(progress[a.number].step, a.start_step)
         for a in attempts
-        if a.start_step is not None and a.start_step <= step
+        if a.start_step is not None and a.start_step <= step and not a.stamps
     }
     if not (step and reached):
         return None, step

@@ -72,6 +72,7 @@ class RunFolder:
         start_step: int | None,
         schedule: Schedule | None = None,
         origin: Origin | None = None,
+        stamps: bool = False,
     ) -> Attempt:
         earlier = self.attempts()
         progress = {a.number: self.progress(a.number) for a in earlier}
@@ -86,6 +87,7 @@ class RunFolder:
             start_step=start_step,
             parent=parent,
             parent_step=parent_step,
+            stamps=stamps,
             window=window,
             settings=settings.model_dump(),
             schedule=schedule,

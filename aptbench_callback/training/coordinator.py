@@ -49,6 +49,7 @@ class Coordinator:
         )
         self.queue.training_attempt = launch.attempt.number
         self._supervisor = Supervisor(job, settings, self.queue)
+        self._supervisor.restarts_on_demand = True
         self.trackers = Trackers(
             TrackerContext(launch.run, trainer.reports_to, trainer.tensorboard, trainer.suffix)
         )
@@ -92,10 +93,11 @@ class Coordinator:
 
     def refusal(self, *, last: bool) -> Unscored | None:
         """Why a step that is due now should get no snapshot."""
-        if not self._launch.lock.held:
-            return Unscored("failed", "Another launch has taken the run folder over.")
-        if not self._is_working():
-            return Unscored("failed", "The run folder cannot be used.")
+        if not (self._launch.lock.held and self._is_working()):
+            why = "cannot be used" if self._launch.lock.held else "now belongs to another launch"
+            # The queue cannot report it.
+            warn_once(f"{self._run.path} {why}, so training goes on without evaluations.")
+            return Unscored("failed", f"The run folder {why}.")
         if self.queue.scoring and self._supervisor.gave_up:
             return Unscored("failed", self._supervisor.gave_up)
         size, reserve = self._sizing.snapshot_bytes, self._sizing.reserve_bytes(self._settings)

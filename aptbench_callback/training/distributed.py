@@ -29,7 +29,7 @@ class Ranks:
         """Every rank's value, sent as JSON, where torch's object collectives would pickle it."""
         if self.world == 1:
             return [value]
-        encoded = json.dumps(value).encode()
+        encoded = json.dumps(value, default=str).encode()  # a setting may hold a Path
         [size] = self.all_reduce_max(len(encoded))
         own = torch.tensor(list(encoded.ljust(size)), dtype=torch.uint8, device=collective_device())
         everyone = [torch.empty_like(own) for _ in range(self.world)]

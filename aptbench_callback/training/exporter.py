@@ -122,6 +122,9 @@ class Exporter:
         averaged: dict[str, Average] = {}
         with self._recording_failure():
             averaged = averages(self._optimizer, shards)
+        if self._ranks.all_reduce_max(self._failure is not None)[0]:
+            self._failure = self._failure or "A rank could not read the optimizer's state."
+            return
         for part, shard in enumerate(shards):
             whole = shard.gather()
             if average := averaged.get(shard.name):

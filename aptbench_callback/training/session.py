@@ -5,13 +5,17 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.sidecar.queue import Unscored
+from aptbench_callback.store.lineage import Origin
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.store.training_log import LogRow
@@ -49,7 +53,8 @@ class Session:
         exporter = Exporter(
             model, ranks, gathers=context.gathers, optimizer=trainer.optimizer, dtype=context.dtype
         )
-        session = cls(context, schedule, ranks, exporter, started)
+        again = partial(cls.start, settings, model, tokenizer)
+        session = cls(context, schedule, ranks, exporter, started, trainer, again)
         with session._timed():
             if context.has_start:
                 schedule.note_snapshot(exported=True, last=False)
@@ -64,7 +69,10 @@ class Session:
         ranks: Ranks,
         exporter: Exporter,
         started: float,
+        trainer: TrainerInfo,
+        start_again: Callable[[int, int | None, TrainerInfo], "Session | None"],
     ) -> None:
+        self._trainer, self._start_again = trainer, start_again
         self.context, self._settings = context, context.settings
         self._coordinator = context.coordinator
         self._schedule, self._ranks, self._exporter = schedule, ranks, exporter
@@ -75,6 +83,18 @@ class Session:
         self.should_stop = False  # the same on all ranks
         self._closed = False
         atexit.register(self.close)
+
+    def continued_at(self, step: int, tokens: int | None) -> "Session | None":
+        """Itself, unless the loop has gone back to earlier weights. That is a new launch."""
+        if step >= self._schedule.step:
+            return self
+        self.close()
+        origin = Origin(self.context.launch_id, step - 1)
+        try:
+            return self._start_again(step, tokens, replace(self._trainer, origin=origin))
+        except UsageError as error:
+            logger.warning(f"Nothing more will be evaluated, and training goes on: {error}")
+            return None
 
     def after_step(self, step: int, tokens: int | None, *, last: bool = False) -> None:
         if step == self._schedule.step:

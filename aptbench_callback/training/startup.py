@@ -153,7 +153,9 @@ def _launch(
         _check_stop_rule(settings, run, trainer, previous)
         _check_suites(settings, resuming=previous is not None)
         before = run.evaluations()
-        attempt = run.begin_attempt(settings, window, step, trainer.schedule, trainer.origin)
+        attempt = run.begin_attempt(
+            settings, window, step, trainer.schedule, trainer.origin, trainer.stamps
+        )
         run.store_planned_rates(attempt.number, trainer.planned_rates)
         describe_model(
             run.model_folder(attempt.number), model, tokenizer, shards, trainer.optimizer

@@ -25,6 +25,7 @@ class TrainerInfo:
 
     optimizer: Any = None
     origin: Origin | None = None  # of the checkpoint that it resumes
+    stamps: bool = False  # whether it saves an origin in each checkpoint
     planned_rates: Sequence[tuple[int, float]] = ()
     position: int = 0  # among the callbacks of one Trainer, or the monitors of one loop
     reports_to: Sequence[str] = ()
@@ -44,6 +45,7 @@ def trainer_info(args: Any, state: Any, **more: Any) -> TrainerInfo:
     boards = getattr(args, "logging_dir", None) or os.environ.get("TENSORBOARD_LOGGING_DIR")
     boards = Path(boards or Path(args.output_dir, "runs")).expanduser().absolute()
     return TrainerInfo(
+        stamps=True,
         reports_to=reports_to,
         tensorboard=boards if "tensorboard" in reports_to else None,
         uses_all_gpus=args.n_gpu > 1,

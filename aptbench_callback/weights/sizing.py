@@ -56,8 +56,8 @@ class Sizing:
         given = settings.model_dump(exclude_unset=True) | {"sidecar": sidecar}
         return Settings.model_validate({"export_limit_gb": self.export_limit_gb} | given)
 
-    def reserve_bytes(self, settings: Settings) -> int:
+    def reserve_bytes(self, settings: Settings) -> float:
         """The disk space that snapshots must leave free."""
         if settings.min_free_gb is None:
             return _CHECKPOINT_BYTES_A_PARAMETER * self.parameters
-        return int(settings.min_free_gb * GB)
+        return settings.min_free_gb * GB

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from contextlib import suppress
+from unittest import mock
 
 import pytest
 import state_machines
@@ -15,6 +17,7 @@ from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Stager
 from aptbench_callback.store import lock, run_folder
 from aptbench_callback.store.lineage import find_parent
 from aptbench_callback.store.results import series_name
+from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training.schedule import SnapshotSchedule
 
@@ -40,6 +43,24 @@ def explore(machine, examples):
 @pytest.mark.parametrize("machine", [Training, Watching])
 def test_the_invariants_hold(machine):
     explore(machine, EXAMPLES)
+
+
+@pytest.mark.parametrize(
+    ("owner", "call"), [(RunFolder, "result"), (RunFolder, "attempts"), (Snapshot, "remove")]
+)
+def test_a_file_call_that_fails_once_leaves_no_snapshot_in_hand(owner, call, tmp_path):
+    job = state_machines.Job(tmp_path, "newest")
+    job.finish_writing()
+    job.queue.tick(scan=True)
+    checkpoint = job.queue.next_to_score()
+    state_machines.store_score(job.run, checkpoint, 1, state_machines.method())
+    job.queue.post(checkpoint, "scored")
+    with mock.patch.object(owner, call, side_effect=OSError("stale")), suppress(OSError):
+        job.queue.tick()
+    job.queue.tick(scan=True)
+    assert job.queue.settled
+    assert list(job.run.spool.iterdir()) == []
+    job.end()
 
 
 def no_second_try_at_the_last_step(patch):

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -83,6 +84,18 @@ def test_a_sidecar_that_never_starts(tmp_path, monkeypatch):
     reasons = train(tmp_path, [blocking()], 2)
     assert len(reasons) == 3
     assert all("No module named 'not_installed'" in reason for reason in reasons)
+
+
+def test_a_fault_that_passes_between_two_snapshots_costs_one_restart(tmp_path, monkeypatch):
+    working = supervisor.COMMAND
+
+    def break_for_a_while(model, control):
+        monkeypatch.setattr(supervisor, "COMMAND", ["false"])
+        descendants(SIDECAR)[0].kill()
+        time.sleep(4)
+        monkeypatch.setattr(supervisor, "COMMAND", working)
+
+    assert train(tmp_path, [at_step(1, break_for_a_while), blocking(restarts=1)], 1) == ["ok"] * 2
 
 
 def test_faults_of_the_disk_and_the_weights(tmp_path, monkeypatch, caplog):

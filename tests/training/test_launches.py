@@ -107,6 +107,54 @@ def test_a_resume_keeps_the_results_of_the_launch_that_wrote_its_checkpoint(
     assert launch("third", 6, "first/checkpoint-4", **restoring) == [(3, 1), (5, 3)]
 
 
+def test_a_checkpoint_from_a_run_without_the_callback_inherits_no_result(tmp_path, no_model_check):
+    run = RunFolder(tmp_path / "aptbench")
+    tiny_trainer(tmp_path, [], steps=2, save_strategy="steps", save_steps=2).train()
+    tiny_trainer(tmp_path, [APTBenchCallback(FEW_ITEMS, mode="export")], steps=3).train()
+    run.write(Evaluation(step=1, attempt=1, status="failed"))
+    resumed = tiny_trainer(tmp_path, [APTBenchCallback(FEW_ITEMS, mode="export")], steps=3)
+    resumed.train(resume_from_checkpoint=True)
+    assert run.evaluations() == []
+
+
+def test_a_loop_that_goes_back_leaves_the_abandoned_steps_behind(tmp_path, no_model_check):
+    run = RunFolder(tmp_path)
+    with monitor(tmp_path) as loop:
+        first = loop.launch_id
+        for step in (1, 2, 3, 4, 3, 4):  # the weights of step 2 are loaded again after step 4
+            wait_for(lambda: not is_writing())
+            loop.step(step)
+            if step % 2:
+                run.write(Evaluation(step=step, attempt=len(run.attempts()), status="failed"))
+    assert loop.launch_id != first
+    assert [(result.step, result.attempt) for result in run.evaluations()] == [(1, 1), (3, 2)]
+    assert [(s.step, s.attempt) for s in snapshots(run.spool)] == [(0, 1), (2, 1), (4, 1), (4, 2)]
+
+
+@pytest.mark.slow
+def test_a_launch_that_scores_leaves_an_earlier_ones_exports_for_watch(tmp_path):
+    with monitor(tmp_path) as loop:
+        for step in range(1, 5):
+            wait_for(lambda: not is_writing())
+            loop.step(step)
+    with monitor(tmp_path, mode="blocking", start_step=4):
+        pass
+    assert (statuses(tmp_path), exported(tmp_path)) == ({0: "ok", 2: "skipped", 4: "ok"}, [2])
+
+
+def test_a_launch_that_loses_its_folder_says_so(tmp_path, no_model_check, caplog, monkeypatch):
+    with monitor(tmp_path) as loop, monkeypatch.context() as patch:
+        patch.setattr(Lock, "held", False)
+        loop.step(2)
+    assert "now belongs to another launch, so training goes on" in caplog.text
+
+
+def test_no_amount_of_free_space_that_is_asked_for_raises(tmp_path, no_model_check):
+    with monitor(tmp_path, min_free_gb=float("inf")):
+        pass
+    assert statuses(tmp_path) == {0: "failed"}
+
+
 def test_a_loop_that_keeps_no_launch_id_gets_only_what_is_certain(tmp_path, no_model_check):
     run = RunFolder(tmp_path)
 

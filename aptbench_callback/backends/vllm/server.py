@@ -208,6 +208,7 @@ def _launch(
         # As if that environment were active: vLLM runs tools from it, such as ninja.
         "PATH": os.pathsep.join([str(Path(runtime.python).parent), os.environ.get("PATH", "")]),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
+        "PYTHONSAFEPATH": "1",  # the working folder may hold a checkout named vllm
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # by one token at most: see `serve_options`
