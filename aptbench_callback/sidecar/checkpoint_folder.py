@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.base.log import logger
 from aptbench_callback.evaluation.saved_model import CheckpointReader
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
 from aptbench_callback.store.results import Checkpoint, Evaluation, Method
@@ -45,6 +46,8 @@ class _Seen:
     step: int
     listing: _Listing
     changed_at: float
+    last_whole: _Listing  # its files when it was last found whole
+    is_mixed: bool = False
     listed_at: float = 0.0
     date: int | None = None
 
@@ -58,6 +61,13 @@ class _Seen:
             saved.require_whole()
         except (UsageError, OSError) as error:
             return str(error)
+        self.is_mixed = _is_partly_replaced(saved, self.last_whole, self.listing)
+        if self.is_mixed:
+            return (
+                f"{self.path} is not whole: only some of its files have been written again. "
+                "To score it as it is, start watch again."
+            )
+        self.last_whole = self.listing
         return saved
 
     @property
@@ -105,6 +115,8 @@ class CheckpointFolder:
             best = min(paths, key=_Seen.rank)
             if not (self._patient and best.may_grow):
                 self._offered[step] = listings
+                if best.is_mixed:  # the older save keeps its result, so nothing else would say it
+                    logger.warning(best.outcome)
                 yield step, best.path, best.outcome
 
     def problems(self) -> list[str] | None:
@@ -131,7 +143,8 @@ class CheckpointFolder:
                     continue
                 listing = frozenset((f, stat.st_size, stat.st_mtime_ns) for f, stat in walk(path))
                 if not seen or (listing, date is None) != (seen.listing, seen.date is None):
-                    seen = self._seen[path] = _Seen(path, self.reader, step, listing, now)
+                    whole = seen.last_whole if seen else frozenset()
+                    seen = self._seen[path] = _Seen(path, self.reader, step, listing, now, whole)
                 seen.listed_at, seen.date = now, date
             by_step[seen.step].append(seen)
         return sorted(by_step.items())
@@ -256,6 +269,15 @@ def _holder_of_checkpoints(folder: Path) -> Path:
         if holders:
             return holders[0]
     return folder
+
+
+def _is_partly_replaced(saved: SavedCheckpoint, before: _Listing, now: _Listing) -> bool:
+    """While a save overwrites an older one, each file can be whole, and the old index still fit."""
+    if saved.format == "other":  # we do not know which files are its weights
+        return False
+    kept = {file for file, *_ in before & now}.intersection(saved.files)
+    # The index is written last, and a launch with more ranks may have left files that it omits.
+    return len(kept) < len(saved.files) and any(file.suffix != ".distcp" for file in kept)
 
 
 def _identity(checkpoint: Checkpoint) -> tuple[str | None, int | None]:

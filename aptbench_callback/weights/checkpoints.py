@@ -48,7 +48,15 @@ _TRAINERS = {
     ),
 }
 _ANY_CONVERTER = "--convert 'COMMAND {checkpoint} {output}' (see docs/recipes.md)"
-_STEP_IN_NAME = re.compile(r"(?:checkpoint|ckpt|step|iter(?:ation)?)s?[-_=]?(\d+)|^(\d+)$", re.I)
+# The surest first. A number such as 7b, 10k or 1.5 is no step.
+_STEP_IN_NAME = [
+    re.compile(rf"(?:{start})(\d++)(?!\.\d|[kmbt](?![a-z]))", re.I)
+    for start in (
+        r"(?:step|(?<![a-z])iter(?:ation)?)s?[-_=]?",
+        r"(?:checkpoint|ckpt)s?[-_=]?",
+        r"^(?=\d+$)",
+    )
+]
 # Folders that trainers make inside a step's folder.
 _INNER = re.compile(r"hf(_\w+)?|huggingface|consolidated|model(_and_optim)?|pytorch_model_fsdp_0")
 _UNFINISHED = re.compile(r"^(\.|tmp)|[-_.](tmp|temp|partial|unfinished)$")
@@ -154,8 +162,8 @@ def progress_of(path: Path) -> tuple[int | None, int | None]:
     with suppress(OSError, ValueError, KeyError, TypeError):
         state = json.loads((path / "trainer_state.json").read_bytes())
         return state["global_step"], state.get("num_input_tokens_seen") or None
-    found = _STEP_IN_NAME.search(path.name)
-    return (int(found[1] or found[2]) if found else None), None
+    found = (pattern.search(path.name) for pattern in _STEP_IN_NAME)
+    return next((int(match[1]) for match in found if match), None), None
 
 
 def step_folder(path: Path) -> Path:

@@ -223,6 +223,8 @@ class _Reader(TensorReader):
             sizes = {piece.corner: math.prod(piece.shape) for piece in entry.pieces}
             if sum(sizes.values()) != math.prod(entry.shape):
                 raise ValueError(f"the parts of {name} do not make it whole")
+        paths = {piece.source.path for entry in index.values() for piece in entry.pieces}
+        self._dates = {path: path.stat().st_mtime_ns for path in paths}
 
     def read(self, targets: Mapping[str, torch.Tensor]) -> None:
         by_file = defaultdict(list)
@@ -237,6 +239,9 @@ class _Reader(TensorReader):
                     for dim, place in enumerate(zip(piece.corner, piece.shape, strict=True)):
                         region = region.narrow(dim, *place)
                     self._copy(file, name, piece.stored(), region)
+                # A trainer that saves this step again writes into the file that we have linked.
+                if path.stat().st_mtime_ns != self._dates[path]:
+                    raise EvaluationError(f"{path.name} changed while it was being read.")
 
         with ThreadPoolExecutor(_OPEN_FILES) as pool:
             list(pool.map(read_file, by_file))

@@ -2,6 +2,7 @@ import shutil
 import subprocess
 
 import pytest
+import torch.distributed.checkpoint as dcp
 import wandb_file
 from support import (
     FEW_ITEMS,
@@ -22,6 +23,7 @@ from support import (
 from aptbench_callback import APTBenchCallback
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.saved_model import CheckpointReader
+from aptbench_callback.sidecar import checkpoint_folder
 from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager
 from aptbench_callback.sidecar.queue import SnapshotQueue
 from aptbench_callback.store.run_folder import RunFolder
@@ -121,3 +123,28 @@ def test_a_staged_checkpoint_survives_deletion_and_a_deleted_one_is_recorded(tmp
     assert (first.model / "model.safetensors").read_bytes() == weights
     assert [(e.step, "deleted" in e.reason) for e in reported] == [(2, True)]
     assert last.step == 3
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("kind", ["safetensors", "distcp"])
+def test_a_save_over_an_older_one_is_offered_only_once_it_has_replaced_it(
+    kind, checkpoint, tmp_path, monkeypatch
+):
+    """At each moment, every file is whole and the index fits them all."""
+    monkeypatch.setattr(checkpoint_folder, "_QUIET_S", 0)
+    old, new = tmp_path / "saves/step5", tmp_path / "new"
+    for seed, folder in enumerate((old, new)):
+        if kind == "safetensors":
+            tiny_model(seed=seed).save_pretrained(folder, max_shard_size="150KB")
+        else:
+            writer = dcp.FileSystemWriter(folder, thread_count=2)
+            dcp.save(tiny_model(seed=seed).state_dict(), storage_writer=writer, no_dist=True)
+    (old / "__9_0.distcp").touch()  # of a launch with more ranks, and never written again
+    reader = CheckpointReader(RunFolder(tmp_path / "run"), Settings(), model_config=str(checkpoint))
+    watched = CheckpointFolder(old.parent, reader, patient=True)
+    offered = [[saved.root for *_, saved in watched.changes()]]
+    for file in [*new.glob(f"*.{kind}"), *new.glob(".metadata")]:
+        shutil.copyfile(file, old / file.name)
+        offered.append([saved.root for *_, saved in watched.changes()])
+    assert len(offered) > 3
+    assert offered == [[old], *[[]] * (len(offered) - 2), [old]]

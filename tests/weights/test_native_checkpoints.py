@@ -24,6 +24,7 @@ from support import (
 )
 
 from aptbench_callback.base.errors import EvaluationError
+from aptbench_callback.weights.checkpoints import progress_of
 from aptbench_callback.weights.pickles import read_pickle, read_saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -155,6 +156,31 @@ def test_a_checkpoint_that_is_not_whole_is_not_scored(fault, checkpoint, tmp_pat
     elif fault == "no shard":
         file.rename(saved / "__1_0.distcp")
     assert cause in refusal(saved, "--model-config", checkpoint)
+
+
+def test_a_file_that_is_written_again_while_it_is_read_is_not_scored(checkpoint, tmp_path):
+    saved = save_distributed(tmp_path / "saved", tiny_model().state_dict())
+    layers = open_checkpoint(saved, checkpoint, tmp_path / "linked").layers(torch.float32)
+    next(layers)
+    save_distributed(saved, tiny_model(seed=1).state_dict())
+    with pytest.raises(EvaluationError, match="changed while it was being read"):
+        next(layers)
+
+
+def test_a_step_is_read_from_a_name_and_a_size_is_never_taken_for_one(tmp_path):
+    steps = {
+        "0500": 500,
+        "ckpt_7": 7,
+        "step1000-tokens4B": 1000,
+        "step1000_bf16": 1000,
+        "epoch=0-step=40.ckpt": 40,
+        "ckpt-7b-step1000": 1000,
+        "checkpoint-2-iter_0000030": 30,
+        "ckpt_1.5B": None,
+        "step10k": None,
+        "writer2": None,
+    }
+    assert {name: progress_of(tmp_path / name)[0] for name in steps} == steps
 
 
 class Call:
