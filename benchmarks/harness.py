@@ -2,8 +2,9 @@
 
     python benchmarks/harness.py
 
-Each command has a process of its own, and its time includes starting, loading and tokenising.
-The harness gets its best batch size. Exits 1 if a metric differs or a target is missed.
+Each command has a process of its own, and the harness gets its best batch size. The target must
+hold for the whole command, and also beyond the first item, which leaves out starting and loading.
+Exits 1 if a metric differs or a target is missed.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import yaml
 
 TARGETS = {"five_shot": 3, "zero_shot": 1}
 SHOTS = 5
+METRICS = ("acc", "acc_norm", "brier_score")
 
 
 def questions(count, seed):
@@ -55,7 +57,7 @@ def write_task(folder, name, rows):
         "test_split": "test",
         "output_type": "multiple_choice",
         "doc_to_target": "label",
-        "metric_list": [{"metric": name} for name in ("acc", "acc_norm", "brier_score")],
+        "metric_list": [{"metric": metric} for metric in METRICS],
     }
     config |= (
         lettered if name == "five_shot" else {"doc_to_text": "text", "doc_to_choice": "choices"}
@@ -64,8 +66,8 @@ def write_task(folder, name, rows):
     return path
 
 
-def timed(folder, *arguments):
-    """The output, wall seconds and CPU seconds of one command."""
+def timed(given, folder, *arguments):
+    """The output and the seconds of one command: CPU time on a CPU, and else wall time."""
     quiet = {"HF_DATASETS_CACHE": str(folder / "cache"), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     before, started = os.times(), time.perf_counter()
     command = [sys.executable, "-m", *map(str, arguments)]
@@ -73,7 +75,31 @@ def timed(folder, *arguments):
     if done.returncode:
         raise SystemExit(f"{command} failed:\n{done.stderr[-3000:]}")
     cpu = sum(os.times()[2:4]) - sum(before[2:4])
-    return done.stdout, time.perf_counter() - started, cpu
+    return done.stdout, cpu if given.device == "cpu" else time.perf_counter() - started
+
+
+def ours(given, task, rows):
+    output, seconds = timed(
+        *(given, task.parent, "aptbench_callback", "eval", given.model, "--items=none", "--json"),
+        *("--backend=transformers", "--dtype=float32", f"--lm-eval-tasks={task}"),
+        *(f"--limit={rows}", f"--output-dir={task.with_suffix(f'.{rows}')}"),
+    )
+    print(f"{task.stem}, {rows} items: aptbench {seconds:.0f} s", flush=True)
+    scores = json.loads(output)["scores"]
+    return {metric: scores[f"lm_eval/{task.stem}:{metric}"] for metric in METRICS}, seconds
+
+
+def theirs(given, task, rows, batch_size):
+    output = task.with_suffix(f".{rows}-{batch_size}")
+    _, seconds = timed(
+        *(given, task.parent, "lm_eval", "--model=hf", f"--tasks={task}", f"--limit={rows}"),
+        f"--model_args=pretrained={given.model},dtype=float32",
+        *(f"--device={given.device}", f"--batch_size={batch_size}", f"--output_path={output}"),
+    )
+    print(f"{task.stem}, {rows} items: lm_eval {seconds:.0f} s in batches of {batch_size}")
+    [file] = output.rglob("results*.json")
+    scores = json.loads(file.read_text())["results"][task.stem]
+    return {metric: scores[f"{metric},none"] for metric in METRICS}, seconds
 
 
 def main():
@@ -85,40 +111,22 @@ def main():
     given, missed = parser.parse_args(), []
     if given.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    clock = 1 if given.device == "cpu" else 0
     with TemporaryDirectory() as scratch:
-        folder = Path(scratch)
         for name, target in TARGETS.items():
-            task, theirs = write_task(folder, name, given.rows), []
-            output, *ours = timed(
-                *(folder, "aptbench_callback", "eval", given.model, "--items=none", "--json"),
-                *("--backend=transformers", "--dtype=float32", f"--lm-eval-tasks={task}"),
-                f"--output-dir={folder / name}",
+            task = write_task(Path(scratch), name, given.rows)
+            scores, seconds = ours(given, task, given.rows)
+            runs = [theirs(given, task, given.rows, size) for size in given.batch_sizes]
+            gap = max(abs(scores[m] - expected[m]) for expected, _ in runs for m in METRICS)
+            best = min(taken for _, taken in runs)
+            beyond_first = best - theirs(given, task, 1, 1)[1], seconds - ours(given, task, 1)[1]
+            speed_ups = best / seconds, beyond_first[0] / beyond_first[1]
+            print(
+                f"{name}: {speed_ups[0]:.1f}x as fast, and {speed_ups[1]:.1f}x beyond the first "
+                f"item; the target is {target}x. The metrics differ by at most {gap:.1e}.",
+                flush=True,
             )
-            result = json.loads(output)
-            scoring = result["health"]["evaluation_s"] / ours[0]
-            print(f"{name}, aptbench: {ours[0]:.0f} s, CPU {ours[1]:.0f} s, {scoring:.0%} scoring")
-            for size in given.batch_sizes:
-                _, *times = timed(
-                    *(folder, "lm_eval", "--model=hf", f"--tasks={task}", f"--batch_size={size}"),
-                    f"--model_args=pretrained={given.model},dtype=float32",
-                    *(f"--device={given.device}", f"--output_path={folder / f'{name}-{size}'}"),
-                )
-                [file] = (folder / f"{name}-{size}").rglob("results*.json")
-                expected = json.loads(file.read_text())["results"][name]
-                gap = max(
-                    abs(value - expected[f"{key.partition(':')[2]},none"])
-                    for key, value in result["scores"].items()
-                )
-                print(
-                    f"{name}, lm_eval at batch size {size}: {times[0]:.0f} s, CPU {times[1]:.0f} s; "
-                    f"metrics differ by at most {gap:.1e}"
-                )
-                missed += [f"{name}: the metrics differ"] * (gap > 1e-4)
-                theirs.append(times[clock])
-            speed_up = min(theirs) / ours[clock]
-            print(f"{name}: {speed_up:.1f}x as fast; the target is {target}x", flush=True)
-            missed += [f"{name}: the target is missed"] * (speed_up < target)
+            missed += [f"{name}: the metrics differ"] * (gap > 1e-4)
+            missed += [f"{name}: the target is missed"] * (min(speed_ups) < target)
     if missed:
         raise SystemExit("\n".join(missed))
 

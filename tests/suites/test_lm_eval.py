@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -258,6 +259,11 @@ def test_the_fingerprint_follows_the_questions_and_their_scoring_alone(tmp_path)
             {"early_stop": {"rule": "target", "target": 1, "key": "lm_eval/own:exactmatch"}},
             "Did you mean lm_eval/own:exact_match",
         ),
+        (
+            {"metrics": ["chrf"]},
+            {"early_stop": {"rule": "target", "target": 1, "key": "lm_eval/own:chrf"}},
+            "chrf has no interval",
+        ),
     ],
 )
 def test_a_task_that_cannot_be_scored_rightly_is_refused(config, settings, message, tmp_path):
@@ -276,18 +282,56 @@ def test_unsafe_tasks_are_found_by_name_tag_and_group_before_their_code_is_loade
     assert not [name for name in sys.modules if name.startswith("lm_eval.tasks.humaneval")]
 
 
-def test_an_unmarked_task_that_interprets_answers_is_refused(tmp_path):
-    (tmp_path / "own.py").write_text(
-        "def values(texts):\n"
-        "    return [eval(text) for text in texts]\n"
-        "def process(doc, results):\n"
-        "    return {'exact_match': values(results) == [doc['answer']]}\n"
+def own_task(folder, code):
+    """Its function `judge` reads each answer."""
+    (folder / "own.py").write_text(
+        f"{code}\ndef process(doc, results):\n    return {{'acc': bool(judge(results[0]))}}\n"
     )
-    task = write_task(
-        tmp_path, "own", WRITTEN, **GENERATION, process_results="!function own.process"
+    more = {"process_results": "!function own.process", "generation_kwargs": {"max_gen_toks": 2}}
+    return write_task(folder, "own", WRITTEN, **GENERATION, **more)
+
+
+@pytest.mark.parametrize(
+    ("code", "call"),
+    [
+        ("def judge(text): return [eval(line) for line in text]", "eval"),
+        ("import subprocess\ndef judge(text): subprocess.run(['true', text])", "subprocess"),
+        ("from subprocess import run\ndef judge(text): run(['true', text])", "run"),
+        ("def judge(text): import os; os.system('true')", "system"),
+        ("def judge(text): from sympy import parse_expr; parse_expr(text)", "parse_expr"),
+        ("import functools\n@functools.cache\ndef judge(text): exec(text)", "exec"),
+        ("class Judge:\n def __call__(self, text): exec(text)\njudge = Judge()", "exec"),
+        ("BY_KIND = {0: lambda t: exec(t)}\ndef judge(text): BY_KIND[0](text)", "exec"),
+    ],
+)
+def test_an_unmarked_task_that_could_run_answers_is_refused(code, call, tmp_path):
+    with pytest.raises(UsageError, match=rf"own could run code that the model wrote: .* {call}\."):
+        suite_of(own_task(tmp_path, code))
+
+
+def test_a_task_that_only_parses_answers_is_scored(tmp_path):
+    code = (
+        "import ast, collections, os, platform\n"
+        "def judge(text):\n"
+        "    answer = collections.namedtuple('Answer', 'eval')(ast.literal_eval(repr(text)))\n"
+        "    return answer.eval and os.sep and platform.machine\n"
     )
-    with pytest.raises(UsageError, match=r"own could run code that the model wrote: .* uses eval"):
-        suite_of(task)
+    assert scores_of(suite_of(own_task(tmp_path, code)))["lm_eval/own:acc"].value == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "call"),
+    [
+        ("score.math.utils_math", "parse_expr"),
+        ("hendrycks_math.utils", None),
+        ("drop.utils", None),
+    ],
+)
+def test_the_harnesss_own_unmarked_code_is_read(module, call):
+    from aptbench_callback.suites.lm_eval.unsafe import running_calls
+
+    calls = running_calls(import_module(f"lm_eval.tasks.{module}").process_results)
+    assert {found.split()[-1] for found in calls} == {call} - {None}
 
 
 def test_a_task_file_is_read_as_people_save_it(tmp_path):

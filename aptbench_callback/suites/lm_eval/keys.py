@@ -64,6 +64,18 @@ def parse_key(name: str) -> Key | None:
     return replace(key, bounds=(0, 1), binary=True) if metric in _SHARES else key
 
 
+def known_key(name: str) -> Key:
+    key = parse_key(name)
+    assert key is not None
+    return key
+
+
+def is_mean_of_items(group_key: str, by_size: bool) -> bool:
+    """Not a mean of perplexities, nor one of ratios that is weighted by rows."""
+    key = known_key(group_key)
+    return not (key.exponential or (by_size and key.per))
+
+
 def item_metrics(key: Key, aggregation: Any, value: Any) -> dict[str, float]:
     """An item's share of its key. Empty where the harness's aggregate is no sum over items."""
     assert key.metric is not None

@@ -15,7 +15,7 @@ import numpy as np
 
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import ItemRecord, Score
-from aptbench_callback.suites.lm_eval.keys import ACCURACIES, item_metrics, parse_key
+from aptbench_callback.suites.lm_eval.keys import ACCURACIES, is_mean_of_items, known_key
 from aptbench_callback.suites.lm_eval.prompts import Row
 from aptbench_callback.suites.lm_eval.tasks import Group, Metric, Task, isolated
 from aptbench_callback.suites.scoring import Key, score_means
@@ -57,7 +57,7 @@ class Scorer:
                 asked = zip(self._asked[task.name], task, strict=True)
                 records[task.name] = own = [_answered(task, record, row) for record, row in asked]
                 for name, metric in metrics.items():
-                    if score := _task_score(_key(name), metric, own, task.total):
+                    if score := _task_score(known_key(name), metric, own, task.total):
                         scores[name], labels[task.name][metric.label] = score, name
         averages: dict[str, Score] = {}
         for group in self._groups:
@@ -109,9 +109,8 @@ def _task_score(key: Key, metric: Metric, records: list[ItemRecord], total: int)
         return None
     if not (isinstance(value, Real) and math.isfinite(value)):
         return None
-    if metric.has_direction:  # or a verdict could name the worse run
-        for record in (record for record in records if record.row in metric.values):
-            record.metrics |= item_metrics(key, metric.aggregation, metric.values[record.row])
+    for record in (record for record in records if record.row in metric.values):
+        record.metrics |= metric.by_item(key, record.row)
     count = len(metric.values)
     plain = Score(float(value), None, None, count, total, count / total)
     return _with_interval(plain, key.name, [key], records, {key.task: total})
@@ -140,16 +139,17 @@ def _group_scores(
     ]
     found = {}
     for name, parts, by_size in group.members(labels):
-        key, keys = _key(name), [*map(_key, parts)]
+        key, keys = known_key(name), [*map(known_key, parts)]
         scored, total = (sum(getattr(scores[p], n) for p in parts) for n in ("scored", "total"))
         value = float(aggregates[label_of[parts[0]]])
         found[name] = plain = Score(value, None, None, scored, total, scored / total)
         tasks = {part.task for part in keys}
-        if key.exponential or any(key.metric not in r.metrics for r in members if r.task in tasks):
+        lacks_items = any(key.metric not in r.metrics for r in members if r.task in tasks)
+        if lacks_items or not is_mean_of_items(name, by_size):
             continue
         if not by_size:
             found[name] = _with_interval(plain, name, keys, members, totals)
-        elif not key.per:
+        else:
             for copy, record in zip(pooled, members, strict=True):
                 if record.task in tasks:
                     copy.metrics |= {
@@ -176,12 +176,6 @@ def _with_interval(
     if metric in ACCURACIES and all("chance" in row for rows in own for row in rows):
         score.chance = fmean(fmean(row["chance"] for row in rows) for rows in own)
     return score
-
-
-def _key(name: str) -> Key:
-    key = parse_key(name)
-    assert key is not None
-    return key
 
 
 def _as_json(value: Any) -> str:

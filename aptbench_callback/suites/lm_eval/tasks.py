@@ -4,8 +4,6 @@ As a script, it checks the settings on its standard input, so that training neve
 """
 
 import difflib
-import dis
-import inspect
 import io
 import json
 import os
@@ -32,12 +30,19 @@ from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.files import read_text
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.download import UnreachableError
-from aptbench_callback.suites.lm_eval.keys import PREFIX, key_name
+from aptbench_callback.suites.base import Key
+from aptbench_callback.suites.lm_eval.keys import (
+    PREFIX,
+    is_mean_of_items,
+    item_metrics,
+    key_name,
+    known_key,
+)
+from aptbench_callback.suites.lm_eval.unsafe import marked_tasks, running_calls
 
 # The last three mean nothing without sampling.
 _GREEDY_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "min_p"}
 _SCORING_OPTIONS = ("metric_list", "filter_list", "process_results")
-_INTERPRETERS = {"eval", "exec", "parse_expr", "sympify"}
 _TRIAL_ANSWERS = {"loglikelihood": (-1.0, False), "loglikelihood_rolling": -1.0}
 
 
@@ -46,6 +51,10 @@ class Metric(NamedTuple):
     aggregation: Any
     has_direction: bool
     values: dict[int, Any]  # by row
+
+    def by_item(self, key: Key, row: int) -> dict[str, float]:
+        """Empty without a direction, or a verdict could name the worse run."""
+        return item_metrics(key, self.aggregation, self.values[row]) if self.has_direction else {}
 
 
 class Task:
@@ -56,7 +65,9 @@ class Task:
         if getattr(task, "UNSAFE_CODE", False):
             raise _unsafe(task.task_name)
         self.scoring = [*map(task.get_config, _SCORING_OPTIONS)]
-        if call := next(_interpreters([task.process_results, *self.scoring], set()), None):
+        filters = [ensemble.filters for ensemble in getattr(task, "_filters", [])]
+        metrics = getattr(task, "_metric_fn_list", None), task.aggregation()
+        if call := next(running_calls(type(task), self.scoring, filters, metrics), None):
             raise _refusal(f"{task.task_name} could run code that the model wrote: {call}.")
         if getattr(task, "MULTIMODAL", False):
             raise _refusal(f"{task.task_name} has images or audio, and only text is scored.")
@@ -80,10 +91,10 @@ class Task:
             or "exact_match" in task.aggregation()
         )
 
-    def try_labels(self) -> dict[str, str]:
-        """The first row's keys, by label. A metric that lacks a package or its data fails here."""
+    def try_metrics(self) -> dict[str, Metric]:
+        """On the first row. A metric that lacks a package or its data fails here."""
         answers = [_TRIAL_ANSWERS.get(i.request_type, "a") for row in self for i in row]
-        return {metric.label: name for name, metric in self.metrics(answers, rows=1).items()}
+        return self.metrics(answers, rows=1)
 
     def metrics(self, answers: Sequence[Any], rows: int | None = None) -> dict[str, Metric]:
         """By key. `answers` has one for each request, row by row."""
@@ -166,17 +177,22 @@ def load_tasks(settings: Settings) -> tuple[list[Task], list[Group]]:
                 raise _refusal(f"two entries hold a task named {twice[0]}. Leave one out.")
             loaded, groups = loaded | found["tasks"], groups | found["groups"]
         names, tasks, labels = _names(loaded, groups), {}, {}
+        has_items: dict[str, bool] = {}  # by key
         for name, task in loaded.items():
             with _refusing(f"{name} cannot be scored"):
                 tasks[name] = own = Task(names[name], task, settings)
-                labels[own.name] = own.try_labels()
+                tried = own.try_metrics()
+                labels[own.name] = {metric.label: key for key, metric in tried.items()}
+                for key, metric in tried.items():
+                    has_items[key] = bool(metric.by_item(known_key(key), min(metric.values)))
     averaged = [
         Group(names[name], group, [tasks[task.task_name] for task in group.get_all_tasks()])
         for name, group in groups.items()
         if group.has_aggregation
     ]
-    keys = [name for group in averaged for name, _, _ in group.members(labels)]
-    _require_stop_key(settings, [*keys, *(k for own in labels.values() for k in own.values())])
+    for key, parts, by_size in (member for group in averaged for member in group.members(labels)):
+        has_items[key] = is_mean_of_items(key, by_size) and all(map(has_items.get, parts))
+    _require_stop_key(settings, has_items)
     return list(tasks.values()), averaged
 
 
@@ -204,48 +220,15 @@ def _find(entries: Sequence[str]) -> tuple[Any, list[str]]:
                 raise _refusal(f"{entry} is a group, so its name must end in .yaml.")
             near = difflib.get_close_matches(entry.lower(), manager.all_tasks, n=1)
             hint = f"Did you mean {near[0]}?" if near else "`lm_eval ls tasks` lists them."
-            raise _refusal(f"the harness has no task {entry!r}. {hint}")
+            raise _refusal(
+                f"the harness has no task {entry!r}. {hint} Give a task of your own as the path "
+                "of its YAML file."
+            )
         for match in matches:
-            _refuse_unsafe(files.get(match, match), manager.task_index, set())
+            if task := next(marked_tasks(files.get(match, match), manager.task_index, set()), None):
+                raise _unsafe(task)
         specs += matches
     return manager, list(dict.fromkeys(specs))
-
-
-def _refuse_unsafe(config: Any, index: dict[str, Any], seen: set[str]) -> None:
-    """Before loading, since some of these tasks run a sample program as they are imported."""
-    if isinstance(config, str):
-        if config not in seen and (entry := index.get(config)):
-            seen.add(config)
-            _refuse_unsafe(entry.cfg or {"task": sorted(entry.tags)}, index, seen)
-    elif isinstance(config, dict):
-        task, metrics = config.get("task"), config.get("metric_list")
-        names = [m.get("metric") for m in metrics or [] if isinstance(m, dict)]
-        if config.get("unsafe_code") or "code_eval" in names:
-            raise _unsafe(str(config.get("group", task)))
-        for member in task if isinstance(task, list) else [task, config.get("group")]:
-            _refuse_unsafe(member, index, seen)
-
-
-def _interpreters(value: Any, seen: set[Any]) -> Iterator[str]:
-    """Calls that run text as Python, in these functions and in the task's own that they use.
-
-    Not every task that has one is marked unsafe.
-    """
-    if isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _interpreters(member, seen)
-    elif inspect.isfunction(function := getattr(value, "__func__", value)) and function not in seen:
-        seen.add(function)
-        codes = [function.__code__]
-        if "site-packages" in codes[0].co_filename and "lm_eval" not in function.__module__:
-            return
-        for code in codes:
-            codes += filter(inspect.iscode, code.co_consts)
-            for name in (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"):
-                if name in _INTERPRETERS:
-                    yield f"its function {function.__name__} uses {name}"
-                elif callable(used := function.__globals__.get(name)):
-                    yield from _interpreters(used, seen)
 
 
 def _names(tasks: dict[str, Any], groups: dict[str, Any]) -> dict[str, str]:
@@ -273,16 +256,22 @@ def _require_greedy(task: str, given: dict[str, Any], settings: Settings) -> Non
     if other := ["do_sample"] * bool(options["do_sample"]) + sorted({*options} - _GREEDY_OPTIONS):
         raise _refusal(
             f"{task} sets {', '.join(other)} in generation_kwargs, but decoding is always plain "
-            "and greedy. Include the task in a YAML file of your own that leaves that out."
+            "and greedy. Name it in a group of your own, with other generation_kwargs."
         )
 
 
-def _require_stop_key(settings: Settings, keys: list[str]) -> None:
+def _require_stop_key(settings: Settings, has_items: dict[str, bool]) -> None:
     wanted = settings.early_stop.key
-    if settings.early_stop.rule and wanted.startswith(PREFIX) and wanted not in keys:
-        near = difflib.get_close_matches(wanted, keys, n=1, cutoff=0)
-        hint = f" Did you mean {near[0]}?" if near else ""
-        raise UsageError(f"early_stop.key: this run will have no {wanted!r} to stop on.{hint}")
+    if not (settings.early_stop.rule and wanted.startswith(PREFIX)) or has_items.get(wanted):
+        return
+    if wanted in has_items:
+        raise UsageError(
+            f"early_stop.key: {wanted} has no interval, so no rule can be sure of it. That takes "
+            "a metric that is a mean over items, and sets higher_is_better."
+        )
+    near = difflib.get_close_matches(wanted, has_items, n=1, cutoff=0)
+    hint = f" Did you mean {near[0]}?" if near else ""
+    raise UsageError(f"early_stop.key: this run will have no {wanted!r} to stop on.{hint}")
 
 
 def _refusal(reason: str) -> UsageError:
