@@ -13,9 +13,9 @@ from aptbench_callback.config.settings import FIT_WINDOW, Settings
 
 if TYPE_CHECKING:
     from aptbench_callback.items.item_sets import ItemSet
+    from aptbench_callback.items.trajectories.sources import SuccessfulRuns
     from aptbench_callback.suites.aptbench.plan import TaskPlan
-    from aptbench_callback.suites.trajectories.suite import TrajectorySuite
-    from aptbench_callback.suites.trajectories.windows import Window
+    from aptbench_callback.suites.trajectories.suite import TrajectorySuite, WindowPlan
 
 app = typer.Typer(help="Download and inspect items.", no_args_is_help=True)
 app.command()(audit)
@@ -38,9 +38,10 @@ class _LoadedModel(NamedTuple):
 def fetch(layers: Layers, as_json: JsonFlag = False) -> None:
     """Download the official items and public trajectories, check them, and print their folders."""
     from aptbench_callback.cli import output
-    from aptbench_callback.items.trajectories.sources import fetch_set, pinned_sets
+    from aptbench_callback.items.trajectories.sources import fetch_set, pinned_sets, require_sources
 
     settings, items = _open(layers)
+    require_sources(settings.trajectories or [])
     sets = {n: str(fetch_set(n)) for n in settings.trajectories or [] if n in pinned_sets()}
     folder = str(items.root) if items.tasks else None
     if not (folder or sets):
@@ -147,7 +148,7 @@ def _trajectory_line(settings: Settings, loaded: _LoadedModel | None) -> Line:
 
     line: Line = {"task": TASK, "ability": None, "domain": None, "answer": None}
     if loaded is None:
-        return line | {"rows": _planned_windows(settings)[1]}
+        return line | {"rows": _planned_windows(settings).total}
     suite = _trajectory_suite(settings, loaded)
     line |= {"rows": suite.total, "fit": None, "fit_bpb": suite.total, "shots": {}}
     return line | {"asked": len(suite.windows), "tokens": cost(suite.requests())}
@@ -157,7 +158,7 @@ def _trajectory_prompts(settings: Settings, loaded: _LoadedModel | None) -> Iter
     from aptbench_callback.suites.trajectories.suite import TASK
 
     if loaded is None:
-        shown = [(row, w.run, *w.render()) for row, w in _planned_windows(settings)[0].items()]
+        shown = [(row, w.run, *w.render()) for row, w in _planned_windows(settings).chosen.items()]
     else:
         windows = _trajectory_suite(settings, loaded).windows.items()
         shown = [(row, w.window.run, w.text, [span for span, _ in w.spans]) for row, w in windows]
@@ -166,24 +167,29 @@ def _trajectory_prompts(settings: Settings, loaded: _LoadedModel | None) -> Iter
         yield line | {"spans": [span._asdict() for span in spans]}
 
 
-def _planned_windows(settings: Settings) -> tuple[dict[int, "Window"], int]:
-    from aptbench_callback.base.log import logger
+def _planned_windows(settings: Settings) -> "WindowPlan":
     from aptbench_callback.suites.trajectories.suite import plan_windows
 
-    chosen, total, warnings = plan_windows(settings, settings.max_context or FIT_WINDOW)
-    for warning in warnings:
-        logger.warning(warning)
-    return chosen, total
+    plan = plan_windows(settings, settings.max_context or FIT_WINDOW)
+    _log_runs(plan.runs, plan.warnings)
+    return plan
 
 
 def _trajectory_suite(settings: Settings, loaded: _LoadedModel) -> "TrajectorySuite":
-    from aptbench_callback.base.log import logger
     from aptbench_callback.suites.trajectories.suite import TrajectorySuite
 
     suite = TrajectorySuite(loaded.tokenizer, settings, loaded.context)
-    for warning in suite.warnings:
-        logger.warning(warning)
+    _log_runs(suite.runs, suite.warnings)
     return suite
+
+
+def _log_runs(runs: "SuccessfulRuns", warnings: list[str]) -> None:
+    from aptbench_callback.base.log import logger
+
+    if not runs.has_problems:  # or else a warning says it
+        logger.info(f"trajectories: {runs.account()}")
+    for warning in warnings:
+        logger.warning(warning)
 
 
 def _with_margin(window: Line) -> str:

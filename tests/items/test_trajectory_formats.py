@@ -154,6 +154,20 @@ def test_a_reward_of_one_is_a_success(tmp_path, reward, success):
     assert (run.format, run.success) == ("tau-bench", success)
 
 
+@pytest.mark.parametrize(
+    ("status", "success"),
+    [("Submitted", None), ("success", None), ("completed", None), (0, None), ("exit_cost", False)],
+)
+def test_only_a_status_of_stopping_short_is_a_failure(tmp_path, status, success):
+    assert read(tmp_path, as_openai_chat(RUN) | {"exit_status": status}).success is success
+
+
+def test_text_under_an_unknown_role_is_not_dropped_without_a_word(tmp_path):
+    record = as_openai_chat(RUN)
+    record["messages"][2]["role"] = "environment"
+    assert "unknown role `environment`" in read(tmp_path, record).cause
+
+
 def test_a_format_complaint_is_no_failure_of_a_command(tmp_path):
     record = as_mini_swe_agent(RUN)
     complaint = {"role": "user", "content": "Please always provide EXACTLY ONE action."}

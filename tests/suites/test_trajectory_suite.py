@@ -325,6 +325,20 @@ def test_nothing_to_score_is_refused_with_the_cause(tmp_path, content, cause):
         TrajectorySuite.check(load_settings({"trajectories": [str(tmp_path / "run.json")]}))
 
 
+def test_the_list_counts_the_runs_that_outcomes_leave_out(tmp_path, caplog):
+    for number in range(3):
+        save(tmp_path / "runs", coding_run(number))
+    (outcomes := tmp_path / "ids").write_text("case-1")
+    given = ["--items=none", "--trajectories", tmp_path / "runs", "--outcomes", outcomes]
+    assert aptbench("items", "list", *given).code == 0
+    assert "1 of 3 runs are used. Left out: 2 (--outcomes does not list the run)." in caplog.text
+
+
+def test_a_misspelt_set_is_not_taken_for_fetched():
+    refused = aptbench("items", "fetch", "--items=builtin", "--trajectories=swe-verifed")
+    assert refused.code == 2 and "does not exist" in refused.err
+
+
 def test_a_stop_rule_on_edits_needs_an_edit(tmp_path):
     path = save_runs(tmp_path / "runs.jsonl", [Run("a", "Look.", [Turn("So.", "ls", "a")])])
     stop = {"rule": "target", "key": "trajectory/edit_bpb", "target": 1}

@@ -15,6 +15,7 @@ _NOT_ARGUMENTS = {"security_risk", "thought"}
 _ENDINGS = {"finish", "final_answer", "submit", "submit_answer", "answer", "done"}
 _ANSWER_NAMES = ("answer", "final_answer", "result")
 _ID_PLACES = ("instance_id", "replay_config.problem_statement.id", "task_id", "id", "session_id")
+_ENDED_WELL = re.compile(r"submitted|(succe\w+|completed?|finished|done|ok|0)$", re.IGNORECASE)
 _OUTCOME_PLACES = ("", "report", "test_result report", "test_result", "info", "extra", "metadata")
 
 
@@ -92,7 +93,7 @@ def recorded_outcome(record: Mapping[str, Any]) -> bool | None:
             return bool(whole)
     # To submit is not to solve, but a run that stopped short of submitting has failed.
     status = text(within(record, "info", "exit_status") or record.get("exit_status"))
-    return False if status and not status.lower().startswith("submitted") else None
+    return False if status and not _ENDED_WELL.match(status.strip()) else None
 
 
 def recorded_id(record: Mapping[str, Any]) -> str:

@@ -49,6 +49,8 @@ def read(record: Record) -> Trajectory:
             closing = content
         elif role == "user":
             common.add_user_message(steps[-1], content)
+        elif content and role not in ("system", "developer"):  # it may be the agent, or a tool
+            raise ValueError(f"a message has the unknown role `{role[:40]}`")
     if not steps:
         _require_no_calls(record["messages"])
     turns = [f"{role.capitalize()}: {said}" for role, said in opening]

@@ -48,8 +48,8 @@ def read(record: Record) -> Trajectory:
         else:
             steps.append(step := _step(name, arguments, event))
             before, response = response, within(event, "tool_call_metadata", "model_response", "id")
-            calls = within(event, "tool_call_metadata", "total_calls_in_response") or 1
-            step.batched = calls > 1 and response == before
+            calls = common.integer(within(event, "tool_call_metadata", "total_calls_in_response"))
+            step.batched = (calls or 1) > 1 and response == before
             if "id" in event:
                 by_id[event["id"]] = step
             closing = _closing(name, arguments)

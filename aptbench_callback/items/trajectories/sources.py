@@ -53,6 +53,16 @@ def fetch_set(name: str) -> Path:
     return fetch(pinned.repository, pinned.commit, blob_ids, advice) / pinned.folder
 
 
+def require_sources(sources: Sequence[str]) -> None:
+    for source in sources:
+        if source not in pinned_sets() and not Path(source).exists():
+            several = " For several, repeat the flag or give a list." * ("," in source)
+            raise UsageError(
+                f"trajectories: {source} does not exist. Give files, folders, or a public "
+                f"set: {', '.join(pinned_sets())}.{several}"
+            )
+
+
 @dataclass(frozen=True)
 class Run:
     name: str  # its file and its id, for people
@@ -68,26 +78,26 @@ class SuccessfulRuns:
         reports = list(map(Path, outcomes or []))
         given = Outcomes(reports, assume_successful=False)
         self._files: list[tuple[Path, str, Outcomes]] = []
+        require_sources(sources)
         for source in sources:
             if pinned := pinned_sets().get(source):
                 folder = fetch_set(source)
                 own = Outcomes([folder / name for name in pinned.outcomes], assume_successful=False)
                 names = [name for name in pinned.blob_ids if name not in pinned.outcomes]
                 self._files += [(folder / name, name, own) for name in names]
-            elif Path(source).exists():
-                self._files += [(*found, given) for found in find_files([Path(source)], reports)]
             else:
-                raise UsageError(
-                    f"trajectories: {source} does not exist. Give files, folders, or a public "
-                    f"set: {', '.join(pinned_sets())}."
-                )
+                self._files += [(*found, given) for found in find_files([Path(source)], reports)]
         self.used = 0
         self.left_out = Counter[str]()  # runs and unreadable records, by reason
 
     @property
-    def problems(self) -> Counter[str]:
-        """What was left out, apart from the runs that failed."""
-        return Counter({why: n for why, n in self.left_out.items() if why not in FAILURES})
+    def has_problems(self) -> bool:
+        """Whether anything was left out but the runs that failed."""
+        return any(why not in FAILURES for why in self.left_out)
+
+    def account(self) -> str:
+        left_out = f" Left out: {describe(self.left_out)}." * bool(self.left_out)
+        return f"{self.used:,} of {self.used + self.left_out.total():,} runs are used.{left_out}"
 
     def __iter__(self) -> Iterator[Run]:
         self.used, self.left_out = 0, Counter()

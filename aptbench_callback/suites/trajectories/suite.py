@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from aptbench_callback.backends.base import Request, Response, Tokens, as_tokens
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.exclusions import read_exclusions
 from aptbench_callback.items.tasks import short_hash
-from aptbench_callback.items.trajectories.sources import SuccessfulRuns, describe
+from aptbench_callback.items.trajectories.sources import SuccessfulRuns
 from aptbench_callback.items.trajectories.transcript import AGENT_KINDS
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import Ask, Key, Suite, bits
@@ -78,6 +78,13 @@ class EncodedWindow:
         return metrics
 
 
+class WindowPlan(NamedTuple):
+    chosen: dict[int, Window]  # by row
+    total: int  # of windows
+    runs: SuccessfulRuns
+    warnings: list[str]
+
+
 class TrajectorySuite(Suite):
     """Its records hold no text, as users' runs may hold secrets."""
 
@@ -105,7 +112,7 @@ class TrajectorySuite(Suite):
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
         self._tokenizer, self._context = tokenizer, window
-        chosen, self.total, warnings = plan_windows(settings, window)
+        chosen, self.total, self.runs, warnings = plan_windows(settings, window)
         self.windows: dict[int, EncodedWindow] = {}
         recut = unspelled = 0
         for row, planned in chosen.items():
@@ -136,7 +143,10 @@ class TrajectorySuite(Suite):
 
     def summary(self) -> str:
         runs = len({own.window.run for own in self.windows.values()})
-        return f"{len(self.windows):,} of {self.total:,} windows from {runs:,} agent runs"
+        return (
+            f"{len(self.windows):,} of {self.total:,} windows, "
+            f"from {runs:,} of {self.runs.used:,} successful agent runs"
+        )
 
     def identity(self) -> Iterator[bytes]:
         yield self.name.encode()
@@ -219,8 +229,7 @@ class TrajectorySuite(Suite):
         return tokens, ends
 
 
-def plan_windows(settings: Settings, context: int) -> tuple[dict[int, Window], int, list[str]]:
-    """The chosen windows by row, the number of all windows, and warnings."""
+def plan_windows(settings: Settings, context: int) -> WindowPlan:
     if context < 2 * SMALLEST_BUDGET:
         raise _too_short(context)
     runs = SuccessfulRuns(settings.trajectories or [], settings.outcomes)
@@ -229,14 +238,12 @@ def plan_windows(settings: Settings, context: int) -> tuple[dict[int, Window], i
     chosen, total = choose_windows(runs, context, limit, settings.row_slice, excluded)
     if not chosen:
         raise UsageError("trajectories: exclude and rows leave no window to score.")
-    warnings = []
-    if unused := runs.problems:
-        warnings.append(f"trajectories: {runs.used:,} runs are used. Left out: {describe(unused)}.")
+    warnings = [f"trajectories: {runs.account()}"] if runs.has_problems else []
     if len(chosen) == limit < total and not settings.limit:
         warnings.append(
             f"trajectories: {limit:,} of {total:,} windows are scored. Set limit to change that."
         )
-    return chosen, total, warnings
+    return WindowPlan(chosen, total, runs, warnings)
 
 
 def _too_short(context: int) -> UsageError:
