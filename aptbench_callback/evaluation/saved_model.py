@@ -153,7 +153,7 @@ def evaluate_saved(
     with ExitStack() as stack:
         folder, ready = saved.folder, saved
         if (saved.format, saved.config) != ("Hugging Face", folder):
-            if saved.format == "other":
+            if saved.format != "Hugging Face":
                 saved.require_whole()
             run.unfinished.mkdir(parents=True, exist_ok=True)
             scratch = Path(stack.enter_context(TemporaryDirectory(dir=run.unfinished))).absolute()

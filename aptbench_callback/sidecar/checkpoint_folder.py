@@ -275,9 +275,12 @@ def _is_partly_replaced(saved: SavedCheckpoint, before: _Listing, now: _Listing)
     """While a save overwrites an older one, each file can be whole, and the old index still fit."""
     if saved.format == "other":  # we do not know which files are its weights
         return False
-    kept = {file for file, *_ in before & now}.intersection(saved.files)
+    kept, replaced = (
+        {file for file, *_ in files}.intersection(saved.files)
+        for files in (before & now, before - now)
+    )
     # The index is written last, and a launch with more ranks may have left files that it omits.
-    return len(kept) < len(saved.files) and any(file.suffix != ".distcp" for file in kept)
+    return bool(replaced) and any(file.suffix != ".distcp" for file in kept)
 
 
 def _identity(checkpoint: Checkpoint) -> tuple[str | None, int | None]:

@@ -5,6 +5,7 @@ Only the model's tensors are read, a megabyte at a time, straight into the tenso
 
 import math
 import re
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -103,6 +104,8 @@ def _zero_index(files: Sequence[Path]) -> dict[str, _Entry]:
     )
     if not (models and optimizers):
         raise ValueError("the ranks' model and optimizer files are not all there")
+    if short := next((file for file in models if not zipfile.is_zipfile(file)), None):
+        raise ValueError(f"{short.name} is cut short")
     first, groups = read_saved(models[0]), []
     for rank, file in enumerate(optimizers):
         state = read_saved(file)["optimizer_state_dict"]

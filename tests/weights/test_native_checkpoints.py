@@ -1,5 +1,6 @@
 """Checkpoints as trainers write them. test_layouts.py has real ones from several ranks."""
 
+import itertools
 import json
 import os
 import pickle
@@ -156,6 +157,22 @@ def test_a_checkpoint_that_is_not_whole_is_not_scored(fault, checkpoint, tmp_pat
     elif fault == "no shard":
         file.rename(saved / "__1_0.distcp")
     assert cause in refusal(saved, "--model-config", checkpoint)
+
+
+@pytest.mark.parametrize("part", ["model", "optim"])
+def test_a_zero3_checkpoint_waits_for_every_rank(part, checkpoint, tmp_path):
+    (saved := tmp_path / "global_step7").mkdir()
+    optimizer = {"partition_count": 2, "fp32_flat_groups": []}
+    for rank, name in itertools.product((0, 1), ("model", "optim")):
+        file = saved / f"zero_pp_rank_{rank}_mp_rank_00_{name}_states.pt"
+        torch.save({"optimizer_state_dict": optimizer}, file)
+    file = saved / f"zero_pp_rank_1_mp_rank_00_{part}_states.pt"
+    file.write_bytes(file.read_bytes()[:-50])
+    assert f"{file.name} is cut short" in refusal(saved, "--model-config", checkpoint)
+    if part == "optim":
+        file.unlink()
+        assert "1 of 2 ranks have saved" in refusal(saved, "--model-config", checkpoint)
+    assert not list(tmp_path.glob("refused/results/*"))
 
 
 def test_a_file_that_is_written_again_while_it_is_read_is_not_scored(checkpoint, tmp_path):
