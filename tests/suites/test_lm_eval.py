@@ -134,6 +134,22 @@ def test_groups_average_as_under_the_command_and_are_compared(tmp_path, checkpoi
     assert "lm_eval/both:acc " in logged and "small" not in logged
 
 
+@pytest.mark.parametrize("member", ["both", "tagged"])
+def test_a_groups_options_reach_all_the_tasks_of_a_member(member, tmp_path):
+    for name in ("one", "two"):
+        write_task(tmp_path, name, choice_rows(4), ["acc"], **CHOICE, tag="tagged")
+    (tmp_path / "both.yaml").write_text("group: both\ntask: [one, two]\n")
+    file = tmp_path / "mine.yaml"
+    with without_builtin_tasks():
+        file.write_text(f"group: mine\ntask:\n- task: {member}\n  num_fewshot: 2\n")
+        with pytest.raises(UsageError, match=f"only one task. List it as `- {member}`"):
+            suite_of(str(file))
+        file.write_text(f"group: mine\nnum_fewshot: 2\ntask:\n- {member}\n")
+        questions = suite_of(str(file)).questions()
+    shots = {task: rows[0].count("Q:") - 1 for task, rows in questions.items()}
+    assert shots == {"lm_eval/one": 2, "lm_eval/two": 2}
+
+
 def test_compare_stop_rules_and_reports_read_the_items(tmp_path, checkpoint):
     tasks = [
         write_task(tmp_path, "read", text_rows(12), **PERPLEXITY),

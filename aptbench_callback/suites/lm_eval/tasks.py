@@ -38,7 +38,7 @@ from aptbench_callback.suites.lm_eval.keys import (
     key_name,
     known_key,
 )
-from aptbench_callback.suites.lm_eval.unsafe import marked_tasks, running_calls
+from aptbench_callback.suites.lm_eval.unsafe import is_marked, running_calls
 
 # The last three mean nothing without sampling.
 _GREEDY_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "min_p"}
@@ -225,10 +225,37 @@ def _find(entries: Sequence[str]) -> tuple[Any, list[str]]:
                 "of its YAML file."
             )
         for match in matches:
-            if task := next(marked_tasks(files.get(match, match), manager.task_index, set()), None):
-                raise _unsafe(task)
+            for own in _configs(files.get(match, match), manager.task_index, set()):
+                if is_marked(own):  # before loading: some run a program as they are imported
+                    raise _unsafe(str(own.get("group", own.get("task"))))
+                _require_distinct_members(own, manager)
         specs += matches
     return manager, list(dict.fromkeys(specs))
+
+
+def _configs(config: Any, index: dict[str, Any], seen: set[str]) -> Iterator[dict[str, Any]]:
+    """That of a task, tag or group, and those of all that it holds."""
+    if isinstance(config, str):
+        if config not in seen and (entry := index.get(config)):
+            seen.add(config)
+            yield from _configs(entry.cfg or {"task": sorted(entry.tags)}, index, seen)
+    elif isinstance(config, dict):
+        yield config
+        task = config.get("task")
+        for member in task if isinstance(task, list) else [task, config.get("group")]:
+            yield from _configs(member, index, seen)
+
+
+def _require_distinct_members(config: dict[str, Any], manager: Any) -> None:
+    """The harness would give all their tasks one name, and silently score only the last."""
+    members = config.get("task")
+    for member in members if isinstance(members, list) else []:
+        name = member.get("task") if isinstance(member, dict) and "group" not in member else None
+        if name in manager.all_groups or name in manager.all_tags:
+            raise _refusal(
+                f"{config.get('group')} lists `task: {name}`, of which the harness would score "
+                f"only one task. List it as `- {name}`, with its options at the top of the group."
+            )
 
 
 def _names(tasks: dict[str, Any], groups: dict[str, Any]) -> dict[str, str]:

@@ -21,19 +21,9 @@ _RUNNING_NAMES = {"parse_expr", "sympify", *_RUNNING_MODULES}  # SymPy's two cal
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
-def marked_tasks(config: Any, index: dict[str, Any], seen: set[str]) -> Iterator[str]:
-    """Of a task, tag or group. Without loading it: some run a program as they are imported."""
-    if isinstance(config, str):
-        if config not in seen and (entry := index.get(config)):
-            seen.add(config)
-            yield from marked_tasks(entry.cfg or {"task": sorted(entry.tags)}, index, seen)
-    elif isinstance(config, dict):
-        task, metrics = config.get("task"), config.get("metric_list")
-        names = [m.get("metric") for m in metrics or [] if isinstance(m, dict)]
-        if config.get("unsafe_code") or "code_eval" in names:
-            yield str(config.get("group", task))
-        for member in task if isinstance(task, list) else [task, config.get("group")]:
-            yield from marked_tasks(member, index, seen)
+def is_marked(config: dict[str, Any]) -> bool:
+    names = [m.get("metric") for m in config.get("metric_list") or [] if isinstance(m, dict)]
+    return bool(config.get("unsafe_code")) or "code_eval" in names
 
 
 def running_calls(*roots: Any) -> Iterator[str]:
