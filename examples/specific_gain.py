@@ -22,7 +22,7 @@ from aptbench_callback import APTBenchCallback
 CONTEXT, BATCH, SEEDS = 1024, 2, 3
 APTBENCH = [sys.executable, "-m", "aptbench_callback"]
 
-options, given = parse_arguments(__doc__, steps=120, every=40)
+options, given = parse_arguments(__doc__, steps=80, every=80)
 runs = {"items": "none", "max_context": CONTEXT, "trajectories": "swe-verified"}
 runs |= {name: given.pop(name) for name in ("trajectories", "outcomes") if name in given}
 flags = [f"--{name.replace('_', '-')}={value}" for name, value in runs.items()]
@@ -52,7 +52,7 @@ pieces = ByteLevelBPETokenizer()
 texts = [text for documents in mixes.values() for text in documents]
 pieces.train_from_iterator(texts, 2048, special_tokens=["<eos>"], show_progress=False)
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, eos_token="<eos>")
-settings = runs | {"rows": f"{first_scored}:", "limit": 64, "mode": "blocking"} | given
+settings = runs | {"rows": f"{first_scored}:", "limit": 32, "mode": "blocking"} | given
 
 for name, documents in mixes.items():
     dataset = build_dataset(tokenizer, "".join(documents), CONTEXT)
