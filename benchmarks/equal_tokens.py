@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 from bisect import bisect_right
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -25,20 +26,22 @@ TOKENS = 25_000
 # The tasks whose rows the test data holds, that have bits per byte and fit SmolLM's 2,048 tokens.
 TASKS = "env_setup/action,env_setup/error,deepresearch/plan_zh,deepresearch/summ_ans_en"
 PARTS = ("action", "edit", "observation")
+CONTROL = "trajectory/observation_bpb"
 
 
 def within_budget(settings: dict) -> tuple[dict, int]:
     """The settings with the largest `limit` that runs at most TOKENS, and those tokens."""
     tokenizer = AutoTokenizer.from_pretrained(MODELS[0])
 
+    @cache
     def cost(limit: int) -> int:
         given = load_settings(settings, {"limit": limit, "likelihood_only": True})
         [suite] = EvalPlan(given, given.max_context, tokenizer, len(tokenizer)).suites
         return sum(added_tokens(suite.requests()).values())
 
-    high = 4
+    high = 8
     while cost(high) <= TOKENS:
-        high *= 4
+        high *= 2
     limit = bisect_right(range(high), TOKENS, lo=1, key=cost) - 1
     return settings | {"limit": limit}, cost(limit)
 
@@ -75,6 +78,24 @@ def z(gains: np.ndarray) -> float:
     return gains[0] / np.sqrt(gains[1:].var() * (len(gains) - 2))
 
 
+def measure(name: str, given: dict, pair: tuple[str, str], work: Path) -> None:
+    """Prints each key's two scores and z."""
+    settings, tokens = within_budget(given)
+    first, second = (score(m, settings, work / f"{name}.{Path(m).name}.json") for m in pair)
+    assert [item["prompt_hash"] for item in first] == [item["prompt_hash"] for item in second]
+    metrics = {"overall_bpb": "gold"}
+    if "trajectories" in given:
+        metrics = {"trajectory_bpb": "gold"} | {f"trajectory/{p}_bpb": p for p in PARTS}
+    values = {key: (replicates(first, m), replicates(second, m)) for key, m in metrics.items()}
+    print(f"{name}, {' against '.join(pair)}: {len(first)} items, {tokens:,} tokens")
+    for key, (a, b) in values.items():
+        line = f"  {key}: {a[0]:.3f} to {b[0]:.3f}, z {z(a - b):+.1f}"
+        if CONTROL in values and key != CONTROL:
+            net = values[CONTROL][1] / values[CONTROL][0] - b / a
+            line += f"; net of the control {net[0]:+.1%}, z {z(net):+.1f}"
+        print(line, flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("items", type=Path)
@@ -82,35 +103,13 @@ def main() -> None:
     parser.add_argument("--trajectories", default="swe-verified")
     parser.add_argument("--outcomes")
     options = parser.parse_args()
-    options.work.mkdir(parents=True, exist_ok=True)
+    (work := options.work).mkdir(parents=True, exist_ok=True)
     runs = {"trajectories": options.trajectories, "items": "none", "max_context": 1024}
     runs |= {"outcomes": options.outcomes} if options.outcomes else {}
-    official = {"items": options.items, "max_context": 2048}
-    suites = {
-        "trajectory_bpb": runs,
-        "overall_bpb": official | {"tasks": TASKS},
-        "env_setup/action_bpb": official | {"tasks": "env_setup/action", "max_context": 1024},
-    }
-    print(
-        "| Key | Limit | Tokens | SmolLM-135M | SmolLM2-135M | SmolLM2-360M | z, data | z, size |"
-    )
-    print("|---" * 8 + "|")
-    for key, given in suites.items():
-        settings, tokens = within_budget(given)
-        name = key.replace("/", "-")
-        scored = [score(m, settings, options.work / f"{name}.{Path(m).name}.json") for m in MODELS]
-        metrics = {key: "gold"} | {f"trajectory/{p}_bpb": p for p in PARTS if given is runs}
-        values = {k: [replicates(items, m) for items in scored] for k, m in metrics.items()}
-        for name, own in values.items():
-            cells = [f"`{name}`", settings["limit"], f"{tokens:,}", *(f"{v[0]:.3f}" for v in own)]
-            cells += [f"{z(first - second):+.1f}" for first, second in pairwise(own)]
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
-        if control := values.get("trajectory/observation_bpb"):
-            for name in (key, "trajectory/action_bpb"):
-                pairs = zip(pairwise(values[name]), pairwise(control), strict=True)
-                gains = [d / c - b / a for (a, b), (c, d) in pairs]
-                cells = [f"{gain[0]:+.1%}, z {z(gain):+.1f}" for gain in gains]
-                print(f"| `{name}`, net of the results | | | | | |", " | ".join(cells), "|")
+    official = {"items": options.items, "tasks": TASKS, "max_context": 2048}
+    for pair in pairwise(MODELS):
+        measure("trajectories", runs, pair, work)
+        measure("aptbench", official, pair, work)
 
 
 if __name__ == "__main__":
