@@ -48,7 +48,7 @@ def _uses(function: FunctionType) -> Iterator[tuple[str, Any]]:
         codes += filter(inspect.iscode, code.co_consts)
     names = [name for code in codes for name in code.co_names]
     yield from ((name, None) for name in names)
-    modules = []
+    modules: list[Any] = []
     for instruction in (i for code in codes for i in dis.get_instructions(code)):
         if instruction.opname in ("LOAD_GLOBAL", "IMPORT_NAME"):
             where = scope if instruction.opname == "LOAD_GLOBAL" else sys.modules
