@@ -48,9 +48,9 @@ class APTBenchMonitor:
         rates = [] if learning_rates is None else list(learning_rates)
         self._start = (model, tokenizer, start_step, start_tokens)
         self._trainer = TrainerInfo(
-            optimizer,
-            Origin(resumed_launch, start_step) if resumed_launch and start_step else None,
-            sample_rates(rates.__getitem__, len(rates) - 1) if rates else (),
+            optimizer=optimizer,
+            origin=Origin(resumed_launch, start_step) if resumed_launch and start_step else None,
+            planned_rates=sample_rates(rates.__getitem__, len(rates) - 1) if rates else (),
         )
         self._session: Session | None = None
         self.launch_id: str | None = None

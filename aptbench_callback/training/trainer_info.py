@@ -19,7 +19,7 @@ from aptbench_callback.store.lineage import Origin, Schedule
 _MOST_PLANNED_RATES = 1000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainerInfo:
     """The defaults are those of a hand-written loop."""
 
