@@ -57,7 +57,7 @@ def evaluate(
         if isinstance(tokenizer, str | os.PathLike):
             arguments.append(f"--tokenizer={os.fspath(tokenizer)}")
         elif tokenizer is not None:
-            from aptbench_callback.weights.loading import save_tokenizer
+            from aptbench_callback.weights.tokenizer import save_tokenizer
 
             save_tokenizer(tokenizer, scratch / "tokenizer")
             arguments.append(f"--tokenizer={scratch / 'tokenizer'}")

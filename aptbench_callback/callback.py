@@ -5,8 +5,9 @@ from transformers import ProcessorMixin, TrainerCallback
 
 from aptbench_callback.config.loading import Config, load_settings
 from aptbench_callback.store.lineage import Origin
+from aptbench_callback.training.learning_rates import planned_rates
 from aptbench_callback.training.session import Session
-from aptbench_callback.training.trainer_info import planned_rates, trainer_info
+from aptbench_callback.training.trainer_info import trainer_info
 
 # Under this name, Trainer's saved state says which launch wrote the checkpoint. It is no callback
 # class's name, so Trainer never builds a callback from it.

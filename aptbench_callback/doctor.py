@@ -26,17 +26,16 @@ from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.monitor import APTBenchMonitor
 from aptbench_callback.store.run_folder import RunFolder, versions
 from aptbench_callback.training.placement import visible_gpus
-from aptbench_callback.weights.loading import (
+from aptbench_callback.weights.hf_folder import locate
+from aptbench_callback.weights.model_config import (
     count_parameters,
-    has_tokenizer,
     load_config,
-    load_tokenizer,
-    locate,
     model_window,
     skeletons,
 )
 from aptbench_callback.weights.sizing import GB, SPOOLED, Sizing, export_dtype, host_bytes
 from aptbench_callback.weights.sources import by_layer
+from aptbench_callback.weights.tokenizer import has_tokenizer, load_tokenizer
 
 Status = Literal["ok", "warning", "failed"]
 _Outcome = tuple[Status, str]

@@ -6,8 +6,9 @@ from typing import Any, Self
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.loading import Config, load_settings
 from aptbench_callback.store.lineage import Origin
+from aptbench_callback.training.learning_rates import sample_rates
 from aptbench_callback.training.session import Session
-from aptbench_callback.training.trainer_info import TrainerInfo, sample_rates
+from aptbench_callback.training.trainer_info import TrainerInfo
 
 _entered: list["APTBenchMonitor"] = []
 

@@ -62,12 +62,15 @@ def _fit(cases, window):
 
     def errors(shape):
         tried = Calibration(window, *shape, 0, 0, 1)
-        return [np.log(Forecast(seen, tried).at(seen.end).value / end) for _, seen, end in means]
+        return [
+            np.log(Forecast(seen, tried, trial=True).at(seen.end).value / end)
+            for _, seen, end in means
+        ]
 
     shape = optimize.least_squares(errors, [0.4, 1], loss="soft_l1", f_scale=0.01, xtol=1e-3).x
     rows = []
     for _, seen, end in cases:
-        forecast, squares = Forecast(seen, Calibration(window, *shape, 0, 0, 1)), []
+        forecast, squares = Forecast(seen, Calibration(window, *shape, 0, 0, 1), trial=True), []
         for sources in ((0, 0), (1, 0), (0, 1)):  # the squares of the margins add up
             forecast.calibration = Calibration(window, *shape, *sources, 1)
             found = forecast.at(seen.end)

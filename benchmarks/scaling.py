@@ -20,14 +20,15 @@ from contenders import tree_tokens
 
 from aptbench_callback.backends.hf.backend import TransformersBackend
 from aptbench_callback.backends.hf.memory_budget import GB
-from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.backends.vllm.backend import VllmBackend
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.suites.aptbench.plan import plan_tasks
 from aptbench_callback.suites.codec import Codec
-from aptbench_callback.weights.loading import load_tokenizer, locate
+from aptbench_callback.weights.hf_folder import locate
 from aptbench_callback.weights.sources import SavedWeights
+from aptbench_callback.weights.tokenizer import load_tokenizer
 
 WINDOW = 4096
 

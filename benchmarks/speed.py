@@ -23,14 +23,15 @@ import torch
 from contenders import Answers, Job, TokenCount
 
 from aptbench_callback.backends.hf.backend import TransformersBackend
-from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.backends.vllm.backend import VllmBackend
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.suites.aptbench.plan import plan_tasks
 from aptbench_callback.suites.codec import Codec
-from aptbench_callback.weights.loading import load_tokenizer, locate
+from aptbench_callback.weights.hf_folder import locate
 from aptbench_callback.weights.sources import SavedWeights
+from aptbench_callback.weights.tokenizer import load_tokenizer
 
 WINDOW = 4096
 FEW_ROWS_WINDOW = 2048

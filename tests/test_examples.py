@@ -1,5 +1,6 @@
 from itertools import pairwise
 
+import pytest
 from example_checks import assert_example_scores_its_checkpoints
 from support import aptbench, launch, show
 
@@ -8,11 +9,14 @@ from aptbench_callback.items.answers import split_options
 from aptbench_callback.items.item_sets import open_items
 
 
+@pytest.mark.deepspeed
+@pytest.mark.slow
 def test_the_accelerate_example_under_zero3(tmp_path):
     script, loss = "examples/accelerate_loop.py", ("loss", "_step")
     assert_example_scores_its_checkpoints(script, tmp_path, loss, "backend=transformers")
 
 
+@pytest.mark.slow
 def test_the_mixes_example_ends_in_a_verdict_and_a_report(tmp_path):
     options = ["--output-dir", tmp_path, "--steps=24", "--every=24", "items=builtin"]
     output = launch("examples/compare_mixes.py", *options, "likelihood_only=true", "limit=8")
@@ -20,6 +24,7 @@ def test_the_mixes_example_ends_in_a_verdict_and_a_report(tmp_path):
     assert "is the better mix" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_the_demo_shows_bits_per_byte_falling(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_STEPS", 30)
     monkeypatch.delenv("WANDB_MODE")

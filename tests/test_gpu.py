@@ -41,7 +41,7 @@ from vllm_checks import (
 
 from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.backends.hf import backend as in_process
-from aptbench_callback.backends.registry import Runtime, choose_runtime, gpu_uuids
+from aptbench_callback.backends.runtime import Runtime, choose_runtime, gpu_uuids
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot

@@ -53,7 +53,11 @@ def json_fields(folder):
     runs = [on_disk(folder / f"run{n}", run[:6]) for n, run in enumerate(world.mix(3))]
     model = save_checkpoint(folder / "model", tiny_model(max_position_embeddings=4096))
     source, few = trajectories.save_many(folder / "source", 4), flags(FEW_ITEMS)
+    rows = [f"{n},{1 - n / 21},{1 + 1 / n if n <= 10 else ''}\n" for n in range(1, 21)]
+    (curve := folder / "curve.csv").write_text("".join(["step,learning_rate,loss\n", *rows]))
     calls = {
+        "forecast": ["forecast", curve, "--key=loss"],
+        "compare net": ["compare", *runs[:2], "--net-of=planning_bpb"],
         "eval": ["eval", model, *few, "--output-dir", folder / "scored"],
         "show": ["show", folder / "scored"],
         "ladder": ["ladder", model, "--limit=1", "--likelihood-only"],
@@ -76,6 +80,7 @@ def json_fields(folder):
     lines["eval: health"] = [lines["eval"][0]["health"]]
     lines["eval: details"] = lines["eval"][0]["details"].values()
     lines["compare two: recent"] = [lines["compare two"][-1]["recent"]]
+    lines["compare net: net"] = [line["net"] for line in lines.pop("compare net") if line["net"]]
     return {name: " ".join(sorted(set().union(*own))) for name, own in lines.items()}
 
 

@@ -43,6 +43,7 @@ def test_a_resumed_run_opens_whole(sample):
     assert "Case " in Path("report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_its_snapshot_is_scored_as_its_release_scored_it_and_continues_its_curves(sample):
     [scored] = aptbench("watch", "run", "--once", "--backend=transformers", "--json").lines
     assert (scored["step"], scored["series"]) == (4, "")
@@ -73,6 +74,7 @@ def test_built_items_with_a_config_and_exclusions_give_the_same_prompts(sample):
     assert Reply.read(Path("llm-reply.json")).text == "ls"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "command"),
     [

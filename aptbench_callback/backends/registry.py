@@ -1,57 +1,11 @@
-"""Which backend scores, in which precision. Importing this does not import torch."""
+"""The backends, by name. Each is imported only when it is opened."""
 
-import json
-import shlex
-import subprocess
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packaging.version import Version
-
 from aptbench_callback.backends.base import Backend
-from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.processes import child_environment
+from aptbench_callback.backends.runtime import Runtime, choose_runtime, require_gpus
 from aptbench_callback.config.settings import Settings
-
-# Earlier versions cannot score a continuation after a cached prompt on a GPU.
-OLDEST_VLLM = "0.34"
-
-_VLLM_VERSION = """
-import importlib.metadata, importlib.util, json
-try:
-    version = importlib.metadata.version("vllm")
-except ImportError:
-    version = importlib.util.find_spec("vllm") and "unknown"
-print(json.dumps(version))
-"""
-# The driver reads CUDA_VISIBLE_DEVICES once, so each question takes a process of its own.
-_GPUS = """
-import ctypes, json, os, uuid
-try:
-    cuda = ctypes.CDLL("libcuda.so.1")
-except OSError:
-    print("null" if os.name == "nt" or os.path.exists("/dev/kfd") else "[]")
-    raise SystemExit
-count, size, name, gpus = ctypes.c_int(), ctypes.c_size_t(), ctypes.create_string_buffer(16), []
-cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
-for device in range(count.value):
-    cuda.cuDeviceTotalMem_v2(ctypes.byref(size), device)
-    cuda.cuDeviceGetUuid_v2(name, device)
-    gpus.append({"bytes": size.value, "uuid": str(uuid.UUID(bytes=name.raw))})
-print(json.dumps(gpus))
-"""
-
-
-@dataclass(frozen=True)
-class Runtime:
-    backend: str
-    dtype: str
-    gpus: int
-    python: str
-    gpu_bytes: int | None = None  # of the smallest GPU, where the driver tells
 
 
 def _transformers(settings: Settings, runtime: Runtime, window: int, logs: Path) -> Backend:
@@ -75,71 +29,5 @@ def open_backend(settings: Settings, config: Any, window: int, gpus: int, logs: 
     if runtime.gpus and (runtime.backend == "transformers" or runtime.gpu_bytes is None):
         import torch
 
-        _require_gpus(gpus, torch.cuda.device_count(), "torch")
+        require_gpus(gpus, torch.cuda.device_count(), "torch")
     return BACKENDS[runtime.backend](settings, runtime, window, logs)
-
-
-def choose_runtime(settings: Settings, gpus: int, devices: Sequence[str] | None = None) -> Runtime:
-    """Checks vLLM's version and the number of GPUs, without importing torch or vLLM.
-
-    `devices` is the sidecar's CUDA_VISIBLE_DEVICES, where that is not this process's own.
-    """
-    python, backend = settings.sidecar.python or sys.executable, settings.backend
-    if backend in ("auto", "vllm"):
-        backend = "vllm" if _has_vllm(settings, python) else "transformers"
-    found = _ask(sys.executable, _GPUS, devices) if gpus else None
-    if found is not None:
-        _require_gpus(gpus, len(found), "the NVIDIA driver")
-    memory = min(gpu["bytes"] for gpu in found[:gpus]) if found else None
-    automatic = "bfloat16" if gpus else "float32"
-    dtype = automatic if settings.dtype == "auto" else settings.dtype
-    return Runtime(backend, dtype, gpus, python, memory)
-
-
-def gpu_uuids(devices: Sequence[str]) -> list[str] | None:
-    """Of those that exist, as torch prints them. None where NVIDIA's driver cannot tell."""
-    found = _ask(sys.executable, _GPUS, devices)
-    return None if found is None else [gpu["uuid"] for gpu in found]
-
-
-def _require_gpus(named: int, found: int, finder: str) -> None:
-    if found < named:
-        raise UsageError(
-            f"sidecar.devices names {named} GPU{'s' * (named > 1)}, but {finder} finds {found} "
-            "of them. `nvidia-smi -L` lists this machine's GPUs."
-        )
-
-
-def _has_vllm(settings: Settings, python: str) -> bool:
-    setting = "sidecar.python" if settings.sidecar.python else "backend"
-    version = _ask(python, _VLLM_VERSION, None)
-    if version is None and (settings.backend == "vllm" or settings.sidecar.python):
-        raise UsageError(
-            f"{setting}: {python} has no vLLM. Run `pip install vllm` in an environment of its "
-            "own, and set sidecar.python to that environment's interpreter."
-        )
-    if version not in (None, "unknown") and Version(version).release < Version(OLDEST_VLLM).release:
-        upgrade = shlex.join([python, "-m", "pip", "install", "--upgrade", f"vllm>={OLDEST_VLLM}"])
-        raise UsageError(
-            f"{setting}: vLLM {version} is too old. Run `{upgrade}`, which may upgrade torch too. "
-            "Or set sidecar.python to another environment's interpreter, or backend=transformers."
-        )
-    return version is not None
-
-
-def _ask(python: str, script: str, devices: Sequence[str] | None) -> Any:
-    try:
-        answer = subprocess.run(
-            [python, "-c", script],
-            env=child_environment(devices) | {"PYTHONSAFEPATH": "1"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=120,
-        )
-        return json.loads(answer.stdout.splitlines()[-1])
-    except OSError as error:
-        raise UsageError(f"sidecar.python: cannot run {python}: {error.strerror}.") from error
-    except (subprocess.TimeoutExpired, IndexError, ValueError) as error:
-        if python == sys.executable:  # a driver that crashes or hangs: torch is asked later
-            return None
-        raise UsageError(f"sidecar.python: {python} does not answer as Python does.") from error

@@ -15,3 +15,7 @@ def describe(error: BaseException) -> str:
         return str(error)
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

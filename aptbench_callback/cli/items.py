@@ -1,6 +1,6 @@
 """`aptbench items …`"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -183,7 +183,7 @@ def _trajectory_suite(settings: Settings, loaded: _LoadedModel) -> "TrajectorySu
     return suite
 
 
-def _log_runs(runs: "SuccessfulRuns", warnings: list[str]) -> None:
+def _log_runs(runs: "SuccessfulRuns", warnings: Sequence[str]) -> None:
     from aptbench_callback.base.log import logger
 
     if not runs.has_problems:  # or else a warning says it
@@ -269,7 +269,9 @@ def _open(layers: Layers) -> tuple[Settings, "ItemSet"]:
 
 def _load(model: str, settings: Settings) -> _LoadedModel:
     from aptbench_callback.config.loading import choose_window
-    from aptbench_callback.weights.loading import load_config, load_tokenizer, locate, model_window
+    from aptbench_callback.weights.hf_folder import locate
+    from aptbench_callback.weights.model_config import load_config, model_window
+    from aptbench_callback.weights.tokenizer import load_tokenizer
 
     folder, trusted = locate(model, weights=False), settings.trust_remote_code
     has_config = (folder / "config.json").exists()

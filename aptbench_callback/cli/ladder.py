@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 _LADDER_ALONE = {"items": "none", "ladder": True, "control": None, "exclude": None}
+_OF_OTHER_SUITES = ("rows", "protocol", "rank_options", "lm_eval_tasks")
 
 
 @app.command()
-@with_settings("prompts", "model", without={*_LADDER_ALONE, "rows", "protocol", "rank_options"})
+@with_settings("prompts", "model", without={*_LADDER_ALONE, *_OF_OTHER_SUITES})
 def ladder(
     model: Model,
     layers: Layers,

@@ -17,7 +17,7 @@ from aptbench_callback.evaluation.response_cache import ResponseCache
 from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder, versions
 from aptbench_callback.weights.checkpoints import open_weights
-from aptbench_callback.weights.loading import model_window
+from aptbench_callback.weights.model_config import model_window
 from aptbench_callback.weights.sources import Weights
 
 

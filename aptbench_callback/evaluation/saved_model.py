@@ -28,13 +28,9 @@ from aptbench_callback.weights.checkpoints import (
     step_folder,
 )
 from aptbench_callback.weights.convert import Converter
-from aptbench_callback.weights.loading import (
-    has_tokenizer,
-    load_config,
-    load_tokenizer,
-    locate,
-    model_window,
-)
+from aptbench_callback.weights.hf_folder import locate
+from aptbench_callback.weights.model_config import load_config, model_window
+from aptbench_callback.weights.tokenizer import has_tokenizer, load_tokenizer
 
 
 class CheckpointReader:

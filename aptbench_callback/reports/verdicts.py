@@ -10,7 +10,7 @@ from aptbench_callback.stats.curves import Curve, Mix
 from aptbench_callback.stats.forecast import Forecast
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.suites.base import BPB
-from aptbench_callback.suites.registry import featured_keys, key_info
+from aptbench_callback.suites.registry import featured_keys, key_info, listed_keys
 from aptbench_callback.trackers.console import Table, main_key, number, span
 
 _SCOPES = {
@@ -268,7 +268,7 @@ def chosen_key(curve: Curve, wanted: str | None) -> str:
     for key in latest.scores:
         if wanted.strip().lower() in (key.lower(), key.lower() + latest.series):
             return key
-    known = ", ".join(key for key in latest.scores if ":" not in key)
+    known = ", ".join(listed_keys(latest.scores))
     raise UsageError(f"--key: this run has no {wanted!r}. It has {known}.")
 
 

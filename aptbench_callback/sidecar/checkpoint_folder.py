@@ -27,7 +27,7 @@ from aptbench_callback.weights.checkpoints import (
     step_paths,
     walk,
 )
-from aptbench_callback.weights.loading import weight_files
+from aptbench_callback.weights.hf_folder import weight_files
 
 # How long a checkpoint must stand still to be taken as whole, and as never to be whole. One in a
 # format that we do not know has little else to show it.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from aptbench_callback.backends.registry import choose_runtime
+from aptbench_callback.backends.runtime import choose_runtime
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import Config, choose_window, load_settings
@@ -22,13 +22,9 @@ from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.registry import check_settings
 from aptbench_callback.weights.checkpoints import SavedCheckpoint, step_paths
-from aptbench_callback.weights.loading import (
-    count_parameters,
-    load_config,
-    model_window,
-    save_tokenizer,
-)
+from aptbench_callback.weights.model_config import count_parameters, load_config, model_window
 from aptbench_callback.weights.sizing import Sizing
+from aptbench_callback.weights.tokenizer import save_tokenizer
 
 _BUSY_POLL_S, _IDLE_POLL_S = 0.1, 2.0
 # These belong to the training job's own machine and mode.

@@ -83,7 +83,10 @@ class Prediction(NamedTuple):
 class Forecast:
     """A straight line through the logarithm of the loss or error rate, against `_schedule_term`."""
 
-    def __init__(self, history: History, calibration: Calibration = CALIBRATION) -> None:
+    def __init__(
+        self, history: History, calibration: Calibration = CALIBRATION, *, trial: bool = False
+    ) -> None:
+        """A `trial` of some constants may fit so badly that a smooth curve seems to jump."""
         self.history, self.calibration = history, calibration
         self._steps, rates = np.array(history.rates, dtype=float).T
         if not (rates.min() >= 0 and rates.max() > 0):
@@ -107,7 +110,7 @@ class Forecast:
                 f"{history.key} is not clearly rising. It may be an accuracy at chance, which can "
                 "take off at any time. Forecast a _bpb key instead."
             )
-        if after := _jump(x - self._centre, residuals):
+        if not trial and (after := _jump(x - self._centre, residuals)):
             raise NoForecastError(
                 f"{history.key} jumps from {values[after - 1]:.4g} to {values[after]:.4g} at step "
                 f"{steps[after]:,.0f}, far beyond its noise. The series or the training changed "

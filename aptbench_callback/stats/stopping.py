@@ -31,7 +31,7 @@ from aptbench_callback.stats.forecast import (
 from aptbench_callback.stats.paired import jackknife_table
 from aptbench_callback.store.results import Evaluation, StopDecision
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.suites.registry import key_info
+from aptbench_callback.suites.registry import key_info, listed_keys
 from aptbench_callback.suites.scoring import Array
 
 # The first this many looks spend half of the error rate, and all later ones the other half.
@@ -139,7 +139,7 @@ def _require_key(key: str, evaluation: Evaluation) -> None:
     if not key_info(key).stoppable:
         raise UsageError(f"early_stop.key: {key} has no interval, so no rule can be sure of it.")
     if key not in evaluation.scores:
-        known = ", ".join(name for name in evaluation.scores if ":" not in name)
+        known = ", ".join(listed_keys(evaluation.scores))
         raise UsageError(f"early_stop.key: this run has no {key!r}. It has {known}.")
 
 

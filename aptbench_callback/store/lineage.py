@@ -66,8 +66,10 @@ def find_parent(
         return None, step
     # The latest to pass that step, so a launch from scratch by mistake hides nothing for good.
     parent = max(reached, key=lambda number: (min(reached[number], step), number))
-    # A later one that was killed just short of it may have written the checkpoint instead.
-    rivals = [n for n in reached if n > parent and (progress[n].at_most or 0) >= step]
+    # One that was killed just short of it may have written the checkpoint instead, unless the
+    # parent has certainly written over that since.
+    rivals = [n for n in reached if n != parent and (progress[n].at_most or 0) >= step]
+    rivals = [n for n in rivals if n > parent or reached[parent] < step]
     if rivals and reached[parent] < step and (progress[parent].at_most or 0) < step:
         parent = rivals.pop()
     own = _history(attempts, parent, step)

@@ -86,3 +86,8 @@ def check_settings(settings: Settings) -> None:
         raise UsageError(f"early_stop.key: this run will have no {wanted!r} to stop on.{hint}")
     for suite in reversed(enabled_suites(settings)):
         suite.check(settings)
+
+
+def listed_keys(names: Iterable[str]) -> list[str]:
+    """For a message: without the secondary metrics of single tasks."""
+    return [name for name in names if ":" not in name or key_info(name).headline]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from aptbench_callback.backends.registry import gpu_uuids
+from aptbench_callback.backends.runtime import gpu_uuids
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import SidecarSettings
 

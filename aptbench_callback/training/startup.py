@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from aptbench_callback.backends.registry import choose_runtime
+from aptbench_callback.backends.runtime import choose_runtime
 from aptbench_callback.base.background import in_background
 from aptbench_callback.base.errors import EvaluationError, UsageError, describe
 from aptbench_callback.base.log import logger
@@ -30,7 +30,7 @@ from aptbench_callback.training.distributed import Ranks, wait_while
 from aptbench_callback.training.placement import place, training_gpus, visible_gpus
 from aptbench_callback.training.trainer_info import TrainerInfo
 from aptbench_callback.weights.live_model import describe_model
-from aptbench_callback.weights.loading import model_window
+from aptbench_callback.weights.model_config import model_window
 from aptbench_callback.weights.shards import Shard, find_shards, snapshot_bytes, unwrap
 from aptbench_callback.weights.sizing import Sizing, export_dtype
 

@@ -1,6 +1,5 @@
 """What a session needs to know of the loop that drives it."""
 
-import copy
 import inspect
 import json
 import os
@@ -8,15 +7,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from aptbench_callback.store.lineage import Origin, Schedule
-
-_MOST_PLANNED_RATES = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,28 +50,6 @@ def trainer_info(args: Any, state: Any, **more: Any) -> TrainerInfo:
         is_training=_while_in_train(),
         **more,
     )
-
-
-def sample_rates(rate_at: Callable[[int], float], last_step: int) -> list[tuple[int, float]]:
-    steps = sorted({*range(0, last_step, last_step // _MOST_PLANNED_RATES + 1), last_step})
-    return [(step, float(rate_at(step))) for step in steps]
-
-
-def planned_rates(scheduler: Any, last_step: int, *, wanted: bool) -> list[tuple[int, float]]:
-    """Reads ahead on a copy. A user's own function might keep state, so only if it is `wanted`."""
-    with suppress(Exception):  # a scheduler of another kind
-        ahead = copy.copy(getattr(scheduler, "scheduler", scheduler))
-        if hasattr(ahead, "last_batch_iteration"):  # DeepSpeed's
-
-            def rate_at(step: int) -> float:
-                ahead.last_batch_iteration = step
-                return ahead.get_lr()[0]
-
-            return sample_rates(rate_at, last_step) if wanted else []
-        factor = ahead.lr_lambdas[0]
-        if wanted or getattr(factor, "func", factor).__module__ == "transformers.optimization":
-            return sample_rates(lambda step: ahead.base_lrs[0] * factor(step), last_step)
-    return []
 
 
 def _schedule(args: Any, steps: int) -> Schedule:

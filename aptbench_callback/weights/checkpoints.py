@@ -17,7 +17,7 @@ from typing import Literal
 from safetensors import SafetensorError, safe_open
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.weights.loading import weight_files
+from aptbench_callback.weights.hf_folder import weight_files
 from aptbench_callback.weights.native import native_weights, read_index
 from aptbench_callback.weights.sources import SavedWeights, Weights
 

@@ -12,9 +12,10 @@ from aptbench_callback.base.files import write_atomically
 from aptbench_callback.base.log import logger
 from aptbench_callback.store.versioned import Stored
 from aptbench_callback.weights.averaging import warning_for
-from aptbench_callback.weights.loading import load_config, load_tokenizer, save_tokenizer
+from aptbench_callback.weights.model_config import load_config
 from aptbench_callback.weights.shards import Shard
 from aptbench_callback.weights.sources import choose_model, layout_problem
+from aptbench_callback.weights.tokenizer import load_tokenizer, save_tokenizer
 
 
 class Layout(Stored):

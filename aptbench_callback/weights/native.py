@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from aptbench_callback.base.errors import EvaluationError, describe
-from aptbench_callback.weights.loading import load_config, skeletons
+from aptbench_callback.weights.model_config import load_config, skeletons
 from aptbench_callback.weights.pickles import StoredTensor, read_pickle, read_saved
 from aptbench_callback.weights.slices import TensorReader
 from aptbench_callback.weights.sources import (
@@ -235,6 +235,7 @@ class _Reader(TensorReader):
             for piece in self._index[name].pieces:
                 by_file[piece.source.path].append((name, piece))
 
+        @torch.inference_mode()  # see TensorReader.read
         def read_file(path: Path) -> None:
             with _reading(), path.open("rb") as file:
                 for name, piece in by_file[path]:

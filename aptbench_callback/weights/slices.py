@@ -103,6 +103,7 @@ class TensorReader:
             for run in self._runs[name]:
                 by_file[run.path].append((name, run))
 
+        @torch.inference_mode()  # the targets may be from that mode, which is each thread's own
         def read_file(path: Path) -> None:
             try:
                 with path.open("rb") as file:

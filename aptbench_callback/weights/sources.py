@@ -21,7 +21,8 @@ from transformers.utils import logging as transformers_logging
 
 from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.store.spool import Snapshot
-from aptbench_callback.weights.loading import load_config, skeletons, weight_files
+from aptbench_callback.weights.hf_folder import weight_files
+from aptbench_callback.weights.model_config import load_config, skeletons
 from aptbench_callback.weights.shards import keeps_precision
 from aptbench_callback.weights.slices import TensorReader
 

@@ -9,7 +9,7 @@ from support import aptbench, save_checkpoint, tiny_model
 from aptbench_callback.backends.base import Request, as_tokens
 from aptbench_callback.backends.hf.backend import TransformersBackend
 from aptbench_callback.backends.hf.unshared import run_plainly
-from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.suites.aptbench.plan import cost
 from aptbench_callback.weights.sources import SavedWeights

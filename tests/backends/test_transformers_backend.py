@@ -48,6 +48,7 @@ def test_smollm2_gives_the_reference_predictions(tmp_path):
     assert_reference_predictions(tmp_path, "--backend=transformers")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", STYLES)
 def test_likelihoods_match_a_plain_pass(style, tmp_path):
     model = tiny_model().eval()
@@ -61,6 +62,7 @@ def test_likelihoods_match_a_plain_pass(style, tmp_path):
     assert result["scores"]["control_bpb"] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("in_blocks", "masked"), [(False, 30), (True, 4)])
 def test_sharing_prefixes_changes_no_response(tmp_path, monkeypatch, in_blocks, masked):
     """Four tokens, so that prompts, continuations and generations often run into one another."""

@@ -111,12 +111,8 @@ def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
         assert alone <= 1.3 * sum(added_tokens(requests).values())
         assert backend.server.cache_tokens == pytest.approx(0.01e9 / 1024, abs=64)
 
-        prompt = as_tokens(tokens(504))
-        generated = tuple(run_plainly(model, Request(prompt, (), 8)).generated)
         never = Stop(frozenset(range(400)), lambda _: False)
         edges = [
-            Request(prompt, (generated,), 8),  # the gold is cached, and fills the window
-            Request(as_tokens([5]), (tokens(511), (7,), (7, 8))),
             Request(as_tokens([5]), tuple((token,) for token in range(130))),
             Request(as_tokens([6, 7]), (), 3, never),  # more stop tokens than vLLM's default limit
         ]
@@ -139,6 +135,13 @@ def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
     two = {"memory_gb": 0.01, "vllm_args": {"block_size": 16, "data_parallel_size": 2}}
     with vllm_backend(vllm_python, model.config, tmp_path / "two", **two) as backend:
         computed, again = measure(backend)
+        prompt = as_tokens(tokens(504))
+        generated = tuple(run_plainly(model, Request(prompt, (), 8)).generated)
+        full = [  # here, since lm_eval_tasks gives the other server a token to spare
+            Request(prompt, (generated,), 8),  # the gold is cached, and fills the window
+            Request(as_tokens([5]), (tokens(511), (7,), (7, 8))),
+        ]
+        assert_plain_answers(backend, model, full)
     print(f"tokens computed: {alone} on one replica, {computed} on two")
     assert min(computed) > 0.3 * alone
     assert sum(computed) <= 1.2 * alone

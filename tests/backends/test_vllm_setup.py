@@ -15,7 +15,7 @@ from transformers import LlamaConfig, Qwen3MoeConfig
 
 from aptbench_callback import UsageError
 from aptbench_callback.backends.base import Request, added_tokens, as_tokens
-from aptbench_callback.backends.registry import Runtime, choose_runtime, gpu_uuids
+from aptbench_callback.backends.runtime import Runtime, choose_runtime, gpu_uuids
 from aptbench_callback.backends.vllm.client import answer_all, split_by_prefix
 from aptbench_callback.backends.vllm.server import VllmServer, serve_options
 from aptbench_callback.base.errors import BackendError
@@ -97,7 +97,7 @@ def test_an_interpreter_that_cannot_run_is_named(python):
 def test_absent_gpus_are_refused_without_importing_torch():
     script = """
 import sys
-from aptbench_callback.backends.registry import choose_runtime
+from aptbench_callback.backends.runtime import choose_runtime
 from aptbench_callback.config.loading import load_settings
 try:
     choose_runtime(load_settings({}), 2, ["98", "99"])

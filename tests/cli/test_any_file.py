@@ -41,6 +41,7 @@ def save(path, text, saving=("", "\n")):
     return path
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.text(), st.text()), min_size=1, max_size=3), SAVING, st.booleans())
 def test_any_text_in_a_row_reaches_the_prompt_as_it_is(path, rows, saving, escaped):
     lines = [

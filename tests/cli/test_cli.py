@@ -42,6 +42,7 @@ def test_show_prints_curves_and_coverage_without_torch(run):
         assert text in shown.stdout
 
 
+@pytest.mark.slow
 def test_other_settings_in_the_same_folder_get_other_names(checkpoint, tmp_path):
     def series(step, *more):
         arguments = [checkpoint, "--output-dir", tmp_path, *flags(FEW_ITEMS), *more, "--json"]

@@ -10,7 +10,7 @@ from transformers import LlamaConfig
 from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.doctor import examine
-from aptbench_callback.weights.loading import count_parameters
+from aptbench_callback.weights.model_config import count_parameters
 from aptbench_callback.weights.sizing import Sizing
 
 
@@ -19,6 +19,7 @@ def doctor(*arguments):
     return outcome.code, {line["check"]: line for line in json_lines(outcome.out)}
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_with_a_real_start_swap_and_score(tmp_path, checkpoint):
     code, checks = doctor(
         "--items=builtin", "--model", checkpoint, "--output-dir", tmp_path / "run"
@@ -70,6 +71,7 @@ def test_each_fault_is_named_and_hides_no_other(tmp_path, checkpoint, monkeypatc
         assert cause in checks[name]["detail"]
 
 
+@pytest.mark.slow
 def test_without_process_groups_eval_works_and_training_is_refused(
     tmp_path, checkpoint, monkeypatch
 ):

@@ -45,6 +45,7 @@ def long_model(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("long"), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [ITEMS, LADDER])
 def test_an_interrupted_eval_asks_only_what_is_left(flags, evaluate, long_model, tmp_path):
     whole, total = evaluate(long_model, tmp_path / "whole", *flags)
@@ -59,6 +60,7 @@ def test_an_interrupted_eval_asks_only_what_is_left(flags, evaluate, long_model,
     assert not cache.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["weights", "--dtype=bfloat16", "--max-context=400"])
 def test_no_answer_of_other_weights_or_another_method_is_kept(change, evaluate, tmp_path):
     model, flags = save_checkpoint(tmp_path / "model"), [*ITEMS]

@@ -16,7 +16,6 @@ from aptbench_callback.items.exclusions import read_exclusions
 from aptbench_callback.items.item_sets import ItemSet, open_items
 from aptbench_callback.items.trajectories.sources import SuccessfulRuns
 from aptbench_callback.suites.aptbench.suite import APTBenchSuite
-from aptbench_callback.suites.codec import Codec
 
 
 def audit(items, *more):
@@ -138,6 +137,7 @@ def test_a_trajectory_is_found_by_part_of_its_text_or_by_its_task(tmp_path):
     assert aptbench("items", "audit", "--items=none", *flags).code == 2
 
 
+@pytest.mark.slow
 def test_planted_items_are_found_however_the_corpus_holds_them(tmp_path):
     items = open_items(str(outside("aptbench")), None)
     by_name = {task.name: items.rows(task) for task in items.tasks}
@@ -205,9 +205,9 @@ def test_excluded_rows_are_left_out_and_the_others_stay(folder, checkpoint, tmp_
 def test_an_exclusion_is_counted_and_ends_comparability(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(ItemSet, "is_whole_release", lambda self: True)  # 11 tasks cannot be had
     audit(folder, "--write-exclude", tmp_path / "exclude.json")
-    items, codec = open_items(str(folder), ["terminal/plan"]), Codec(tiny_tokenizer())
+    chosen = {"items": folder, "tasks": "terminal/plan", "protocol": "official"}
     whole, less = (
-        APTBenchSuite(items, codec, load_settings({"protocol": "official", "exclude": file}), 4096)
+        APTBenchSuite(tiny_tokenizer(), load_settings(chosen, {"exclude": file}), 4096)
         for file in (None, tmp_path / "exclude.json")
     )
     assert (whole.comparable_with_paper, less.comparable_with_paper) == (True, False)

@@ -19,6 +19,7 @@ def built(tmp_path, *turns, task="*"):
     return [row for row in rows(tmp_path / "out", task) if row["source"]["step"] > len(turns)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("intent", "command", "is_asked"),
     [
@@ -127,6 +128,7 @@ def test_the_changed_file_is_not_the_only_one_with_a_directory(tmp_path, others,
     assert len(rows(tmp_path / "out", "file_to_change")) == is_asked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("turns", "cause"),
     [

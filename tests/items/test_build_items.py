@@ -46,6 +46,7 @@ def shared_trigrams(options):
     return [sum(len(own & other) / len(own | other) for other in grams) for own in grams]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "least"), [("built", 200), ("real", 90)])
 def test_no_shortcut_beats_chance_by_seven_points(request, source, least):
     folder = request.getfixturevalue(source)
@@ -114,6 +115,7 @@ def test_shots_come_from_other_runs_and_a_run_is_one_cluster(built):
     assert not in_shots & set(dict(clusters))
 
 
+@pytest.mark.slow
 def test_the_same_input_and_seed_give_the_same_bytes(tmp_path):
     files = sorted(save_many(tmp_path / "runs", 8).iterdir())
     command = ["build", *files[::-1], "--assume-successful", "--output-dir", tmp_path / "there"]

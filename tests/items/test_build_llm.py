@@ -93,6 +93,7 @@ def ask(tmp_path, server):
     return lambda name, *more: build(path, tmp_path / name, "--limit=3", *server.flags, *more)
 
 
+@pytest.mark.slow
 def test_faults_change_nothing_and_no_finished_request_is_made_again(ask, server, tmp_path):
     assert ask("clean").code == 0
     asked = [row for row in rows(tmp_path / "clean") if "choices" in row]

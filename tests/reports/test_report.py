@@ -41,6 +41,8 @@ def opened(browser, path):
     assert troubles == []
 
 
+@pytest.mark.browser
+@pytest.mark.slow
 def test_the_report_draws_the_stored_curves_and_keeps_text_as_text(tmp_path, browser):
     def mark_up(record):
         record.output = MARKUP
@@ -88,6 +90,8 @@ def test_runs_that_cannot_be_compared_get_curves_and_no_verdict(tmp_path):
     assert "must end in .html" in aptbench("report", a, "-o", tmp_path / "notes.txt").err
 
 
+@pytest.mark.browser
+@pytest.mark.slow
 def test_the_analysis_plots_each_key_against_the_downstream_score_and_size(tmp_path, browser):
     path, table = tmp_path / "analysis.html", ROOT / "items/paper_scores.csv"
     assert aptbench("analyze", table, "--against=swe_bench_verified", "-o", path).code == 0

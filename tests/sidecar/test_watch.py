@@ -40,6 +40,7 @@ def export(folder, steps, **settings):
     tiny_trainer(folder, [*waits, callback], steps=steps).train()
 
 
+@pytest.mark.slow
 def test_exports_scored_by_a_requeued_watch_equal_those_of_a_child_and_sync_once(tmp_path):
     child, exported = tmp_path / "child", tmp_path / "exported"
     export(exported, steps=3)
@@ -68,6 +69,7 @@ def test_exports_scored_by_a_requeued_watch_equal_those_of_a_child_and_sync_once
     assert [row["aptbench/step"] for row in rows] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_exports_stop_at_the_disk_limit_with_room_for_the_last_step(tmp_path):
     size = 4 * tiny_model().num_parameters()
     export(tmp_path, steps=5, export_limit_gb=3.5 * size / 1e9)
@@ -75,6 +77,7 @@ def test_exports_stop_at_the_disk_limit_with_room_for_the_last_step(tmp_path):
     assert statuses(tmp_path) == {2: "skipped", 3: "skipped", 4: "skipped"}
 
 
+@pytest.mark.slow
 def test_a_folder_of_checkpoints_is_backfilled_in_step_order(tmp_path):
     for step in (9, 100, 20):
         save_checkpoint(tmp_path / f"step_{step}", tiny_model(seed=step))

@@ -136,6 +136,7 @@ def test_a_wrong_rule_is_refused_before_the_first_step(
         tiny_trainer(tmp_path, [APTBenchCallback(FEW_ITEMS, **settings)]).train()
 
 
+@pytest.mark.slow
 def test_futility_stops_with_a_checkpoint_and_a_resumed_run_decides_the_same(tmp_path, caplog):
     def train(name, model, resume=None, **settings):
         saves = {"save_strategy": "steps", "save_steps": 3, "enable_jit_checkpoint": True}
@@ -198,6 +199,7 @@ def test_futility_stops_with_a_checkpoint_and_a_resumed_run_decides_the_same(tmp
     assert points == pytest.approx({line["step"]: line["scores"]["action_bpb"] for line in ours})
 
 
+@pytest.mark.slow
 def test_warn_only_alerts_once_and_a_later_launch_obeys_the_rule(tmp_path, caplog):
     def launch(steps, **rule):
         settings = {

@@ -39,6 +39,7 @@ def standard_error():
     return np.std([b - a for a, b in pairs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 6])
 def test_equal_mixes_are_rarely_called_different(count):
     def called_different(world):
@@ -47,6 +48,7 @@ def test_equal_mixes_are_rarely_called_different(count):
     assert rate(f"{count} equal mixes differ", called_different) <= 0.05
 
 
+@pytest.mark.slow
 def test_equal_runs_are_rarely_called_different_for_the_noise_of_their_checkpoints():
     def called_different(world):
         return any_verdict([world.mix(1), world.mix(1)])

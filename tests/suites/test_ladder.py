@@ -188,6 +188,7 @@ def test_what_cannot_be_played_is_refused(model, flag, message):
     assert (outcome.code, outcome.out) == (2, "") and message in outcome.err
 
 
+@pytest.mark.slow
 def test_the_ladder_leaves_aptbenchs_scores_and_curves_alone(model, tmp_path):
     def evaluate(step, *more):
         settings = [*flags(FEW_ITEMS | {"limit": 1}), f"--step={step}", *more]
@@ -221,6 +222,7 @@ def test_a_stop_rule_on_a_key_that_it_cannot_read_is_refused_before_training(key
         tiny_trainer(tmp_path, [callback]).train()
 
 
+@pytest.mark.slow
 def test_the_example_starts_to_climb(tmp_path, monkeypatch):
     options = ["--steps=400", "--every=400", "--limit=10", "--wandb"]
     monkeypatch.setattr(sys, "argv", ["ladder_climb.py", f"--output-dir={tmp_path}", *options])

@@ -221,6 +221,7 @@ def test_output_is_never_run(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @given(st.integers(0, 249), st.data())
 def test_any_output_ends_within_the_budget_and_leaves_the_problem_as_it_was(row, data):
     problem = problems(5)[row]

@@ -120,6 +120,7 @@ def test_the_bare_prompt_has_no_shots_options_or_bracket():
     assert bare.count("Request: ") == 1
 
 
+@pytest.mark.slow
 def test_fit_counts_match_the_protocol(caplog):
     items = ["--items", outside("aptbench"), "--model", SMOLLM, "--limit=1", "--json"]
     lines = aptbench("items", "list", *items, "--max-context=2048").lines
@@ -128,6 +129,7 @@ def test_fit_counts_match_the_protocol(caplog):
     assert [line["fit"] for line in lines[1:]] == [76, 194, 41, 82, 23]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [150, 230, 300, 512])
 def test_fit_keeps_as_many_first_shots_as_the_window_holds(window):
     items, tokenizer = open_items("builtin", None), tiny_tokenizer("bos")
@@ -192,6 +194,7 @@ def test_a_10_mb_row_is_skipped_without_tokenising_it(tmp_path, protocol, field)
     assert max(lengths) < 100_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["bos", "sentencepiece"])
 def test_official_cuts_a_very_long_row_as_if_it_had_read_all_of_it(tmp_path, style):
     rows = [{"trajs": long_log(1_050_000), "answer": "ls"}]

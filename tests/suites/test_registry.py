@@ -30,6 +30,7 @@ def example_suite(tmp_path, monkeypatch):
     sys.modules.pop(f"{suites.__name__}.counting_suite", None)
 
 
+@pytest.mark.slow
 def test_the_manuals_suite_gets_curves_a_verdict_a_report_and_a_stop(example_suite, tmp_path):
     rule = {"rule": "target", "key": "counting_bpb", "target": 100, "patience": 1}
     settings = {"items": "none", "backend": "transformers", "early_stop": rule}

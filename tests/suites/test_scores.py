@@ -95,6 +95,7 @@ def covered(truth, draw, key, trials=1000):
     return share
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [0.01, 0.3])
 @pytest.mark.parametrize("accuracy", [0.01, 0.10, 0.25])
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ def long_run(number, turns=60):
     return Run(f"long-{number}", f"Mend part {number} of the parser, please.", steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", STYLES)
 def test_bits_equal_a_plain_pass_over_what_is_shown(tmp_path, runs, style):
     model, tokenizer = tiny_model().eval(), tiny_tokenizer(style)
@@ -226,6 +227,7 @@ def test_text_that_the_tokenizer_cannot_spell_is_not_scored(tmp_path):
     assert "cannot spell" in own.warnings[0]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_runs(tmp_path):
     tokenizer, peaks = tiny_tokenizer(), []
     for count in (5, 10, 100):  # the first pays for imports
@@ -237,6 +239,7 @@ def test_memory_does_not_grow_with_the_runs(tmp_path):
     assert peaks[2] - peaks[1] < path.stat().st_size / 10
 
 
+@pytest.mark.slow
 def test_the_public_sets_with_their_outcomes():
     folder = outside("trajectories")
     [report] = folder.glob("swe-verified/sb-cli-reports/*")
@@ -261,6 +264,7 @@ def test_runs_that_the_audit_finds_in_a_corpus_can_be_excluded(tmp_path):
     assert {window["run"] for window in kept} == {"runs.jsonl, run 1"}
 
 
+@pytest.mark.slow
 def test_it_stays_out_of_aptbenchs_aggregates(tmp_path, runs, checkpoint):
     given = ["eval", checkpoint, *flags(FEW_ITEMS), "--likelihood-only", "--json", "--output-dir"]
     [alone] = aptbench(*given, tmp_path / "alone").lines
@@ -270,6 +274,7 @@ def test_it_stays_out_of_aptbenchs_aggregates(tmp_path, runs, checkpoint):
     assert "trajectory_bpb" in both["scores"]
 
 
+@pytest.mark.slow
 def test_watch_scores_saved_checkpoints_and_compare_nets_out_the_results(tmp_path, runs):
     folders = [tmp_path / name for name in "ab"]
     for seed, folder in enumerate(folders):

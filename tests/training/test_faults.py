@@ -56,6 +56,7 @@ def warned(caplog, text):
     return sum(text in r.message for r in caplog.records if r.levelno == logging.WARNING)
 
 
+@pytest.mark.slow
 def test_a_sidecar_that_crashes_or_hangs_is_restarted_a_bounded_number_of_times(
     tmp_path, caplog, queues
 ):
@@ -86,6 +87,7 @@ def test_a_sidecar_that_never_starts(tmp_path, monkeypatch):
     assert all("No module named 'not_installed'" in reason for reason in reasons)
 
 
+@pytest.mark.slow
 def test_a_fault_that_passes_between_two_snapshots_costs_one_restart(tmp_path, monkeypatch):
     working = supervisor.COMMAND
 
@@ -98,6 +100,7 @@ def test_a_fault_that_passes_between_two_snapshots_costs_one_restart(tmp_path, m
     assert train(tmp_path, [at_step(1, break_for_a_while), blocking(restarts=1)], 1) == ["ok"] * 2
 
 
+@pytest.mark.slow
 def test_faults_of_the_disk_and_the_weights(tmp_path, monkeypatch, caplog):
     write, usage = exporter.write_slices, shutil.disk_usage
 
@@ -144,6 +147,7 @@ def test_faults_of_the_disk_and_the_weights(tmp_path, monkeypatch, caplog):
     assert list((tmp_path / "aptbench/spool").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_snapshot_that_vanishes_does_not_keep_training_waiting(tmp_path, monkeypatch, queues):
     callback = blocking()
 
@@ -156,6 +160,7 @@ def test_a_snapshot_that_vanishes_does_not_keep_training_waiting(tmp_path, monke
     assert re.search("had not written it in 1 s|not in the spool", reasons[1])
 
 
+@pytest.mark.slow
 def test_wandb_raising_costs_one_warning_and_no_result(tmp_path, monkeypatch, caplog):
     def refuse(*args, **kwargs):
         raise wandb.Error("the service is gone")
@@ -183,6 +188,7 @@ def test_a_stuck_wandb_service_holds_no_step_and_loses_no_result(tmp_path, caplo
     assert wandb_file.curve(file, "aptbench_health/skipped") == [(5, 1)]
 
 
+@pytest.mark.slow
 def test_an_exception_ends_the_sidecar_though_the_process_lives_on(tmp_path):
     def fail(model, control):
         assert descendants(SIDECAR)
@@ -198,6 +204,7 @@ def test_an_exception_ends_the_sidecar_though_the_process_lives_on(tmp_path):
     assert list(tmp_path.glob("aptbench/parallel-*")) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_training_as_it_would_have_and_the_sidecar_too(ending, tmp_path):
     command = [sys.executable, ROOT / "tests/jobs/until_stopped.py", tmp_path]

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 import wandb
 import wandb_file
 from support import (
@@ -28,6 +29,7 @@ def blocking(**settings):
     return [APTBenchCallback(FEW_ITEMS, every_steps=1, mode="blocking", **settings)]
 
 
+@pytest.mark.slow
 def test_a_killed_and_resumed_run_has_the_curve_of_an_unbroken_one(tmp_path, caplog):
     broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
     command = [sys.executable, ROOT / "tests/jobs/until_killed.py", broken]
@@ -56,6 +58,7 @@ def test_a_killed_and_resumed_run_has_the_curve_of_an_unbroken_one(tmp_path, cap
     assert wandb_file.curve(file, "aptbench/action_bpb") == expected
 
 
+@pytest.mark.slow
 def test_a_longer_context_keeps_the_curves_and_a_larger_window_names_its_own(tmp_path):
     def train(steps, context, **settings):
         model = tiny_model(max_position_embeddings=context)
@@ -100,6 +103,14 @@ def test_results_follow_the_branch_that_training_is_on(tmp_path):
     assert launch_at(run, 6, []) == [(0, 1), (4, 1), (6, 2)]
     assert launch_at(run, 8, [10]) == [(0, 1), (4, 1), (6, 1), (8, 1), (10, 5)]
     assert len(run.stored()) == 8
+
+
+def test_of_two_launches_that_may_have_reached_a_step_neither_is_taken(tmp_path):
+    run = RunFolder(tmp_path)
+    for number in (1, 2):  # each is killed before it notes any progress
+        run.begin_attempt(Settings(), 512, start_step=0)
+        run.write(Evaluation(step=1, attempt=number, status="failed"))
+    assert launch_at(run, 3, []) == []
 
 
 def test_a_damaged_result_is_left_out_with_a_warning(tmp_path, caplog):

@@ -40,6 +40,7 @@ def outcome(trainer):
     return losses, draws, {k: v.tolist() for k, v in trainer.model.state_dict().items()}
 
 
+@pytest.mark.slow
 def test_an_async_run_is_bit_identical_and_its_results_are_logged(tmp_path, caplog, monkeypatch):
     for name in ("HF_TOKEN", "WANDB_API_KEY", "VLLM_API_KEY", "APTBENCH_LLM_KEY"):
         monkeypatch.setenv(name, "hush-hush")
@@ -60,6 +61,7 @@ def test_an_async_run_is_bit_identical_and_its_results_are_logged(tmp_path, capl
     assert b"hush-hush" not in written + caplog.text.encode()
 
 
+@pytest.mark.slow
 def test_an_early_stop_scores_the_last_weights_and_not_the_best(tmp_path):
     def spoil_and_stop(model, control):
         model.model.norm.weight.data *= 30
@@ -78,6 +80,7 @@ def test_an_early_stop_scores_the_last_weights_and_not_the_best(tmp_path):
     assert_same_records(last, expected)
 
 
+@pytest.mark.slow
 def test_when_scoring_is_slow_the_newest_snapshot_is_kept_and_the_wait_ends(tmp_path, caplog):
     spool, held = tmp_path / "aptbench/spool", []
 
@@ -101,6 +104,7 @@ def test_when_scoring_is_slow_the_newest_snapshot_is_kept_and_the_wait_ends(tmp_
     assert statuses(tmp_path)[7] == "ok"
 
 
+@pytest.mark.slow
 def test_sharing_a_device_blocks_and_ends_the_sidecar_after_each_evaluation(tmp_path):
     seen = []
 
@@ -151,6 +155,7 @@ def with_extra_head():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "model", "named"),
     [
@@ -160,7 +165,7 @@ def with_extra_head():
         ({"max_context": 513}, tiny_model, "max_context"),
         ({"mode": "export", "export_limit_gb": 1e-6}, tiny_model, "export_limit_gb"),
         ({"max_context": 16, "mode": "export"}, tiny_model, "No selected item fits"),
-        ({}, with_extra_head, "cannot be exported rightly: value_head"),
+        ({}, with_extra_head, "cannot be exported rightly: .* no use for value_head"),
     ],
 )
 def test_a_mistake_stops_the_run_before_its_first_step(tmp_path, settings, model, named):
@@ -176,6 +181,7 @@ def test_a_mistake_stops_the_run_before_its_first_step(tmp_path, settings, model
     assert list(tmp_path.glob("aptbench/attempts/*/attempt.json")) == []
 
 
+@pytest.mark.slow
 def test_the_monitor_loses_no_row_of_a_script_that_numbers_its_own(tmp_path):
     model = tiny_model()
     settings = {"every_tokens": 20, "start_tokens": 0, "mode": "blocking", "output_dir": tmp_path}

@@ -11,7 +11,7 @@ from support import FEW_ITEMS, aptbench, flags, save_checkpoint, tiny_model, tin
 from transformers import AutoConfig
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.weights.loading import model_window
+from aptbench_callback.weights.model_config import model_window
 from aptbench_callback.weights.sources import SavedWeights
 
 

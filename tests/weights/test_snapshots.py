@@ -95,6 +95,15 @@ def test_a_streamed_model_gives_the_same_logits_and_holds_one_layer(family, tmp_
     assert held == [1, 1]
 
 
+def test_a_bfloat16_checkpoint_streams_into_a_float32_pass_in_inference_mode(tmp_path):
+    (model := tiny_model().bfloat16().eval()).save_pretrained(tmp_path)
+    streamed = streamed_model(SavedWeights(tmp_path, False), torch.float32, lambda: None)
+    rounded, tokens = tiny_model().eval(), torch.arange(3, 12)[None]
+    rounded.load_state_dict(model.state_dict())
+    with torch.inference_mode():
+        torch.testing.assert_close(streamed(tokens).logits, rounded(tokens).logits)
+
+
 def test_a_head_that_training_has_untied_is_scored_as_it_is(tmp_path):
     model = tiny_model()
     model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))

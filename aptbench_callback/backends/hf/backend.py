@@ -13,7 +13,7 @@ from aptbench_callback.backends.hf.memory_budget import Limits, choose_limits
 from aptbench_callback.backends.hf.tree_runner import TreeRunner
 from aptbench_callback.backends.hf.unshared import run_plainly
 from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
-from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.config.settings import FIT_WINDOW, Settings

@@ -11,7 +11,7 @@ import torch
 from aptbench_callback.backends.base import Request, Response
 from aptbench_callback.backends.hf.unshared import run_plainly
 from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
-from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.backends.vllm.client import answer_all
 from aptbench_callback.backends.vllm.server import VllmServer
 from aptbench_callback.backends.vllm.transfer import swap_weights

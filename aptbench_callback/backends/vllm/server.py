@@ -16,13 +16,13 @@ from typing import Any
 import httpx
 import torch
 
-from aptbench_callback.backends.registry import Runtime
+from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.backends.vllm import parallel
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.log import logger
 from aptbench_callback.base.processes import TetheredProcess, child_environment
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.weights.loading import count_parameters
+from aptbench_callback.weights.model_config import count_parameters
 from aptbench_callback.weights.sources import Weights
 
 MAX_LOGPROBS = 128

@@ -1,0 +1,78 @@
+"""A model's config, and what follows from it alone: its context length and its tensors."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
+
+from aptbench_callback.base.errors import UsageError, first_line
+
+_WINDOW_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length")
+# Training may set these otherwise. They change what a forward pass returns, and no logit.
+_SCORING_CONFIG = {
+    "output_router_logits": False,
+    "output_hidden_states": False,
+    "output_attentions": False,
+    "return_dict": True,
+    "use_cache": True,
+}
+
+
+def load_config(folder: Path, trust_remote_code: bool) -> Any:
+    if not (folder / "config.json").is_file():
+        raise UsageError(f"{folder} holds no config.json.")
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot load the model's config: {first_line(error)} "
+            "A model with its own code needs trust_remote_code."
+        ) from error
+
+
+def model_window(config: Any) -> int | None:
+    """The context length. YaRN extends it, whether or not the config's length was raised too."""
+    text = config.get_text_config()
+    window = next((size for name in _WINDOW_NAMES if (size := getattr(text, name, None))), None)
+    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
+    rope = rope.get("full_attention") or rope  # some models scale each kind of layer apart
+    if window and rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+        original = rope.get("original_max_position_embeddings") or window
+        return max(window, int(original * rope["factor"]))
+    return window
+
+
+def skeletons(config: Any, trust_remote_code: bool, **changes: Any) -> Iterator[Any]:
+    """The models that a config can describe, set up for scoring, with no memory behind them.
+
+    A config with a vision tower describes two: the whole model, and its language model alone.
+    """
+    kinds = [AutoModelForCausalLM]
+    if config.get_text_config() is not config:
+        kinds.insert(0, AutoModelForImageTextToText)
+    errors = []
+    for kind in kinds:
+        own = copy.deepcopy(config)
+        for part in (own, own.get_text_config()):
+            part.update({k: v for k, v in (_SCORING_CONFIG | changes).items() if hasattr(part, k)})
+        try:
+            with torch.device("meta"):
+                model = kind.from_config(own, trust_remote_code=trust_remote_code)
+        except (ValueError, ImportError) as error:
+            errors.append(error)
+            continue
+        model.config.architectures = [type(model).__name__]
+        yield model
+    if len(errors) == len(kinds):
+        raise UsageError(f"The config is of no causal language model: {first_line(errors[-1])}")
+
+
+def count_parameters(config: Any, trust_remote_code: bool) -> int:
+    return sum(p.numel() for p in next(skeletons(config, trust_remote_code)).parameters())
