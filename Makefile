@@ -86,6 +86,7 @@ TRAINERS_PIP := .venv/bin/pip --python .venv-trainers/bin/python install --quiet
 # with Triton's kernels interpreted. Its wheel has only CUDA kernels for matrices and attention, so
 # those come from a third party's CPU build, which needs libnuma and brings the dependencies too.
 # As on a GPU, cache blocks may hold 16 tokens, and a single worker runs in the engine's process.
+# The interpreter pays for each block of a kernel, so those over the vocabulary get larger blocks.
 # Setting VLLM_CPU_SIM_MULTI_NUMA to anything lets several workers share one NUMA node.
 # Models with a vision tower import torchvision, whose compiled operators need a CUDA torch.
 VLLM_PACKAGES := .venv-vllm/lib/python*/site-packages
@@ -101,6 +102,8 @@ $(VLLM_INSTALLED):
 		echo 'HAS_TRITON = True' >> vllm/triton_utils/importing.py && \
 		: > torchvision/_meta_registrations.py && \
 		sed -i 's/MultipleOf(32)/MultipleOf(16)/' vllm/v1/attention/backends/cpu_attn.py && \
+		sed -i -E 's/(BLOCK_SIZE ?= ?)1024/\116384/' vllm/v1/worker/gpu/sample/gumbel.py \
+			vllm/v1/worker/gpu/sample/logprob.py && \
 		echo 'import gc, os; gc.set_threshold(100_000); os.environ.update(TRITON_INTERPRET="1",' \
 			'VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_SIM_MULTI_NUMA="0")' > on-cpu.pth
 	touch $@

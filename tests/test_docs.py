@@ -33,4 +33,5 @@ def test_each_command_has_the_flags_that_it_is_shown_with():
     shown = re.findall(r"(?m)(?:^ *|`)aptbench ((?:items )?\w+)([^`#\n]*)", manual)
     assert {command for command, _ in shown} == set(known)
     for command, rest in shown:
-        assert set(re.findall(r"--[\w-]+", rest)) <= set(known[command].split()), command
+        ours = rest.partition("--convert '")[0]  # a converter's flags follow
+        assert set(re.findall(r"--[\w-]+", ours)) <= set(known[command].split()), command

@@ -73,6 +73,7 @@ def scripted(suite, tail, stray=(), batches=None):
     return ask
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("chat", [False, True])
 def test_the_solvers_tokens_finish_every_episode_in_batches_within_2048_tokens(tokenizer, chat):
     suite, batches = suite_of(tokenizer, chat=chat), []
@@ -87,6 +88,7 @@ def test_the_solvers_tokens_finish_every_episode_in_batches_within_2048_tokens(t
     assert prompt.startswith("2025-01-01" if chat else ladder_preamble())
 
 
+@pytest.mark.hub
 def test_a_model_that_rambles_never_passes_the_window(tokenizer):
     suite = suite_of(tokenizer, limit=1)
     window = max(row.tokens for row in suite._rows)
@@ -99,6 +101,7 @@ def test_a_model_that_rambles_never_passes_the_window(tokenizer):
     assert [record.failure for record in suite.run(ask)][1:] == ["out_of_steps"] * 5
 
 
+@pytest.mark.hub
 def test_tiers_that_do_not_fit_are_skipped_whole_and_never_scored_as_zero(tokenizer):
     suite = suite_of(tokenizer, window=850)
     records = suite.run(scripted(suite, []))
@@ -112,6 +115,7 @@ def test_tiers_that_do_not_fit_are_skipped_whole_and_never_scored_as_zero(tokeni
         suite_of(tokenizer, window=512)
 
 
+@pytest.mark.hub
 def test_only_what_changes_a_score_changes_the_fingerprint(tokenizer):
     def of(used=tokenizer, **settings):
         return fingerprint(suite_of(used, **{"limit": 1} | settings))
