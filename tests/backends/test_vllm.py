@@ -109,7 +109,8 @@ def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
         assert reports.count(None) > 5, "a start reports progress"
         [alone], records = measure(backend)
         assert alone <= 1.3 * sum(added_tokens(requests).values())
-        assert backend.server.cache_tokens == pytest.approx(0.01e9 / 1024, abs=64)
+        # vLLM counts in whole contexts, and one of 513 tokens takes 33 blocks.
+        assert backend.server.cache_tokens == pytest.approx(0.01e9 / 1024 * 513 / 528, abs=64)
 
         never = Stop(frozenset(range(400)), lambda _: False)
         edges = [
