@@ -35,7 +35,7 @@ FAMILIES = {
         "qwen3_5",
         _GROUPED
         | {"layer_types": ["linear_attention", "full_attention"]}
-        | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
         | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
         | {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}},
     ),
