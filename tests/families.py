@@ -47,8 +47,8 @@ FAMILIES = {
         "deepseek_v3",
         _ROUTED
         | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-        | {"num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32}
-        | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32},
+        | {"num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 512}
+        | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
     ),
     "qwen-moe": ("qwen3_moe", _GROUPED | _ROUTED | {"num_experts": 4}),
     "mamba-hybrid": (

@@ -82,6 +82,9 @@ class _Loader:
         for place in self._places.values():
             tied[id(getattr(*place))].append(place)
         self._same = {place: places for places in tied.values() for place in places}
+        for module, name in self._places.values():  # latent attention derives these from a weight
+            if name.startswith("W_") and hasattr(module, "kv_b_proj"):
+                self._same[module, name] = [(module.kv_b_proj, "weight")]
         self._quantized = worker.model_runner.vllm_config.quant_config is not None
         # By name, as the last load left them. Before the first, vLLM serves random weights.
         self._served = {name: _served(*place) for name, place in self._places.items()}
