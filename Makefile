@@ -8,7 +8,7 @@ VLLM_INSTALLED := .venv-vllm/.installed-$(VLLM)
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo install test test-full test-oldest test-olmo-core test-vllm test-gpu lint
+.PHONY: demo install test test-full test-oldest test-olmo-core test-vllm test-extended test-gpu lint
 
 demo: .venv/.installed
 	.venv/bin/aptbench demo --output-dir runs/demo
@@ -16,13 +16,13 @@ demo: .venv/.installed
 install: .venv/.installed-dev .venv-trainers/.installed $(VLLM_INSTALLED)
 
 # `test` needs nothing but Python. `test-full` is the rest, which needs time, a model hub, a C++
-# compiler and Chromium. `test-vllm` and `test-gpu` complete the suite.
+# compiler and Chromium. The targets below them complete the suite.
 HEAVY := slow or hub or deepspeed or browser
 test: .venv/.installed-dev
 	.venv/bin/pytest -n 2 --dist worksteal -m "not ($(HEAVY) or vllm or gpu)"
 
 test-full: .venv-trainers/.installed
-	.venv/bin/pytest -n 2 --dist worksteal -m "($(HEAVY)) and not vllm and not gpu"
+	.venv/bin/pytest -n 2 --dist worksteal -m "($(HEAVY)) and not (vllm or gpu or extended)"
 
 # CI runs the tests that lean most on transformers. `make test-oldest OLDEST_TESTS=tests` runs all.
 OLDEST_TESTS ?= tests/backends/test_transformers_backend.py \
@@ -39,7 +39,11 @@ test-olmo-core: .venv-trainers/.installed
 		tests/sidecar/test_outside_trainers.py
 
 test-vllm: .venv/.installed-dev $(VLLM_INSTALLED)
-	.venv/bin/pytest -n 2 --dist worksteal -m vllm
+	.venv/bin/pytest -n 2 --dist worksteal -m "vllm and not extended"
+
+# What would take CI past 40 minutes.
+test-extended: .venv/.installed-dev $(VLLM_INSTALLED)
+	.venv/bin/pytest -n 2 --dist worksteal -m extended
 
 # In the environment that you train in: .venv comes off the PATH again.
 test-gpu:

@@ -81,6 +81,7 @@ NEEDS = {
     "deepspeed": "need DeepSpeed and g++",
     "browser": "need Chromium",
     "vllm": "need vLLM (make test-vllm)",
+    "extended": "CI has no time for (make test-extended)",
     "gpu": "need a GPU (make test-gpu)",
 }
 

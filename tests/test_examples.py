@@ -16,6 +16,7 @@ def test_the_accelerate_example_under_zero3(tmp_path):
     assert_example_scores_its_checkpoints(script, tmp_path, loss, "backend=transformers")
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 def test_the_mixes_example_ends_in_a_verdict_and_a_report(tmp_path):
     options = ["--output-dir", tmp_path, "--steps=24", "--every=24", "items=builtin"]

@@ -60,7 +60,7 @@ def find_parent(
     reached = {
         a.number: max(progress[a.number].step, a.start_step)
         for a in attempts
-        if a.start_step is not None and a.start_step <= step and not a.stamps
+        if a.start_step is not None and a.start_step <= step
     }
     if not (step and reached):
         return None, step

@@ -76,7 +76,9 @@ class RunFolder:
     ) -> Attempt:
         earlier = self.attempts()
         progress = {a.number: self.progress(a.number) for a in earlier}
-        parent, parent_step = find_parent(earlier, progress, start_step or 0, origin)
+        # Had a launch that stamps its checkpoints written this one, there would be an origin.
+        writers = [a for a in earlier if origin or not (stamps and a.stamps)]
+        parent, parent_step = find_parent(writers, progress, start_step or 0, origin)
         number = max(progress, default=0) + 1
         with _writing(self.path):
             self.logs.mkdir(parents=True, exist_ok=True)

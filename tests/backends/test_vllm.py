@@ -47,10 +47,8 @@ from aptbench_callback.suites.aptbench.suite import APTBenchSuite
 pytestmark = pytest.mark.vllm
 SERVER = "vllm.entrypoints"
 # APTBENCH_TEST_ALL_FAMILIES=1 runs the others too. The other tests here run Llama.
-EVERYTHING = os.environ.get("APTBENCH_TEST_ALL_FAMILIES")
 # vLLM has dropped Bamba, and its latent attention on a CPU is not that of transformers.
 IN_VLLM = [family for family in FAMILIES if family not in ("mamba-hybrid", "deepseek-moe")]
-TESTED_FAMILIES = IN_VLLM if EVERYTHING else ["gemma3-vision"]
 
 
 def tokens(count, seed=0):
@@ -177,7 +175,8 @@ def test_a_model_that_vllm_computes_differently_is_refused(tmp_path, vllm_python
     assert starts(tmp_path) == 1
 
 
-@pytest.mark.parametrize("family", TESTED_FAMILIES)
+@pytest.mark.extended
+@pytest.mark.parametrize("family", IN_VLLM)
 def test_a_family_gives_the_answers_of_transformers(family, tmp_path, vllm_python):
     """From a saved checkpoint, and then from the slices of a live model on two ranks."""
     first, model = family_model(family), family_model(family, seed=1)
@@ -215,6 +214,7 @@ def test_latent_attention_passes_the_checks_of_a_load_and_a_swap(tmp_path, vllm_
     assert starts(tmp_path) == 1
 
 
+@pytest.mark.extended
 def test_a_model_is_streamed_to_two_nodes(tmp_path, vllm_python):
     """Both are this machine. The second runs the script that the manual tells users to run."""
     model, script = tiny_model(tie_word_embeddings=False), tmp_path / "vllm-node.sh"

@@ -180,6 +180,7 @@ def real_server(tmp_path):
         process.wait()
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 @pytest.mark.hub
 def test_a_real_model_writes_and_judges_options(real_server, tmp_path):

@@ -226,6 +226,7 @@ def test_a_stop_rule_on_a_key_that_it_cannot_read_is_refused_before_training(key
         tiny_trainer(tmp_path, [callback]).train()
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 def test_the_example_starts_to_climb(tmp_path, monkeypatch):
     options = ["--steps=400", "--every=400", "--limit=10", "--wandb"]
