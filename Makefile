@@ -67,6 +67,7 @@ lint: .venv/.installed-dev
 
 # The lowest version of each range in pyproject.toml, transformers 4 among them, laid over .venv.
 # An old torch is several GB, so it comes only with OLDEST_TORCH=torch==2.6.0.
+# Trainer imports datasets, and the one that lm-eval brings needs a newer huggingface-hub.
 OLDEST_TORCH ?= $(TORCH)
 .venv-oldest/.installed: .venv/.installed-dev
 	test -d .venv-oldest || $(PYTHON) -m venv .venv-oldest
@@ -74,6 +75,7 @@ OLDEST_TORCH ?= $(TORCH)
 		echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/python*/site-packages)')" > rest.pth
 	.venv-oldest/bin/pip install --quiet --no-warn-conflicts $(OLDEST_TORCH) $$(sed -n \
 		'/^dependencies/,/^]/{/"torch>/d;s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p}' pyproject.toml)
+	.venv-oldest/bin/pip install --quiet --no-deps datasets==4.0.0
 	touch $@
 
 # Other trainers, laid over .venv. litgpt asks for an older huggingface-hub than transformers needs.

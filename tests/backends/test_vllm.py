@@ -46,7 +46,6 @@ from aptbench_callback.suites.aptbench.suite import APTBenchSuite
 
 pytestmark = pytest.mark.vllm
 SERVER = "vllm.entrypoints"
-# APTBENCH_TEST_ALL_FAMILIES=1 runs the others too. The other tests here run Llama.
 # vLLM has dropped Bamba, and its latent attention on a CPU is not that of transformers.
 IN_VLLM = [family for family in FAMILIES if family not in ("mamba-hybrid", "deepseek-moe")]
 
