@@ -229,6 +229,8 @@ class Stager:
         assert result.method is not None and checkpoint.source is not None
         if method and not method.suites.items() <= result.method.suites.items():
             return False
+        if method and result.series != self._run.series_for(method):  # that curve would have a gap
+            return False
         if result.weights_id:
             return (result.weights_id, result.tokens or checkpoint.tokens) == _identity(checkpoint)
         # Format 1 kept no identity, which leaves the files' dates.

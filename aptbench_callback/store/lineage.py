@@ -60,9 +60,9 @@ def find_parent(
     reached = {
         a.number: max(progress[a.number].step, a.start_step)
         for a in attempts
-        if a.start_step is not None and a.start_step <= step
+        if a.start_step is not None and a.start_step < step  # one that began there did not write it
     }
-    if not (step and reached):
+    if not reached:
         return None, step
     # The latest to pass that step, so a launch from scratch by mistake hides nothing for good.
     parent = max(reached, key=lambda number: (min(reached[number], step), number))
