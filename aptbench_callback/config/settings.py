@@ -33,6 +33,8 @@ _RESERVED_VLLM_ARGS = frozenset(
 def _whole_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"must be a number, not {value}")
+    if re.fullmatch(r"0x[0-9a-fA-F_]+|0b[01_]+", str(value)):
+        return int(value, 0)
     return float(value) if re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", str(value)) else value
 
 

@@ -59,11 +59,12 @@ def test_each_setting_reads_its_own_text(tmp_path, monkeypatch):
     Path("mine.yaml").write_text(
         "sidecar: {vllm_args: {hf_overrides: {eps: 1e-5}}, restarts: +010}\n"
         "limit: 0_10\nbaseline: 1.10\nrows: 10:20\ntasks: [no, 0x1]\nladder: yes\n"
-        "every_steps: ${limit}\ncontrol: [web=a.txt, code.txt]"
+        "max_context: 0x1000\nevery_steps: ${limit}\ncontrol: [web=a.txt, code.txt]"
     )
     settings = load_settings("mine.yaml")
     assert settings.sidecar.vllm_args == {"hf_overrides": {"eps": 1e-5}}
     assert (settings.sidecar.restarts, settings.limit, settings.every_steps) == (10, 10, 10)
+    assert settings.max_context == 4096
     assert (settings.baseline, settings.rows) == (str(tmp_path / "1.10"), "10:20")
     assert (settings.tasks, settings.ladder) == (["no", "0x1"], True)
     assert settings.controls == {"web": f"{tmp_path}/a.txt", "code": f"{tmp_path}/code.txt"}
