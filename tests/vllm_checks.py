@@ -9,7 +9,7 @@ import torch
 from support import ROOT
 
 from aptbench_callback.backends.registry import open_backend
-from aptbench_callback.backends.vllm.transfer import swap_weights
+from aptbench_callback.backends.vllm.transfer import check_cache_salt, swap_weights
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.weights.sources import SavedWeights
@@ -21,6 +21,7 @@ FAULTS = {
     "head": "lm_head.weight does not hold the bits that were sent",
     "earlier": "was (not )?loaded",
     "keep model.embed_tokens.weight": "embed_tokens.weight does not hold the bits that were sent",
+    "cache": "kept the prefix cache",
 }
 
 
@@ -83,15 +84,25 @@ def assert_bad_swaps_are_caught(backend, model, folder):
         server.call_workers("set_fault", fault="")
         swap(2 * number + 1)  # and rounding trips nothing
 
+    def cached_tokens():
+        details = server.generate([7] * 300, 0)["usage"]["prompt_tokens_details"]
+        return details["cached_tokens"] if details else 0
+
+    server.call_workers("set_fault", fault="silent-cache")
+    cached_tokens()
+    assert cached_tokens() > 0
+    swap("last")
+    assert cached_tokens() == 0, "a reset that only claims success must do no harm"
+
     post = server.post
-
-    def without_the_reset(route, *arguments, **options):
-        return None if route == "/reset_prefix_cache" else post(route, *arguments, **options)
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(server, "post", without_the_reset)
-        with pytest.raises(BackendError, match="kept the prefix cache"):
-            swap("last")
+        patch.setattr(
+            server,
+            "post",
+            lambda route, body, **how: post(route, body | {"cache_salt": None}, **how),
+        )
+        with pytest.raises(BackendError, match="ignores cache_salt"):
+            check_cache_salt(server)
 
 
 def computed_tokens(server):

@@ -2,11 +2,16 @@
 
 import torch
 from vllm.platforms import current_platform
+from vllm.v1.core.block_pool import BlockPool
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
 else:
     from vllm.v1.worker.gpu_worker import Worker
+
+# A refusal, as while a request holds blocks, and a false success.
+RESETS = {"cache": lambda pool: False, "silent-cache": lambda pool: True}
+RESET = BlockPool.reset_prefix_cache
 
 
 class FaultyWorker(Worker):
@@ -14,6 +19,7 @@ class FaultyWorker(Worker):
 
     def set_fault(self, fault):
         self.fault = fault
+        BlockPool.reset_prefix_cache = RESETS.get(fault, RESET)  # a lone worker is in its process
 
     def reload_weights(self, weights_iterator):
         model, sent = self.model_runner.get_model(), list(weights_iterator)

@@ -10,11 +10,11 @@ import torch
 
 from aptbench_callback.backends.base import Request, Response
 from aptbench_callback.backends.hf.unshared import run_plainly
-from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
+from aptbench_callback.backends.probe import TOLERANCE, distance, next_token_request, probe_requests
 from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.backends.vllm.client import answer_all
 from aptbench_callback.backends.vllm.server import VllmServer
-from aptbench_callback.backends.vllm.transfer import swap_weights
+from aptbench_callback.backends.vllm.transfer import check_cache_salt, swap_weights
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
@@ -68,18 +68,21 @@ class VllmBackend:
             weights, self._settings, self._runtime, self._window, self._logs, progress
         )
         swap_weights(self.server, layers, progress)
+        check_cache_salt(self.server)
 
     def _compare_with_transformers(self, weights: Weights, progress: Callable[[], None]) -> None:
         """Exact weights do not show that vLLM implements the model as transformers does.
 
         Untrained weights hide such a difference, since they find all tokens about equally likely.
-        So this is repeated whenever the probe's log-probabilities have spread twice as wide.
+        So this is repeated whenever the log-probabilities of next tokens have spread twice as wide.
         """
-        probe = probe_requests(weights.config.get_text_config().vocab_size, self._window)[0]
-        [(_, served)] = self.run([probe])
-        spread = max(pstdev(served.logprobs[0]), 1.0)
+        vocabulary = weights.config.get_text_config().vocab_size
+        [(_, next_tokens)] = self.run([next_token_request(vocabulary)])
+        spread = max(pstdev(logprob for [logprob] in next_tokens.logprobs), 1.0)
         if self._compared_at and spread < 2 * self._compared_at:
             return
+        probe = probe_requests(vocabulary, self._window)[0]
+        [(_, served)] = self.run([probe])
         model = streamed_model(weights, getattr(torch, self.dtype), progress)
         gap = distance([run_plainly(model, probe)], [served])
         if not gap <= TOLERANCE[self.dtype].other_engine:

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -47,6 +48,7 @@ class VllmServer:
         options = serve_options(settings, runtime, weights.config, window)
         self.window, self.timeout_s = window, settings.sidecar.timeout_s
         self.replicas = int(options.get("data-parallel-size") or 1)
+        self.renew_cache_salt()
         with ExitStack() as stack:
             short_enough = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
             # The route that swaps weights has no key, so this folder's mode of 0700 is its guard.
@@ -90,10 +92,14 @@ class VllmServer:
     ) -> Any:
         """A `queued` call may wait long for its turn, so its caller sets the time limit."""
         greedy = {"temperature": 0, "max_tokens": 1, "ignore_eos": True, "detokenize": False}
-        body = {"token_ids": tokens, "sampling_params": greedy | sampling}
+        body = {"token_ids": tokens, "sampling_params": greedy | sampling, "cache_salt": self._salt}
         pinned = {"X-data-parallel-rank": str(replica)} if self.replicas > 1 else None
         timeout = None if queued else self.timeout_s
         return self.post("/inference/v1/generate", body, headers=pinned, timeout=timeout)
+
+    def renew_cache_salt(self) -> None:
+        """vLLM hashes the salt with each prefix, so later requests find nothing cached so far."""
+        self._salt = uuid.uuid4().hex
 
     def call_workers(self, method: str, **arguments: Any) -> None:
         self.post("/collective_rpc", {"method": method, "kwargs": arguments})

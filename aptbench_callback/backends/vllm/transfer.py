@@ -30,19 +30,19 @@ def swap_weights(server: VllmServer, layers: Layers, progress: Callable[[], None
             file.renew()
             progress()
     server.call_workers("aptbench_finish")
-    _clear_cache(server)
+    server.renew_cache_salt()  # which also hides what a reset leaves, such as an offloaded cache
+    if not server.post("/reset_prefix_cache")["success"]:
+        raise BackendError("vLLM kept the prefix cache of the earlier weights.")
 
 
-def _clear_cache(server: VllmServer) -> None:
-    """A prompt that each replica has just cached must be gone after the reset."""
+def check_cache_salt(server: VllmServer) -> None:
+    """A prompt that was just cached must be out of reach under a new salt."""
     prompt = [0] * min(server.block_tokens + 1, server.window - 1)
-    for replica in range(server.replicas):
-        server.generate(prompt, replica)
-    server.post("/reset_prefix_cache")
-    for replica in range(server.replicas):
-        details = server.generate(prompt, replica)["usage"]["prompt_tokens_details"]
-        if details and details["cached_tokens"]:
-            raise BackendError("vLLM kept the prefix cache of the earlier weights.")
+    server.generate(prompt, 0)
+    server.renew_cache_salt()
+    details = server.generate(prompt, 0)["usage"]["prompt_tokens_details"]
+    if details and details["cached_tokens"]:
+        raise BackendError("vLLM ignores cache_salt, so it could score with earlier weights.")
 
 
 class _LayerFile:
