@@ -28,6 +28,7 @@ from aptbench_callback.weights.slices import TensorReader
 
 Shapes = Mapping[str, tuple[int, ...]]
 Layer = dict[str, torch.Tensor]
+Reader = Callable[[], Layer]
 Progress = Callable[[], None]
 
 _LAYER = re.compile(r".*?\.\d+\.|.*\.|")
@@ -53,7 +54,7 @@ class Weights(ABC):
         """A transformers model that holds these weights."""
 
     @abstractmethod
-    def live_readers(self, dtype: torch.dtype) -> dict[str, Callable[[], Layer]]:
+    def live_readers(self, dtype: torch.dtype, empty: Any = torch.empty) -> dict[str, Reader]:
         """By the model's own name for a tensor, what reads its layer. Empty if nothing can."""
 
     def tied_names(self) -> list[list[str]]:
@@ -97,7 +98,7 @@ class SavedWeights(Weights):
         _refuse(self._reported_problem(model, report))
         return model
 
-    def live_readers(self, dtype: torch.dtype) -> dict[str, Callable[[], Layer]]:
+    def live_readers(self, dtype: torch.dtype, empty: Any = torch.empty) -> dict[str, Reader]:
         try:
             from transformers.conversion_mapping import get_model_conversion_mapping
             from transformers.core_model_loading import convert_and_load_state_dict_in_model
@@ -121,10 +122,10 @@ class SavedWeights(Weights):
             scratch.to("meta")
             return live
 
-        readers: dict[str, Callable[[], Layer]] = {}
+        readers: dict[str, Reader] = {}
         for names in by_layer(name for name in self._shapes if not _UNREAD.search(name)):
             meta = {name: torch.empty(self._shapes[name], device="meta") for name in names}
-            read = partial(lambda names: convert(self._read(names, dtype), "cpu"), names)
+            read = partial(lambda names: convert(self._read(names, dtype, empty), "cpu"), names)
             readers |= dict.fromkeys(convert(meta, "meta"), read)
         return readers
 
@@ -182,8 +183,8 @@ class SnapshotWeights(Weights):
             raise EvaluationError("The model does not fit the GPUs. Name more in sidecar.devices.")
         return model
 
-    def live_readers(self, dtype: torch.dtype) -> dict[str, Callable[[], Layer]]:
-        return {name: partial(self._read, [name], dtype) for name in self._reader.shapes}
+    def live_readers(self, dtype: torch.dtype, empty: Any = torch.empty) -> dict[str, Reader]:
+        return {name: partial(self._read, [name], dtype, empty) for name in self._reader.shapes}
 
     def load_into(self, model: Any, progress: Progress) -> bool:
         targets = model.state_dict()

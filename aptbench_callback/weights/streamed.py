@@ -1,6 +1,8 @@
 """A model that holds one layer at a time, so that a forward pass at 70B takes a few gigabytes."""
 
 import copy
+import math
+import mmap
 from functools import partial
 from typing import Any
 
@@ -9,10 +11,12 @@ from accelerate import init_empty_weights
 
 from aptbench_callback.weights.sources import Layer, Progress, Weights, by_layer, layer_of
 
+_HEAD_ROWS = 256
+
 
 def streamed_model(weights: Weights, dtype: torch.dtype, progress: Progress) -> Any:
     """On the CPU. Each forward pass reads all the weights again."""
-    if not (readers := weights.live_readers(dtype)):
+    if not (readers := weights.live_readers(dtype, _own_pages)):
         return weights.new_model(dtype, None, progress)
     with init_empty_weights(include_buffers=False):  # rotary tables are computed, and not stored
         model = weights.model_class._from_config(copy.deepcopy(weights.config), dtype=dtype)
@@ -45,4 +49,20 @@ def streamed_model(weights: Weights, dtype: torch.dtype, progress: Progress) -> 
         module = model.get_submodule(layer_of(names[0]).removesuffix("."))
         module.register_forward_pre_hook(partial(fill, names))
         module.register_forward_hook(partial(empty, names))
+    head: Any = model.get_output_embeddings()
+    if type(head) is torch.nn.Linear:
+        head.forward = partial(_logits_in_pieces, head)
     return model.eval()
+
+
+def _own_pages(shape: tuple[int, ...], *, dtype: torch.dtype) -> torch.Tensor:
+    """These go back to the system with the tensor, where malloc would keep them."""
+    count = math.prod(shape)
+    pages = mmap.mmap(-1, max(1, count) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype)[:count].view(shape)
+
+
+def _logits_in_pieces(head: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    """A CPU's bfloat16 kernel copies the whole matrix that it is given."""
+    logits = torch.cat([hidden @ rows.T for rows in head.weight.split(_HEAD_ROWS)], dim=-1)
+    return logits if head.bias is None else logits + head.bias
