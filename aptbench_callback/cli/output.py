@@ -13,7 +13,8 @@ from time import monotonic
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.measure import Measurement
 from rich.progress import BarColumn, Progress
 from rich.table import Table
 from rich.text import Text
@@ -85,13 +86,28 @@ def print_paragraphs(paragraphs: Sequence[str]) -> None:
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for heading in headings:
-        table.add_column(Text(heading), overflow="fold")
+        table.add_column(_Cell(heading), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(_harmless(cell)) for cell in row))
+        table.add_row(*map(_Cell, row))
     console = Console(width=_width())
     with console.capture() as drawn:
         console.print(table)
     print("\n".join(map(str.rstrip, drawn.get().splitlines())), flush=True)
+
+
+class _Cell:
+    """Wraps between words. A name that is too long for its column breaks after a /, _ or -."""
+
+    def __init__(self, text: str) -> None:
+        self._text = _harmless(text)
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, Text(self._text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        start = f".{{0,{options.max_width - 1}}}"
+        line = re.compile(rf"{start}.$|{start}/|{start}(?<=\w)[_-]|{start}.")
+        yield Text(re.sub("[!-~]+", lambda word: "\n".join(line.findall(word[0])), self._text))
 
 
 def _width() -> int:

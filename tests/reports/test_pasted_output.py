@@ -122,6 +122,22 @@ def test_the_picture_carries_the_caveats_of_its_page(tmp_path, run):
     assert str(tmp_path) not in drawn
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["deepresearch/", "openend_citation_en_bpb"],
+        ["multi_turn_tool_selection_", "hard_bpb"],
+        ["llama-1b-fineweb-edu-plus-", "stack-v2"],
+        ["x" * 30, "x" * 5],
+    ],
+)
+def test_a_long_name_in_a_table_breaks_between_its_words(capsys, lines):
+    output.print_table(["key", "a", "b", "c"], [["".join(lines), *["9" * 22] * 2, "9" * 20]])
+    drawn = capsys.readouterr().out.splitlines()
+    assert max(map(len, drawn)) == 100
+    assert [line.split()[0] for line in drawn[2:]] == lines
+
+
 def test_a_result_is_a_few_aligned_lines(tmp_path, run):
     [evaluation] = RunFolder(on_disk(tmp_path, run[-1:])).evaluations()
     health = {"pause_s": 0.25, "lag_steps": 3, "time_share": 0.004}
