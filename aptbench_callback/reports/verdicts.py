@@ -25,6 +25,7 @@ _SCOPES = {
     ),
 }
 _NOUNS = {"mixes": "mix", "runs": "run", "checkpoints": "checkpoint"}
+_LONGEST_REPEATED_NAME = 16  # beyond it, a ranking gives ties by their rank
 
 
 class Answer(NamedTuple):
@@ -215,7 +216,8 @@ def tables(comparison: Comparison) -> list[Table]:
             _BETTER[net.verdict] if len(comparison.mixes) == 2 else _LEADER[net.verdict],
         ]
         for name, verdict in named
-        if (net := verdict.net) and net.control != verdict.key and key_info(verdict.key).featured
+        if (net := verdict.net) and net.control != verdict.key
+        if verdict.key == comparison.key or key_info(verdict.key).featured
         if (found := net_range(net))
     ]
     return [first, Table(net_headings, net_rows)] if net_rows else [first]
@@ -224,10 +226,14 @@ def tables(comparison: Comparison) -> list[Table]:
 def _ranking_table(ranking: Sequence[Standing]) -> Table:
     best, rows = ranking[0], []
     key, leads = best.against[0][1].key, [None, *(verdict for _, verdict in best.against)]
+    short = {standing.mix.name: standing.mix.name for standing in ranking}
+    if max(map(len, short)) > _LONGEST_REPEATED_NAME:
+        short = {name: f"#{place}" for place, name in enumerate(short, start=1)}
     for place, (standing, lead) in enumerate(zip(ranking, leads, strict=True), start=1):
         row = [str(place), standing.mix.name, str(len(standing.mix.seeds))]
         gap = _cells(lead)[2:4] if lead else ["", ""]
-        rows.append([*row, number(key, standing.score), *gap, ", ".join(standing.names("unclear"))])
+        ties = ", ".join(short[name] for name in standing.names("unclear"))
+        rows.append([*row, number(key, standing.score), *gap, ties])
     headings = ["rank", "name", "seeds", key, "leader's gap", "interval", "cannot be told from"]
     return without_empty_columns(Table(headings, rows))
 

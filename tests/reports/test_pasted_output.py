@@ -138,6 +138,28 @@ def test_a_long_name_in_a_table_breaks_between_its_words(capsys, lines):
     assert [line.split()[0] for line in drawn[2:]] == lines
 
 
+def sweep(folder):
+    runs = World(np.random.default_rng(0), seed_shift=0).mix(3)
+    return [
+        on_disk(folder / f"llama-1b-fineweb-code{share}-lr3e-4-seed0", run[:3] + 0.5 * (share > 20))
+        for share, run in zip((10, 20, 30), runs, strict=True)
+    ]
+
+
+def test_a_ranking_of_long_names_gives_ties_by_rank(tmp_path):
+    lines = aptbench("compare", *sweep(tmp_path)).out.splitlines()
+    first, second, third = (line for line in lines if re.match(r"\d  +llama", line))
+    assert (first.split()[-1], second.split()[-1]) == ("#2", "#1")
+    assert "#" not in third
+
+
+def test_a_task_that_is_the_primary_key_has_its_row_net_of_the_control(tmp_path, run):
+    a = with_control(tmp_path / "a", run[:1], 1, 0)
+    b = with_control(tmp_path / "b", 0.9 * run[:1], 0.95, 0)
+    text = words(aptbench("compare", a, b, "--key=group/action_bpb"))
+    assert "group/action_bpb control_bpb -5.0%" in text
+
+
 def test_a_result_is_a_few_aligned_lines(tmp_path, run):
     [evaluation] = RunFolder(on_disk(tmp_path, run[-1:])).evaluations()
     health = {"pause_s": 0.25, "lag_steps": 3, "time_share": 0.004}
