@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ from aptbench_callback.suites.registry import featured_keys, key_info
 
 WIDE, NARROW = 10.0, 3.7  # inches
 _GREY = "#767676"
+_LONGEST_NAME = 20
 _BANDS = "Bands are 95% intervals; the bars above are wider, so that all hold at once."
 _STYLE = {
     "font.size": 9,
@@ -98,7 +100,7 @@ def of_comparison(comparison: Comparison, axis: str) -> Picture:
 
 
 def _of_two(comparison: Comparison, x: list[int]) -> Picture:
-    (a, b), unit = (mix.name for mix in comparison.mixes), key_info(comparison.key).unit
+    (a, b), unit = _short_names(comparison), key_info(comparison.key).unit
     colours = {"a": COLOURS[0], "b": COLOURS[1], "unclear": _GREY}
     first, *others = distinct_verdicts(comparison)
     featured = [first, *(v for v in others if key_info(v.key).featured)]
@@ -125,9 +127,10 @@ def _of_many(comparison: Comparison, x: list[int]) -> Picture:
     best, mixes = comparison.ranking()[0], comparison.mixes
     panel, names = comparison.panels[comparison.key], [mix.name for mix in mixes]
     colours = {"a": COLOURS[0], "b": COLOURS[1], "unclear": _GREY}
-    against = [(f"vs {mix.name}", verdict) for mix, verdict in best.against]
-    picture = Picture(_bars(against, "the other", best.mix.name, colours))
-    picture.small_title = f"{best.mix.name} minus each of the others over time. {_BANDS}"
+    short = dict(zip(names, _short_names(comparison), strict=True))
+    against = [(f"vs {short[mix.name]}", verdict) for mix, verdict in best.against]
+    picture = Picture(_bars(against, "the other", short[best.mix.name], colours))
+    picture.small_title = f"{short[best.mix.name]} minus each of the others over time. {_BANDS}"
     leader = names.index(best.mix.name)
     for mix, verdict in best.against:
         other = names.index(mix.name)
@@ -138,8 +141,24 @@ def _of_many(comparison: Comparison, x: list[int]) -> Picture:
             ends = replace(verdict, low=gap.value - margin, high=gap.value + margin)
             ranges.append(Range(gap.value, *interval(ends)))
         line = Line(x, ranges, colours[verdict.verdict])
-        picture.small.append(Lines(f"vs {mix.name}", [line]))
+        picture.small.append(Lines(f"vs {short[mix.name]}", [line]))
     return picture
+
+
+def _short_names(comparison: Comparison) -> list[str]:
+    """Long names lose the words that all begin and end with, so that they stay apart when cut."""
+    names = [mix.name for mix in comparison.mixes]
+    words = [re.findall(r"[/_ -]*[^/_ -]+", name) for name in names]
+    fewest = min(map(len, words))
+    start, end = (
+        next((n for n in range(fewest) if len({own[::way][n] for own in words}) > 1), fewest)
+        for way in (1, -1)
+    )
+    if max(map(len, names)) <= _LONGEST_NAME or start + end >= fewest:
+        return names
+    start = max(0, start - 1)  # one stays, as it often says what a number is
+    middles = ("".join(own[start : len(own) - end]).lstrip("/_ -") for own in words)
+    return ["…" * bool(start) + middle + "…" * bool(end) for middle in middles]
 
 
 def _bars(

@@ -153,6 +153,14 @@ def test_a_ranking_of_long_names_gives_ties_by_rank(tmp_path):
     assert "#" not in third
 
 
+@pytest.mark.parametrize(
+    ("count", "label"), [(2, "← …fineweb-code20…"), (3, "vs …fineweb-code30…")]
+)
+def test_the_picture_keeps_the_part_in_which_long_names_differ(tmp_path, count, label):
+    assert aptbench("report", *sweep(tmp_path)[:count], "-o", tmp_path / "all.svg").code == 0
+    assert label in (tmp_path / "all.svg").read_text(encoding="utf-8")
+
+
 def test_a_task_that_is_the_primary_key_has_its_row_net_of_the_control(tmp_path, run):
     a = with_control(tmp_path / "a", run[:1], 1, 0)
     b = with_control(tmp_path / "b", 0.9 * run[:1], 0.95, 0)
