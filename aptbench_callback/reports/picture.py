@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from aptbench_callback.reports.page import COLOURS
 from aptbench_callback.reports.verdicts import (
     Answer,
@@ -199,9 +201,9 @@ def of_run(curve: Curve, key: str, forecasts: Callable[[str], Forecast | None]) 
     first, *others = (_run_lines(curve, name, forecasts(name)) for name in keys)
     first.title += f" ({direction(key)})"
     if forecast := forecasts(key):
-        band = (
-            "before any gain from the decay" if forecast.decay_unknown else "and its 95% interval"
-        )
+        band = "and its 95% interval"
+        if forecast.decay_unknown:
+            band = "before any gain from the decay"
         first.title += f"; dashed: the forecast, {band}"
     training = curve.run.last_training()
     if training and (rule := training.settings.get("early_stop", {})).get("key") == key:
@@ -219,8 +221,8 @@ def _run_lines(curve: Curve, key: str, forecast: Forecast | None) -> Lines:
     scored = [e for e in scored if e.step >= forecast.fitted_steps[0] / 2]
     seen = [Range(*[e.scores[key].value] * 3) for e in scored]
     path = [forecast.at(scored[-1].step), *forecast.path(20)]
-    limits = (0, forecast.history.ceiling) if forecast.decay_unknown else ()  # the open side
-    ahead = [Range(*(p.value if end in limits else end for end in p[1:])) for p in path]
+    limits = {0: -math.inf, forecast.history.ceiling: math.inf} if forecast.decay_unknown else {}
+    ahead = [Range(p.value, limits.get(p.low, p.low), limits.get(p.high, p.high)) for p in path]
     lines = [Line([e.step for e in scored], seen, COLOURS[0])]
     lines.append(Line([p.step for p in path], ahead, COLOURS[1], "--"))
     return Lines(key, lines, is_difference=False)
@@ -322,14 +324,20 @@ def _draw_lines(axes: Any, panel: Lines, axis: str, inches: float) -> None:
 
     for x, ranges, colour, dashes in panel.lines:
         values, lows, highs = zip(*ranges, strict=True)
-        axes.fill_between(x, lows, highs, color=colour, alpha=0.18, linewidth=0)
         axes.plot(x, values, dashes, color=colour, linewidth=1.5)
+        axes.update_datalim([(x[0], end) for end in (*lows, *highs) if math.isfinite(end)])
     if panel.is_difference:
         axes.axhline(0, color="#444", linewidth=0.8, zorder=0)
     if panel.target is not None:
         axes.axhline(panel.target, color="#444", linewidth=0.8, linestyle=":")
         label, place = f"target {panel.target:g}", ("axes fraction", "data")
         axes.annotate(label, (0.01, panel.target), xycoords=place, va="bottom", color="#444")
+    for x, ranges, colour, _ in panel.lines:
+        if np.isinf(ranges).any():  # an open interval runs to the edge
+            axes.autoscale_view()
+            ranges = np.clip(ranges, *axes.set_ylim(axes.get_ylim())).tolist()
+        _, lows, highs = zip(*ranges, strict=True)
+        axes.fill_between(x, lows, highs, color=colour, alpha=0.18, linewidth=0)
     axes.set_xlabel(axis, color="#444", labelpad=1)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.locator_params(axis="x", nbins=3 if inches < 3 else 8, integer=True)

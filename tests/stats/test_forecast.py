@@ -5,12 +5,20 @@ from functools import cache
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from simulated_runs import TASKS, World, on_disk
 from support import ROOT, aptbench, launch, outside, show
 
 from aptbench_callback.config.loading import load_settings
+from aptbench_callback.reports import picture
 from aptbench_callback.stats.curves import Curve
-from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History, end_forecasts
+from aptbench_callback.stats.forecast import (
+    CALIBRATION,
+    Forecast,
+    History,
+    end_forecasts,
+    history_of,
+)
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.training_log import LogRow, append_log
 from aptbench_callback.trackers.console import log_line
@@ -264,6 +272,15 @@ def test_the_rule_does_not_stop_before_a_decay_that_it_has_not_seen(tmp_path):
     curve = Curve.of(RunFolder(tmp_path))
     latest = curve.evaluations[-1].model_copy(update={"forecast": end_forecasts(curve, "")})
     assert "before any gain from the decay" in log_line(latest, {})
+
+
+def test_an_open_interval_is_drawn_to_the_edge_of_its_chart(tmp_path):
+    curve = Curve.of(RunFolder(run_folder(tmp_path, 12, rates=LATE_DECAY)))
+    drawn = picture.of_run(curve, "overall_bpb", lambda key: Forecast(history_of(curve, key)))
+    axes = Figure().add_subplot()
+    picture._draw_lines(axes, drawn.main[0], "step", picture.WIDE)
+    outline = axes.collections[-1].get_paths()[0].vertices
+    assert 1 < axes.get_ylim()[0] == outline[outline[:, 0] == END, 1].min()
 
 
 def test_a_finished_run_that_planned_no_rates_is_replayed_on_those_it_logged(tmp_path):
