@@ -129,8 +129,10 @@ def print_looks(
     outcome = [f"The {rule.rule} rule on {rule.key} would not have stopped this run."]
     if stop:
         last = curve.evaluations[-1]
-        end = f"step {last.step}, and to {number(rule.key, last.scores[rule.key].value)}"
-        outcome = [f"This would have stopped a run that went on to {end}.", stop.reason]
+        outcome = [f"The {rule.rule} rule would have stopped this run.", stop.reason]
+        if last.step > stop.step:
+            score = number(rule.key, last.scores[rule.key].value)
+            outcome.append(f"The run went on to step {last.step}, where {rule.key} was {score}.")
     elif any(look.open for look in looks):
         outcome.append("It cannot stop a run while the learning-rate decay's gain is not known.")
     print_paragraphs(["", *outcome])

@@ -126,7 +126,10 @@ def replay(run: Run, layers: Layers, as_json: JsonFlag = False) -> None:
 
     [curve] = like_curves([RunFolder.open(run)])
     training = curve.run.last_training()
-    settings = load_settings(training.settings if training else None, *layers)
+    # A new threshold replaces the run's own, of either kind: the forecast rule takes only one.
+    thresholds = dict.fromkeys(["early_stop.target", "early_stop.min_delta"])
+    unset = thresholds if thresholds.keys() & layers[-1].keys() else None
+    settings = load_settings(training.settings if training else None, unset, *layers)
     if settings.early_stop.rule is None:
         raise UsageError("This run had no stop rule. Name one with --early-stop-rule.")
     found = list(looks(curve, settings, baseline_for(curve, settings)))

@@ -262,6 +262,23 @@ def test_the_rule_stops_for_a_target_or_a_baseline_that_is_out_of_reach(tmp_path
         assert words in aptbench("replay", run, "--early-stop-rule=forecast", *flags, baseline).err
 
 
+def test_the_rule_is_replayed_on_a_run_that_had_another(tmp_path):
+    run = RunFolder(run_folder(tmp_path))
+    expected = replayed(tmp_path, "--early-stop-target=1.25")
+    run.begin_attempt(load_settings({"early_stop": {"rule": "plateau", "min_delta": 1}}), 512, END)
+    run.store_planned_rates(2, list(zip(STEPS.tolist(), COSINE, strict=True)))
+    assert replayed(tmp_path, "--early-stop-target=1.25") == expected
+
+
+def test_a_replay_says_that_a_run_went_on_only_if_it_did(tmp_path):
+    flags = ["--early-stop-rule=forecast", "--early-stop-target=1"]
+    text = aptbench("replay", run_folder(tmp_path / "whole"), *flags).out
+    assert "The run went on to step 10000, where overall_bpb was 1.349." in text
+    text = aptbench("replay", run_folder(tmp_path / "stopped", 5), *flags).out
+    assert "would have stopped this run" in text
+    assert "went on" not in text
+
+
 def test_the_rule_does_not_stop_before_a_decay_that_it_has_not_seen(tmp_path):
     found = replayed(run_folder(tmp_path, 16, rates=LATE_DECAY), "--early-stop-target=0.1")
     assert found
