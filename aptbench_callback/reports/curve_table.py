@@ -1,6 +1,7 @@
 """Reads one key's curve and the learning-rate schedule from a CSV file, such as W&B exports."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from aptbench_callback.base.errors import UsageError
@@ -10,6 +11,8 @@ from aptbench_callback.stats.forecast import FEWEST_POINTS, History, NoForecastE
 # The most exact first. W&B's own step counts calls to `log`.
 _STEPS = ("train/global_step", "global_step", "trainer/global_step", "step", "steps", "_step")
 _RESULT_STEP = "aptbench/step"  # a result is logged later than the step that it is about
+# The later ones are OLMo's, OLMo-core's and Lightning's.
+_RATES = ("learning_rate", "lr", "learning_rate_group0", "lr_(group_0)", "lr_adamw", "lr_adam")
 _LOSSES = re.compile(r"(bpb|bits_per_byte|loss|losses|perplexity|ppl|nll|entropy)(?![a-z])")
 _DECAYED = 0.2  # of the peak rate
 _CLEAR_OF_CHANCE = 0.03  # of an accuracy's range
@@ -18,15 +21,16 @@ _CLEAR_OF_CHANCE = 0.03  # of an accuracy's range
 def read_history(path: Path, key: str) -> History:
     table = CsvTable(path, (*_STEPS, _RESULT_STEP), "step")
     scored = _score_column(table, key)
-    run = scored.rpartition(" - ")[0]
-    rated = _find(table, "learning_rate", run) or _find(table, "lr", run)
+    run, _, name = scored.rpartition(" - ")
+    rated = next(iter(_find_each(table, _RATES, run)), None)
     if not rated:
         raise NoForecastError(f"{path} has no learning_rate column, so the schedule is not known.")
     own_step = next(iter(_find(table, _RESULT_STEP, run)), None)
-    step = next((found[0] for name in _STEPS if (found := _find(table, name, run))), own_step)
-    assert step is not None
-    scores = _by_step(table, scored, own_step if own_step and "aptbench" in scored else step)
-    rates = _by_step(table, rated[0], step)
+    step, *others = _find_each(table, (*_STEPS, _RESULT_STEP), run)
+    if step == own_step and any(row.get(rated) and not row.get(step) for _, row in table.rows()):
+        step = next((other for other in others if other != step), step)
+    scores = _by_step(table, scored, own_step if own_step and "aptbench" in name else step)
+    rates = _by_step(table, rated, step)
     if not scores:
         raise UsageError(f"{path} has no numbers under {scored}.")
     for column in table.columns:
@@ -39,14 +43,14 @@ def read_history(path: Path, key: str) -> History:
     if own_step and own_step != step:
         _require_training_steps(table, step, own_step)
     _require_the_rest(path, list(scores), rates)
-    ceiling = _ceiling(scored.rpartition(" - ")[2], list(scores.values()))
+    ceiling = _ceiling(name, list(scores.values()))
     return History(key, list(scores), list(scores.values()), list(rates.items()), ceiling)
 
 
 def _require_training_steps(table: CsvTable, step: str, own_step: str) -> None:
     for where, row in table.rows():
-        logged, scored = (row.get(column, "").strip() for column in (step, own_step))
-        if logged.isdigit() and scored.isdigit() and int(logged) < int(scored):
+        logged, scored = (row.get(c, "").strip().removesuffix(".0") for c in (step, own_step))
+        if logged.isdecimal() and scored.isdecimal() and int(logged) < int(scored):
             raise UsageError(
                 f"{where}: {step} is {logged} where {own_step} is {scored}, so it counts log "
                 "calls and not training steps. Export train/global_step too."
@@ -103,6 +107,10 @@ def _find(table: CsvTable, name: str, run: str = "") -> list[str]:
         if found := [c for c in own if re.fullmatch(prefix + re.escape(name), c)]:
             return found
     return []
+
+
+def _find_each(table: CsvTable, names: Sequence[str], run: str) -> list[str]:
+    return [found[0] for name in names if (found := _find(table, name, run))]
 
 
 def _by_step(table: CsvTable, column: str, step_column: str) -> dict[int, float]:

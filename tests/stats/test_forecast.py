@@ -4,6 +4,7 @@ import runpy
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from simulated_runs import TASKS, World, on_disk
@@ -178,6 +179,26 @@ def test_a_wandb_export_gives_each_result_its_own_step(tmp_path):
     assert end_of(export(), key)["value"] == pytest.approx(expected)
     names[1] = "web-1 - train/epoch"
     assert "counts log calls and not training steps" in refusal(export(), key)
+
+
+def test_a_wandb_history_that_pandas_saved_is_read(tmp_path):
+    values, path = losses(COSINE)[:50].round(6), tmp_path / "history.csv"
+    expected = end_of(write_csv(path, values))["value"]
+    history = pd.DataFrame({"_step": STEPS, "lr": COSINE})
+    history.loc[2:51, ["aptbench/step", "aptbench/mean_bpb"]] = np.c_[STEPS[:50], values]
+    history.loc[:49, "aptbench-1 - train/loss"] = values
+    history.to_csv(path)
+    assert end_of(path)["value"] == pytest.approx(expected)
+    assert end_of(path, "loss")["value"] == pytest.approx(expected)
+    history.assign(_step=history.index).to_csv(path)
+    assert "_step is 2 where aptbench/step is 100, so it counts log calls" in refusal(path)
+
+
+@pytest.mark.parametrize("name", ["optim/learning_rate_group0", "optim/LR (group 0)", "lr-AdamW"])
+def test_the_learning_rate_is_found_under_other_trainers_names(tmp_path, name):
+    expected = end_of(path := write_csv(tmp_path / "run.csv", losses(COSINE)[:50]))
+    path.write_text(path.read_text().replace("learning_rate", name))
+    assert end_of(path) == expected
 
 
 def test_a_spreadsheets_csv_reads_as_a_clean_one(tmp_path):
