@@ -1,7 +1,9 @@
 """Reads one key's curve and the learning-rate schedule from a CSV file, such as W&B exports."""
 
+import math
 import re
 from collections.abc import Sequence
+from itertools import dropwhile
 from pathlib import Path
 
 from aptbench_callback.base.errors import UsageError
@@ -42,9 +44,11 @@ def read_history(path: Path, key: str) -> History:
             )
     if own_step and own_step != step:
         _require_training_steps(table, step, own_step)
-    _require_the_rest(path, list(scores), rates)
-    ceiling = _ceiling(name, list(scores.values()))
-    return History(key, list(scores), list(scores.values()), list(rates.items()), ceiling)
+    _refuse_nan_at_the_end(table, scored)
+    _require_the_past(path, list(scores), rates)
+    notes = _require_the_rest(path, list(scores), rates)
+    values, schedule = list(scores.values()), list(rates.items())
+    return History(key, list(scores), values, schedule, _ceiling(name, values), notes=notes)
 
 
 def _require_training_steps(table: CsvTable, step: str, own_step: str) -> None:
@@ -57,8 +61,28 @@ def _require_training_steps(table: CsvTable, step: str, own_step: str) -> None:
             )
 
 
-def _require_the_rest(path: Path, steps: list[int], rates: dict[int, float]) -> None:
-    """An export of a running job has rates up to today, a little past its last score."""
+def _refuse_nan_at_the_end(table: CsvTable, column: str) -> None:
+    """Where a missing score is an empty cell, NaN is a score: that of a run that has diverged."""
+    cells = [(where, row.get(column, "").strip().lower()) for where, row in table.rows()]
+    filled = [(where, cell) for where, cell in cells if cell]
+    last = list(dropwhile(lambda entry: entry[1] != "nan", filled))
+    if len(filled) < len(cells) and {cell for _, cell in last} == {"nan"}:
+        raise NoForecastError(
+            f"{last[0][0]}: {column} is NaN from here on, so the run may have diverged. Leave a "
+            "cell empty where there is no score."
+        )
+
+
+def _require_the_past(path: Path, steps: list[int], rates: dict[int, float]) -> None:
+    if len(steps) >= FEWEST_POINTS and min(rates, default=math.inf) > steps[-FEWEST_POINTS]:
+        raise NoForecastError(
+            f"{path} has no learning rate up to step {steps[-FEWEST_POINTS]:,}. A forecast needs "
+            "the rates so far, as well as those still to come."
+        )
+
+
+def _require_the_rest(path: Path, steps: list[int], rates: dict[int, float]) -> list[str]:
+    """An export of a running job ends a little past its last score. If in doubt, gives a note."""
     end, add = max(rates, default=0), "Add rows with only a step and a learning rate"
     if end <= steps[-1]:
         raise NoForecastError(
@@ -66,11 +90,17 @@ def _require_the_rest(path: Path, steps: list[int], rates: dict[int, float]) -> 
             "the schedule."
         )
     peak, two_intervals = max(rates.values()), steps[-1] - steps[-3:][0]
-    if end - steps[-1] <= two_intervals and rates[end] > _DECAYED * peak > 0:
+    if end - steps[-1] > two_intervals or rates[end] <= 0:
+        return []
+    if rates[end] > _DECAYED * peak:
         raise NoForecastError(
             f"{path} ends at step {end:,}, just after its last score and with the learning rate "
             f"still at {rates[end] / peak:.0%} of its peak. {add}, up to the end of the schedule."
         )
+    return [
+        f"The file ends at step {end:,}, just after its last score, and that is taken as the end "
+        f"of the schedule. If the run is longer, {add.lower()}."
+    ]
 
 
 def _ceiling(column: str, values: list[float]) -> int | None:

@@ -59,6 +59,7 @@ class History:
     ceiling: float | None = None  # of an accuracy; None for a loss, which falls towards zero
     at_chance: Collection[int] = ()  # steps at which the score was no better than chance
     changed_after: int = 0  # the last step that was scored in an earlier series
+    notes: Sequence[str] = ()  # what was assumed in reading it
 
     @property
     def end(self) -> int:
@@ -152,7 +153,7 @@ class Forecast:
         return EndForecast(step=step, value=value, low=ends[0], high=ends[1])
 
     def notes(self) -> list[str]:
-        notes = []
+        notes = list(self.history.notes)
         if self.decay_unknown:
             notes.append(
                 "Most of the learning-rate decay is still to come, and the decay's gain is not "

@@ -156,6 +156,26 @@ def test_an_export_of_a_running_job_is_not_taken_for_the_whole_schedule(tmp_path
     assert end_of(write_csv(path, losses(COSINE)[:99]))["step"] == END
 
 
+def test_an_export_from_late_in_the_decay_says_what_it_takes_for_the_end(tmp_path):
+    path = write_csv(tmp_path / "run.csv", losses(COSINE)[:84])
+    assert end_of(path)["notes"] == []
+    path.write_text("\n".join(path.read_text().splitlines()[:86]))
+    assert "ends at step 8,500, just after its last score, and that is" in end_of(path)["notes"][0]
+
+
+def test_a_run_that_has_diverged_is_not_forecast_from_its_scores_before(tmp_path):
+    values, path = losses(COSINE)[:50], tmp_path / "run.csv"
+    write_csv(path, [*values, np.nan, np.nan])
+    assert "line 52: mean_bpb is NaN from here on" in refusal(path)
+    expected = end_of(write_csv(path, values))
+    assert end_of(write_csv(path, [*values, *[np.nan] * 50])) == expected  # NaN for "no score"
+
+
+def test_a_file_with_only_the_rates_still_to_come_is_told_what_it_lacks(tmp_path):
+    path = write_csv(tmp_path / "run.csv", losses(COSINE)[:50], [""] * 50 + [*COSINE[50:]])
+    assert "has no learning rate up to step 4,600" in refusal(path)
+
+
 def test_a_wandb_export_gives_each_result_its_own_step(tmp_path):
     values = losses(COSINE)[:50]
     expected = end_of(write_csv(tmp_path / "plain.csv", values))["value"]
