@@ -281,9 +281,12 @@ def chosen_key(curve: Curve, wanted: str | None) -> str:
 def forecast_answer(forecast: Forecast, tasks: str) -> Answer:
     history, end = forecast.history, forecast.at(forecast.history.end)
     step, fitted = history.steps[-1], forecast.fitted_steps
+    digits = 1 if history.ceiling == 100 else 3
+    if not history.ceiling:  # a small loss keeps three figures
+        digits = max(digits, 2 - math.floor(math.log10(history.values[-1])))
 
     def text(value: float) -> str:
-        return f"{value:.1f}" if history.ceiling == 100 else f"{value:.3f}"
+        return f"{value:.{digits}f}"
 
     how_sure = f"The 95% interval is {text(end.low)} to {text(end.high)}."
     if forecast.decay_unknown:

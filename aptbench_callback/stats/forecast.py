@@ -179,8 +179,8 @@ class Forecast:
             )
         if len(warm) < FEWEST_POINTS:
             raise NoForecastError(
-                f"Too few points: {history.key} has {len(warm)} evaluations after the "
-                f"learning-rate warm-up, and a forecast needs {FEWEST_POINTS}."
+                f"Too few points: {history.key} has {len(warm)} evaluation{'s' * (len(warm) != 1)} "
+                f"after the learning-rate warm-up, and a forecast needs {FEWEST_POINTS}."
             )
         if steps[-1] < EARLIEST * history.end:
             raise NoForecastError(

@@ -92,6 +92,8 @@ def test_half_a_run_gives_its_end(tmp_path):
     text = aptbench("forecast", path, "--key=mean_bpb").out
     assert f"forecast to end at {end['value']:.3f}, at step 10,000" in text
     assert f"{end['low']:.3f} to {end['high']:.3f}" in text
+    text = aptbench("forecast", write_csv(path, values[:50] / 100), "--key=mean_bpb").out
+    assert f"{end['low'] / 100:.4f} to {end['high'] / 100:.4f}" in text
 
 
 @pytest.mark.parametrize("schedule", [COSINE, np.full(100, 1e-3), np.linspace(1e-3, 0, 100)])
@@ -132,6 +134,7 @@ def test_an_accuracy_stays_within_its_bounds(tmp_path):
     ("values", "key", "reason"),
     [
         (losses(COSINE)[:4], "mean_bpb", "Too few points"),
+        (losses(COSINE)[:1], "mean_bpb", "has 1 evaluation after"),
         (losses(COSINE)[:10], "mean_bpb", "Too early: step 1,000 is 10.0%"),
         (losses(COSINE), "mean_bpb", "Add rows with only a step and a learning rate"),
         (25 + np.random.default_rng(0).normal(size=50), "accuracy", "at chance"),
