@@ -161,6 +161,8 @@ class Forecast:
             )
         elif not self._is_cosine:
             notes.append("This is not a cosine schedule, so the interval is wider, and untested.")
+        if self._slope < 0:
+            notes.append("The trend is for the worse. The interval was tested on improving runs.")
         if self.history.ceiling:
             notes.append("The interval was calibrated on bits per byte. An accuracy can jump.")
         return notes

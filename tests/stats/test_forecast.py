@@ -122,6 +122,13 @@ def test_an_unseen_decay_leaves_the_interval_open(tmp_path):
     ]
 
 
+def test_a_forecast_of_a_rising_loss_says_that_it_is_untested(tmp_path):
+    end = end_of(write_csv(tmp_path / "run.csv", 3 - losses(COSINE)[:50]))
+    assert end["notes"] == [
+        "The trend is for the worse. The interval was tested on improving runs."
+    ]
+
+
 def test_an_accuracy_stays_within_its_bounds(tmp_path):
     values = 100 - 2000 * (losses(COSINE) - 1) ** 4 / 10
     key = "glossary_supplement"  # holds both "loss" and "ppl"
