@@ -104,16 +104,19 @@ class TensorReader:
                 by_file[run.path].append((name, run))
 
         @torch.inference_mode()  # the targets may be from that mode, which is each thread's own
-        def read_file(path: Path) -> None:
+        def read_part(path: Path, part: int) -> None:
             try:
                 with path.open("rb") as file:
-                    for name, run in by_file[path]:
+                    for name, run in by_file[path][part::parts]:
                         self._read_run(file, name, run, targets[name].view(-1))
             except OSError as error:
                 raise self._damaged(f"{path.name} cannot be read ({error})") from error
 
-        with ThreadPoolExecutor(_OPEN_FILES) as pool:  # a shared file system is slow to open one
-            list(pool.map(read_file, by_file))
+        # A shared file system is slow to open a file, so threads share one only if there are few.
+        parts = max(1, _OPEN_FILES // max(1, len(by_file)))
+        jobs = [(path, part) for path in by_file for part in range(min(parts, len(by_file[path])))]
+        with ThreadPoolExecutor(_OPEN_FILES) as pool:
+            list(pool.map(lambda job: read_part(*job), jobs))
 
     def _read_header(self, path: Path) -> None:
         with path.open("rb") as file:
