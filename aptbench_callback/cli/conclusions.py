@@ -126,10 +126,12 @@ def print_looks(
         for look in looks
     ]
     print_table(["step", *_MEASURES[rule.rule or ""]], rows)
-    outcome = [f"The {rule.rule} rule on {rule.key} would not have stopped this run."]
+    last = curve.evaluations[-1]
+    subject = f"The {rule.rule} rule on {rule.key}"
+    subject += words.few_tasks(*last.scores[rule.key].task_counts)
+    outcome = [f"{subject} would not have stopped this run."]
     if stop:
-        last = curve.evaluations[-1]
-        outcome = [f"The {rule.rule} rule would have stopped this run.", stop.reason]
+        outcome = [f"{subject} would have stopped this run.", stop.reason]
         if last.step > stop.step:
             score = number(rule.key, last.scores[rule.key].value)
             outcome.append(f"The run went on to step {last.step}, where {rule.key} was {score}.")

@@ -12,10 +12,11 @@ from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.stats.baseline import latest_differences
 from aptbench_callback.stats.caveats import unlike_engines
 from aptbench_callback.stats.curves import Curve
-from aptbench_callback.stats.forecast import end_forecasts
+from aptbench_callback.stats.forecast import featured_forecasts
 from aptbench_callback.stats.stopping import baseline_for, decide, rule_of
 from aptbench_callback.store.results import Evaluation, ItemRecord, StopDecision
 from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.trackers.console import main_key
 
 
 class Annotator:
@@ -34,7 +35,7 @@ class Annotator:
                 self._curve.end_with(evaluation, records)
             if settings.forecast:
                 with _or_remark(evaluation, "No forecast is logged"):
-                    evaluation.forecast = end_forecasts(self._curve, settings.early_stop.key)
+                    self._forecast(evaluation, settings)
             if settings.baseline:
                 with _or_remark(evaluation, "The run is not measured against its baseline"):
                     self._subtract(evaluation, settings)
@@ -52,6 +53,12 @@ class Annotator:
             if attempt.number == evaluation.attempt and attempt.start_step is not None:
                 return load_settings(attempt.settings)
         return self._settings
+
+    def _forecast(self, evaluation: Evaluation, settings: Settings) -> None:
+        forecasts = featured_forecasts(self._curve, settings.early_stop.key)
+        evaluation.forecast = {key: forecast.end() for key, forecast in forecasts.items()}
+        if key := main_key(forecasts):
+            evaluation.remarks += [f"Forecast of {key}: {note}" for note in forecasts[key].notes()]
 
     def _subtract(self, evaluation: Evaluation, settings: Settings) -> None:
         baseline = self._baseline(evaluation, settings)

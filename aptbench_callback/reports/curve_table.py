@@ -11,7 +11,10 @@ from aptbench_callback.reports.score_table import CsvTable, column_name
 from aptbench_callback.stats.forecast import FEWEST_POINTS, History, NoForecastError
 
 # The most exact first. W&B's own step counts calls to `log`.
-_STEPS = ("train/global_step", "global_step", "trainer/global_step", "step", "steps", "_step")
+_STEPS = (
+    *("train/global_step", "global_step", "trainer/global_step"),
+    *("iteration", "iter", "step", "steps", "_step"),
+)
 _RESULT_STEP = "aptbench/step"  # a result is logged later than the step that it is about
 # The later ones are OLMo's, OLMo-core's and Lightning's.
 _RATES = ("learning_rate", "lr", "learning_rate_group0", "lr_(group_0)", "lr_adamw", "lr_adam")
@@ -87,7 +90,7 @@ def _require_the_rest(path: Path, steps: list[int], rates: dict[int, float]) -> 
     if end <= steps[-1]:
         raise NoForecastError(
             f"{path} ends with its last score, at step {steps[-1]:,}. {add}, up to the end of "
-            "the schedule."
+            "the schedule. If the run has ended, there is nothing to forecast."
         )
     peak, two_intervals = max(rates.values()), steps[-1] - steps[-3:][0]
     if end - steps[-1] > two_intervals or rates[end] <= 0:

@@ -291,10 +291,10 @@ def last_step_of(run: RunFolder) -> int | None:
     return int(end) if end.isdigit() else None
 
 
-def end_forecasts(curve: Curve, also: str) -> dict[str, EndForecast]:
+def featured_forecasts(curve: Curve, also: str) -> dict[str, Forecast]:
     """Of the featured keys, and one more, as far as they can be forecast."""
     scores, rates, found = curve.evaluations[-1].scores, schedule_of(curve.run), {}
     for key in {*featured_keys(scores), also} & scores.keys():
         with suppress(NoForecastError):
-            found[key] = Forecast(history_of(curve, key, rates)).end()
+            found[key] = Forecast(history_of(curve, key, rates))
     return dict(sorted(found.items()))

@@ -72,9 +72,9 @@ def find_parent(
     rivals = [n for n in rivals if n > parent or reached[parent] < step]
     if rivals and reached[parent] < step and (progress[parent].at_most or 0) < step:
         parent = rivals.pop()
-    own = _history(attempts, parent, step)
+    own = ancestry(attempts, parent, step)
     for rival in rivals:  # only what both branches share is certain
-        theirs = _history(attempts, rival, step)
+        theirs = ancestry(attempts, rival, step)
         own = {
             number: min(last, theirs[number]) for number, last in own.items() if number in theirs
         }
@@ -87,14 +87,14 @@ def rolled_back(attempts: Sequence[Attempt], attempt: int, step: int) -> bool:
     if not trainings or attempt > trainings[-1].number:
         return False
     if any(a.number == attempt for a in trainings):
-        return step > _history(attempts, trainings[-1].number, step).get(attempt, -1)
+        return step > ancestry(attempts, trainings[-1].number, step).get(attempt, -1)
     # A command's result stands unless a later launch has trained that step anew.
-    history = _history(attempts, trainings[-1].number, step)
+    history = ancestry(attempts, trainings[-1].number, step)
     later = (a for a in trainings if a.number > attempt and a.number in history)
     return any(not a.start_step or step > a.start_step for a in later)
 
 
-def _history(attempts: Sequence[Attempt], number: int | None, step: int) -> dict[int, int]:
+def ancestry(attempts: Sequence[Attempt], number: int | None, step: int) -> dict[int, int]:
     """That attempt and its ancestors, each with its last step that leads to `step`."""
     by_number, history = {attempt.number: attempt for attempt in attempts}, {}
     while link := by_number.get(number or 0):

@@ -17,6 +17,7 @@ from aptbench_callback.store.lineage import (
     Origin,
     Progress,
     Schedule,
+    ancestry,
     find_parent,
     rolled_back,
 )
@@ -125,10 +126,19 @@ class RunFolder:
             _PlannedRates(rates=list(rates)).write(self._rates_file(attempt))
 
     def planned_rates(self) -> list[tuple[int, float]]:
-        """The newest launch's learning rate at some steps, from 0 to the end of its schedule."""
-        if (training := self.last_training()) and self._rates_file(training.number).is_file():
-            return _PlannedRates.read(self._rates_file(training.number)).rates
-        return []
+        """The learning rate at some steps, from 0 to the end of the newest launch's schedule.
+
+        A resume may change the schedule, so each step has the rate of the launch that trained it.
+        """
+        if not (training := self.last_training()) or not self._rates_file(training.number).exists():
+            return []
+        rates = _PlannedRates.read(self._rates_file(training.number)).rates
+        _, *earlier = ancestry(self.attempts(), training.number, rates[-1][0]).items()
+        for number, until in earlier:
+            if self._rates_file(number).exists():
+                own = _PlannedRates.read(self._rates_file(number)).rates
+                rates = [r for r in own if r[0] < until] + [r for r in rates if r[0] >= until]
+        return rates
 
     def withdraw(self, attempt: Attempt) -> None:
         """A launch that was refused must not roll anything back."""

@@ -104,6 +104,8 @@ def _score_lines(evaluation: Evaluation) -> Iterator[str]:
         done, possible = score.task_counts
         counts = [f"{score.scored:,} items"] + [f"{done} of {possible} tasks"] * (done < possible)
         row = rows.setdefault(name, [name, "", "", ", ".join(counts), key_detail(key, scores)])
+        if key.endswith(BPB) and name in scores and score.scored != scores[name].scored and row[1]:
+            row[3] += f" (bits: {score.scored:,})"
         unit = "%" if key_info(key).unit == "%" else ""
         guess = " (no better than chance)" if score.above_chance is False else ""
         row[2 if key.endswith(BPB) else 1] = f"{number(key, score.value)}{unit}{guess}"

@@ -178,6 +178,9 @@ def test_a_result_is_a_few_aligned_lines(tmp_path, run):
         bits = evaluation.scores[f"{row.split()[0]}_bpb"].value
         assert row[header.index("bits per byte") :].startswith(f"{bits:.3f} ")
     assert "0.4% of the run's time" in cost
+    evaluation.scores["overall_bpb"].scored = 7
+    overall = log_line(evaluation, {}).splitlines()[-1]
+    assert overall.endswith(f"{evaluation.scores['overall'].scored} items (bits: 7)")
 
 
 @pytest.mark.parametrize("configured", [False, True])

@@ -2,6 +2,7 @@
 
 import runpy
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -11,15 +12,16 @@ from simulated_runs import TASKS, World, on_disk
 from support import ROOT, aptbench, launch, outside, show
 
 from aptbench_callback.config.loading import load_settings
+from aptbench_callback.evaluation.annotate import Annotator
 from aptbench_callback.reports import picture
 from aptbench_callback.stats.curves import Curve
 from aptbench_callback.stats.forecast import (
     CALIBRATION,
     Forecast,
     History,
-    end_forecasts,
     history_of,
 )
+from aptbench_callback.store.lineage import Progress
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.training_log import LogRow, append_log
 from aptbench_callback.trackers.console import log_line
@@ -227,7 +229,7 @@ def test_a_wandb_history_that_pandas_saved_is_read(tmp_path):
 @pytest.mark.parametrize("name", ["optim/learning_rate_group0", "optim/LR (group 0)", "lr-AdamW"])
 def test_the_learning_rate_is_found_under_other_trainers_names(tmp_path, name):
     expected = end_of(path := write_csv(tmp_path / "run.csv", losses(COSINE)[:50]))
-    path.write_text(path.read_text().replace("learning_rate", name))
+    path.write_text(path.read_text().replace("learning_rate", name).replace("step", "iteration"))
     assert end_of(path) == expected
 
 
@@ -274,6 +276,7 @@ def test_a_forecast_of_some_tasks_says_so_and_is_drawn_with_its_target(tmp_path)
     headline = "overall_bpb (only 1 of its 3 tasks) is forecast"
     assert headline in aptbench("forecast", run.path).out
     assert headline in aptbench("report", run.path, "-o", tmp_path / "run.svg").out
+    assert "on overall_bpb (only 1 of its 3 tasks) would" in aptbench("replay", run.path).out
     assert "target 1.25" in (tmp_path / "run.svg").read_text(encoding="utf-8")
 
 
@@ -337,9 +340,36 @@ def test_the_rule_does_not_stop_before_a_decay_that_it_has_not_seen(tmp_path):
     assert list(found[0]) == ["rule", "key", "step", "value", "bound", "stops", "reason"]
     text = aptbench("replay", tmp_path, "--early-stop-rule=forecast", "--early-stop-target=0.1").out
     assert text.count("not known") == len(found) + 1
-    curve = Curve.of(RunFolder(tmp_path))
-    latest = curve.evaluations[-1].model_copy(update={"forecast": end_forecasts(curve, "")})
-    assert "before any gain from the decay" in log_line(latest, {})
+    assert "before any gain from the decay" in log_line(forecast_live(tmp_path), {})
+
+
+def forecast_live(folder):
+    run, settings = RunFolder(folder), load_settings({"forecast": True})
+    latest = run.evaluations()[-1]
+    annotator = Annotator(run, settings, mock.Mock())
+    with mock.patch.object(annotator, "_settings_for", return_value=settings):
+        annotator.annotate(latest, run.items(latest))
+    return latest
+
+
+def test_a_live_forecast_says_that_trainers_default_schedule_is_untested(tmp_path):
+    assert forecast_live(run_folder(tmp_path / "cosine", 10)).remarks == []
+    linear = run_folder(tmp_path / "linear", 10, rates=np.linspace(1e-3, 0, 100))
+    [remark] = forecast_live(linear).remarks
+    assert remark.startswith("Forecast of overall_bpb: This is not a cosine schedule")
+
+
+def test_steps_before_a_resume_keep_the_rates_that_they_were_trained_with(tmp_path):
+    run, plan = RunFolder(run_folder(tmp_path, 10)), list(zip(STEPS.tolist(), COSINE, strict=True))
+    for start, rate in [(3000, 1.0), (4000, 2.0), (3500, 3.0)]:  # the last rolls the second back
+        attempt = run.begin_attempt(load_settings(), 512, start)
+        run.store_planned_rates(attempt.number, [(step, rate) for step in range(0, 12_001, 500)])
+        run.note_progress(attempt.number, Progress(step=start + 1000))
+    later = [(step, 3.0) for step in range(3500, 12_001, 500)]
+    assert run.planned_rates() == [*plan[:29], (3000, 1.0), *later]
+    attempt = run.begin_attempt(load_settings(), 512, 0)
+    run.store_planned_rates(attempt.number, later)
+    assert run.planned_rates() == later
 
 
 def test_an_open_interval_is_drawn_to_the_edge_of_its_chart(tmp_path):
