@@ -167,8 +167,9 @@ class TensorReader:
             if file.readinto(raw := _bytes(data)) < len(raw):  # type: ignore[attr-defined]
                 raise OSError("it is cut short")
             crc = crc32(raw, crc)
-            if dtype.is_floating_point and dtype.itemsize > 1:
-                finite = finite and all(map(math.isfinite, data.aminmax()))
+            # A sum is quick, but may overflow.
+            if dtype.is_floating_point and dtype.itemsize > 1 and not data.sum().isfinite():
+                finite = finite and bool(data.isfinite().all())
             if scratch is not None:
                 chunk.copy_(data)
         if run.crc not in (None, crc):

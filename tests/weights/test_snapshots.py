@@ -179,3 +179,18 @@ def test_other_weights_that_cannot_be_read_get_a_warning():
     assert "WithEMA" in warning_for(WithEMA(model.parameters()), shards)
     partitions = [torch.nn.Parameter(torch.zeros(9))]  # as DeepSpeed gives it
     assert "training weights" in warning_for(AdamWScheduleFree(partitions), shards)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_only_nan_and_infinity_are_refused_however_large_the_weights(dtype, tmp_path):
+    def read(*first):
+        tensor = torch.full([1000], torch.finfo(dtype).max, dtype=dtype)
+        tensor[: len(first)] = torch.tensor(first)
+        write_slices(tmp_path / "slices", [Slice("w", (1000,), 0, [tensor])])
+        TensorReader([tmp_path / "slices"], sliced=True).read({"w": (found := tensor.neg())})
+        return found.equal(tensor)
+
+    assert read()
+    for first in ([torch.nan], [-torch.inf], [torch.inf, -torch.inf]):
+        with pytest.raises(EvaluationError, match="NaN or infinity, in w"):
+            read(*first)
