@@ -135,8 +135,7 @@ def on_vllm(backend, count: TokenCount, job: Job, only_ours: bool):
         actions["vLLM baseline"] = partial(contenders.vllm_baseline, backend.server, job)
     timings = {}
     for name, action in actions.items():
-        if (backend.server.post("/reset_prefix_cache") or {}).get("success") is False:
-            raise SystemExit("vLLM kept its prefix cache.")
+        backend.server.clear_cache()
         timings[name] = timed(count, name, action)
     return timings
 

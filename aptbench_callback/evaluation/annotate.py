@@ -16,7 +16,7 @@ from aptbench_callback.stats.forecast import featured_forecasts
 from aptbench_callback.stats.stopping import baseline_for, decide, rule_of
 from aptbench_callback.store.results import Evaluation, ItemRecord, StopDecision
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.trackers.console import main_key
+from aptbench_callback.suites.registry import main_key
 
 
 class Annotator:

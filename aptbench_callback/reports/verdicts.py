@@ -10,8 +10,8 @@ from aptbench_callback.stats.curves import Curve, Mix
 from aptbench_callback.stats.forecast import Forecast
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.suites.base import BPB
-from aptbench_callback.suites.registry import featured_keys, key_info, listed_keys
-from aptbench_callback.trackers.console import Table, main_key, number, span
+from aptbench_callback.suites.registry import featured_keys, key_info, listed_keys, main_key
+from aptbench_callback.trackers.console import Table, number, span
 
 _SCOPES = {
     "mixes": "The interval allows for the choice of items and for noise between seeds.",

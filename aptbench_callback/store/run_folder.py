@@ -112,7 +112,7 @@ class RunFolder:
             return False
 
     def last_training(self) -> Attempt | None:
-        return next((a for a in reversed(self.attempts()) if a.start_step is not None), None)
+        return _last_training(self.attempts())
 
     def progress(self, attempt: int) -> Progress:
         path = self._attempt_file(attempt).with_name("progress.json")
@@ -130,13 +130,13 @@ class RunFolder:
 
         A resume may change the schedule, so each step has the rate of the launch that trained it.
         """
-        if not (training := self.last_training()) or not self._rates_file(training.number).exists():
+        attempts = self.attempts()
+        training = _last_training(attempts)
+        if not training or not (rates := self._rates_of(training.number)):
             return []
-        rates = _PlannedRates.read(self._rates_file(training.number)).rates
-        _, *earlier = ancestry(self.attempts(), training.number, rates[-1][0]).items()
+        _, *earlier = ancestry(attempts, training.number, rates[-1][0]).items()
         for number, until in earlier:
-            if self._rates_file(number).exists():
-                own = _PlannedRates.read(self._rates_file(number)).rates
+            if own := self._rates_of(number):
                 rates = [r for r in own if r[0] < until] + [r for r in rates if r[0] >= until]
         return rates
 
@@ -204,6 +204,14 @@ class RunFolder:
 
     def _rates_file(self, number: int) -> Path:
         return self.model_folder(number).with_name("rates.json")
+
+    def _rates_of(self, number: int) -> list[tuple[int, float]]:
+        path = self._rates_file(number)
+        return _PlannedRates.read(path).rates if path.is_file() else []
+
+
+def _last_training(attempts: Sequence[Attempt]) -> Attempt | None:
+    return next((a for a in reversed(attempts) if a.start_step is not None), None)
 
 
 class Launch(NamedTuple):

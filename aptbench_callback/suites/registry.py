@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from importlib import import_module
 
@@ -62,6 +62,12 @@ def featured_keys(names: Iterable[str]) -> list[str]:
     """Suite by suite, and within one, accuracies before bits per byte."""
     featured = [name for name in dict.fromkeys(names) if key_info(name).featured]
     return sorted(featured, key=lambda name: (suite_of(name).order, key_info(name).lower_is_better))
+
+
+def main_key(names: Collection[str]) -> str | None:
+    """What to show where there is room for one key."""
+    preferred = [key for suite in all_suites() for key in suite.primary_keys]
+    return next((key for key in (*preferred, *names) if key in names), None)
 
 
 def expected_keys(settings: Settings) -> dict[str, Key]:

@@ -1,13 +1,13 @@
 """Results in words, for the training log and the command line."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.store.results import Evaluation, Score
 from aptbench_callback.suites.base import BPB, UNREADABLE
-from aptbench_callback.suites.registry import all_suites, featured_keys, key_detail, key_info
+from aptbench_callback.suites.registry import featured_keys, key_detail, key_info, main_key
 from aptbench_callback.trackers.base import Tracker, TrackerContext
 
 _PARTICULARS = re.compile(r"\S*[\d/]\S*")  # steps, ranks and paths vary within one cause
@@ -104,7 +104,7 @@ def _score_lines(evaluation: Evaluation) -> Iterator[str]:
         done, possible = score.task_counts
         counts = [f"{score.scored:,} items"] + [f"{done} of {possible} tasks"] * (done < possible)
         row = rows.setdefault(name, [name, "", "", ", ".join(counts), key_detail(key, scores)])
-        if key.endswith(BPB) and name in scores and score.scored != scores[name].scored and row[1]:
+        if key.endswith(BPB) and row[1] and score.scored != scores[name].scored:
             row[3] += f" (bits: {score.scored:,})"
         unit = "%" if key_info(key).unit == "%" else ""
         guess = " (no better than chance)" if score.above_chance is False else ""
@@ -129,9 +129,3 @@ def _remarks(evaluation: Evaluation) -> Iterator[str]:
         value, interval = number(key, end.value), span(key, end.low, end.high)
         decay = ", before any gain from the decay" * (None in (end.low, end.high))
         yield f"Forecast of {key} at step {end.step:,}: {value} ({interval}){decay}."
-
-
-def main_key(names: Collection[str]) -> str | None:
-    """What to show where there is room for one key."""
-    preferred = [key for suite in all_suites() for key in suite.primary_keys]
-    return next((key for key in (*preferred, *names) if key in names), None)

@@ -15,12 +15,7 @@ from aptbench_callback.config.loading import load_settings
 from aptbench_callback.evaluation.annotate import Annotator
 from aptbench_callback.reports import picture
 from aptbench_callback.stats.curves import Curve
-from aptbench_callback.stats.forecast import (
-    CALIBRATION,
-    Forecast,
-    History,
-    history_of,
-)
+from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History, history_of
 from aptbench_callback.store.lineage import Progress
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.training_log import LogRow, append_log

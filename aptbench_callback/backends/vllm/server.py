@@ -97,6 +97,11 @@ class VllmServer:
         timeout = None if queued else self.timeout_s
         return self.post("/inference/v1/generate", body, headers=pinned, timeout=timeout)
 
+    def clear_cache(self) -> None:
+        self.renew_cache_salt()  # which also hides what a reset leaves, such as an offloaded cache
+        if not self.post("/reset_prefix_cache")["success"]:
+            raise BackendError("vLLM kept the prefix cache of the earlier weights.")
+
     def renew_cache_salt(self) -> None:
         """vLLM hashes the salt with each prefix, so later requests find nothing cached so far."""
         self._salt = uuid.uuid4().hex

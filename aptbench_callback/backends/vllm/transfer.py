@@ -30,9 +30,7 @@ def swap_weights(server: VllmServer, layers: Layers, progress: Callable[[], None
             file.renew()
             progress()
     server.call_workers("aptbench_finish")
-    server.renew_cache_salt()  # which also hides what a reset leaves, such as an offloaded cache
-    if not server.post("/reset_prefix_cache")["success"]:
-        raise BackendError("vLLM kept the prefix cache of the earlier weights.")
+    server.clear_cache()
 
 
 def check_cache_salt(server: VllmServer) -> None:
