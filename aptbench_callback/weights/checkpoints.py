@@ -290,3 +290,12 @@ def _require_whole_file(file: Path) -> None:
             start = stream.read(4)
         if start == b"PK\x03\x04" and not zipfile.is_zipfile(file):
             raise ValueError(f"{file.name} is cut short.")
+
+
+def require_unchanged(folder: Path) -> None:
+    """A link is no copy: a trainer that saves in place writes into the files that are scored."""
+    record = folder / "aptbench_stamps.json"
+    for name, stamp in json.loads(record.read_bytes()).items() if record.is_file() else []:
+        stat = (folder / name).stat()
+        if [stat.st_size, stat.st_mtime_ns] != stamp:
+            raise EvaluationError(f"{name} changed while it was being read.")
