@@ -12,7 +12,7 @@ from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import BPB, Ask, Key, Suite, bits
-from aptbench_callback.suites.codec import Codec
+from aptbench_callback.suites.codec import ByteCounter, Codec
 from aptbench_callback.suites.scoring import score_keys
 
 if TYPE_CHECKING:
@@ -54,6 +54,12 @@ class ControlSuite(Suite):
         self._passages = {
             task: list(self._split(_read(path))) for task, path in _files(settings).items()
         }
+        counter = ByteCounter(self._codec)
+        self._lost = {
+            task: [counter.lost(*passage) for passage in passages]
+            for task, passages in self._passages.items()
+        }
+        self.warnings = counter.warnings(self.name)
 
     def summary(self) -> str:
         return f"the control has {len(self.requests()):,} passages"
@@ -61,6 +67,8 @@ class ControlSuite(Suite):
     def identity(self) -> Iterator[bytes]:
         for task, passages in sorted(self._passages.items()):
             yield ascii((task, self._prompt, passages)).encode()
+            if any(self._lost[task]):
+                yield ascii(self._lost[task]).encode()
 
     def requests(self) -> list[Request]:
         return [
@@ -78,7 +86,10 @@ class ControlSuite(Suite):
                 row=row,
                 cluster=short_hash(text),
                 prompt_hash=short_hash(text),
-                metrics={"gold_bits": next(costs), "gold_bytes": len(text.encode())},
+                metrics={
+                    "gold_bits": next(costs),
+                    "gold_bytes": len(text.encode()) - self._lost[task][row],
+                },
             )
             for task, passages in self._passages.items()
             for row, (text, _) in enumerate(passages)

@@ -12,7 +12,7 @@ from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import BPB, Ask, Suite, SuiteTable, bits
-from aptbench_callback.suites.codec import Codec
+from aptbench_callback.suites.codec import ByteCounter, Codec
 from aptbench_callback.suites.ladder.episode import Episode, Failure
 from aptbench_callback.suites.ladder.scores import (
     FEWEST_EPISODES,
@@ -49,6 +49,7 @@ class _Row:
     problem: Problem
     prompt_hash: str
     golds: list[Request]  # each of the solver's actions, after the solver's earlier turns
+    lost_bytes: int  # of those actions, which their tokens do not spell
     line_tokens: int
     tokens: int  # the most that the episode may take. No window changes this, or so any score.
 
@@ -79,6 +80,7 @@ class LadderSuite(Suite):
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
         self._codec = codec = Codec(tokenizer)
+        self._counter = ByteCounter(codec)
         self._chat, self._plays = settings.chat, not settings.likelihood_only
         self._transcript: Transcript = (
             ChatTranscript(codec, tokenizer) if settings.chat else PlainTranscript(codec)
@@ -104,6 +106,7 @@ class LadderSuite(Suite):
         self.warnings = warnings = [
             f"Ladder tier {t} is skipped: it {why}." for t, why in self._skipped.items()
         ]
+        warnings += self._counter.warnings(LADDER)
         if self._plays and episodes < FEWEST_EPISODES:
             warnings.append(
                 f"{RELIABLE_TIER} is left out: it takes a limit of {FEWEST_EPISODES} or more."
@@ -118,6 +121,8 @@ class LadderSuite(Suite):
         for row in self._fitting:
             yield f"{row.prompt_hash} {row.line_tokens} {row.tokens}".encode()
             yield row.golds[-1].prompt.tobytes()
+            if row.lost_bytes:
+                yield f"lost {row.lost_bytes}".encode()
 
     def requests(self) -> list[Request]:
         return [request for row in self._fitting for request in row.golds]
@@ -157,7 +162,8 @@ class LadderSuite(Suite):
         problem = problem_at(tier, number)
         solution, goal = problem.solution, problem.goal
         prompts = self._transcript.prompts([(problem, solution[:n]) for n in range(len(solution))])
-        actions = [self._spell(self._transcript.reply(turn.action)) for turn in solution]
+        replies = [self._transcript.reply(turn.action) for turn in solution]
+        actions = list(map(self._spell, replies))
         line = max(map(len, actions)) + _SPARE_TOKENS_A_LINE
         turn = max((len(after) - len(before) for before, after in pairwise(prompts)), default=0)
         about = (
@@ -174,6 +180,7 @@ class LadderSuite(Suite):
             problem=problem,
             prompt_hash=short_hash(ascii((*about, *checked))),
             golds=[Request(p, (action,)) for p, action in zip(prompts, actions, strict=True)],
+            lost_bytes=sum(map(self._counter.lost, replies, actions)),
             line_tokens=line,
             tokens=len(prompts[-1]) + line + (SPARE_STEPS * (turn + line) if turn else 0),
         )
@@ -187,7 +194,7 @@ class LadderSuite(Suite):
         replies = [self._transcript.reply(turn.action) for turn in row.problem.solution]
         return {
             "gold_bits": math.fsum(bits(response.logprobs[0]) for response in responses),
-            "gold_bytes": len("".join(replies).encode()),
+            "gold_bytes": len("".join(replies).encode()) - row.lost_bytes,
         }
 
     def _record(self, row: _Row) -> ItemRecord:

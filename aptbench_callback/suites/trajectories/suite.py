@@ -1,6 +1,7 @@
 """Scores the agent's text in windows of successful runs, with one forward pass a window."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -16,7 +17,7 @@ from aptbench_callback.items.trajectories.sources import SuccessfulRuns
 from aptbench_callback.items.trajectories.transcript import AGENT_KINDS
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import Ask, Key, Suite, bits
-from aptbench_callback.suites.codec import Codec
+from aptbench_callback.suites.codec import ByteCounter, Codec
 from aptbench_callback.suites.scoring import score_keys
 from aptbench_callback.suites.trajectories.windows import (
     SMALLEST_BUDGET,
@@ -67,14 +68,23 @@ class EncodedWindow:
         first, end = self.spans[0][1].start, self.spans[-1][1].stop
         return Request(self.tokens[:first], (tuple(self.tokens[first:end]),))
 
-    def metrics(self, response: Response) -> dict[str, float]:
+    def lost_bytes(self, counter: ByteCounter) -> Counter[str]:
+        """By kind of span."""
+        lost = Counter[str]()
+        for (start, end, kind), places in self.spans:
+            lost[kind] += counter.lost(
+                self.text[start:end], self.tokens[places.start : places.stop]
+            )
+        return +lost
+
+    def metrics(self, response: Response, lost: Counter[str]) -> dict[str, float]:
         [logprobs], first = response.logprobs, self.spans[0][1].start
         metrics: dict[str, float] = {}
         for name, kinds in _METRICS.items():
             if own := [(span, places) for span, places in self.spans if span.kind in kinds]:
                 scored = "".join(self.text[span.start : span.end] for span, _ in own)
                 metrics[f"{name}_bits"] = bits([logprobs[i - first] for _, p in own for i in p])
-                metrics[f"{name}_bytes"] = len(scored.encode())
+                metrics[f"{name}_bytes"] = len(scored.encode()) - sum(lost[kind] for kind in kinds)
         return metrics
 
 
@@ -111,7 +121,7 @@ class TrajectorySuite(Suite):
         next(iter(SuccessfulRuns(settings.trajectories or [], settings.outcomes)))
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
-        self._tokenizer, self._context = tokenizer, window
+        self._tokenizer, self._codec, self._context = tokenizer, Codec(tokenizer), window
         chosen, self.total, self.runs, warnings = plan_windows(settings, window)
         self.windows: dict[int, EncodedWindow] = {}
         recut = unspelled = 0
@@ -139,7 +149,9 @@ class TrajectorySuite(Suite):
             )
         if settings.early_stop.rule:
             self._require_key(settings.early_stop.key)
-        self.warnings = warnings
+        counter = ByteCounter(self._codec)
+        self._lost = {row: own.lost_bytes(counter) for row, own in self.windows.items()}
+        self.warnings = warnings + counter.warnings(self.name)
 
     def summary(self) -> str:
         runs = len({own.window.run for own in self.windows.values()})
@@ -152,6 +164,8 @@ class TrajectorySuite(Suite):
         yield self.name.encode()
         for row, own in self.windows.items():
             yield ascii((row, own.window.cluster, own.spans)).encode() + own.tokens.tobytes()
+            if self._lost[row]:
+                yield ascii(sorted(self._lost[row].items())).encode()
 
     def requests(self) -> list[Request]:
         return [own.request() for own in self.windows.values()]
@@ -165,7 +179,7 @@ class TrajectorySuite(Suite):
                 cluster=own.window.cluster,
                 prompt_hash=short_hash(ascii((own.text, [tuple(span) for span, _ in own.spans]))),
                 prompt_tokens=len(own.tokens),
-                metrics=own.metrics(response),
+                metrics=own.metrics(response, self._lost[row]),
             )
             for (row, own), response in zip(self.windows.items(), ask(self.requests()), strict=True)
         ]
@@ -197,13 +211,12 @@ class TrajectorySuite(Suite):
         """A token is scored if it lies wholly in a span, so that no part of a label is."""
         text, spans = window.render()
         tokens, ends = self._tokenize(text, spans)
-        unknown, unknown_id = self._tokenizer.unk_token, self._tokenizer.unk_token_id
         scored, unspelled = [], 0
         for span in spans:
             start = ends[min(bisect_left(ends, span.start), len(ends) - 1)]
             places = range(bisect_right(ends, start), bisect_right(ends, span.end))
-            # An unknown token would stand for any amount of text at one token's cost.
-            if unknown and unknown_id in tokens[places.start : places.stop] and unknown not in text:
+            own = tokens[places.start : places.stop]
+            if self._codec.has_unknown(text[span.start : span.end], own):
                 unspelled += 1
             elif places:
                 scored.append((Span(start, ends[places[-1]], span.kind), places))
@@ -218,12 +231,11 @@ class TrajectorySuite(Suite):
                 ends.pop()
             return found["input_ids"][: len(ends)], list(accumulate(ends, max))
         # Other tokenizers give no offsets, so each span is tokenized on its own.
-        codec = Codec(self._tokenizer)
         cuts = [place for span in spans for place in (span.start, span.end)]
-        tokens = codec.prompts([text[: cuts[0]]])[0].tolist()
+        tokens = self._codec.prompts([text[: cuts[0]]])[0].tolist()
         ends = [cuts[0]] * len(tokens)
         for start, end in pairwise(cuts):
-            own = codec.continuation(text[start:end]) or (self._tokenizer.unk_token_id,)
+            own = self._codec.continuation(text[start:end]) or (self._tokenizer.unk_token_id,)
             tokens += own
             ends += [end] * len(own)
         return tokens, ends
