@@ -3,7 +3,6 @@
 import inspect
 import json
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -49,19 +48,23 @@ class Scorer:
     def score(self, answers: Sequence[Any]) -> tuple[list[ItemRecord], dict[str, Score]]:
         records: dict[str, list[ItemRecord]] = {}
         scores: dict[str, Score] = {}
-        labels: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        keys: dict[Task, dict[str, str]] = {}  # by the harness's labels
+        values: dict[str, dict[str, float]] = {}  # as its groups take them
         remaining = iter(answers)
         with isolated():
             for task in self._tasks:
                 metrics = task.metrics([*islice(remaining, sum(map(len, task)))])
                 asked = zip(self._asked[task.name], task, strict=True)
                 records[task.name] = own = [_answered(task, record, row) for record, row in asked]
+                keys[task] = {metric.label: name for name, metric in metrics.items()}
+                values[task.task.task_name] = figures = {"sample_len": task.size}
                 for name, metric in metrics.items():
-                    if score := _task_score(known_key(name), metric, own, task.total):
-                        scores[name], labels[task.name][metric.label] = score, name
+                    figures[metric.label] = value = _value(metric)
+                    if math.isfinite(value):
+                        scores[name] = _task_score(known_key(name), value, metric, own, task.total)
         averages: dict[str, Score] = {}
         for group in self._groups:
-            averages |= _group_scores(group, labels, scores, records)
+            averages |= _group_scores(group, group.group.aggregate(values), keys, scores, records)
         return [record for own in records.values() for record in own], averages | scores
 
 
@@ -101,36 +104,36 @@ def _answered(task: Task, asked: ItemRecord, instances: Sequence[Any]) -> ItemRe
     return record
 
 
-def _task_score(key: Key, metric: Metric, records: list[ItemRecord], total: int) -> Score | None:
-    """Adds the items' values to the records. None where the harness's value is no finite number."""
+def _value(metric: Metric) -> float:
     try:
         value = metric.aggregation(list(metric.values.values()))
     except OverflowError:  # the word perplexity of a text without spaces
-        return None
-    if not (isinstance(value, Real) and math.isfinite(value)):
-        return None
+        return math.inf
+    return float(value) if isinstance(value, Real) else math.nan
+
+
+def _task_score(
+    key: Key, value: float, metric: Metric, records: list[ItemRecord], total: int
+) -> Score:
+    """Adds the items' values to the records."""
     for record in (record for record in records if record.row in metric.values):
         record.metrics |= metric.by_item(key, record.row)
     count = len(metric.values)
-    plain = Score(float(value), None, None, count, total, count / total)
+    plain = Score(value, None, None, count, total, count / total)
     return _with_interval(plain, key.name, [key], records, {key.task: total})
 
 
 def _group_scores(
     group: Group,
-    labels: dict[str, dict[str, str]],
+    figures: Mapping[str, float],
+    keys: Mapping[Task, Mapping[str, str]],
     scores: Mapping[str, Score],
     records: dict[str, list[ItemRecord]],
 ) -> dict[str, Score]:
-    """A mean by size is a mean over all items, so those are stored again under the group's name."""
-    aggregates = group.group.aggregate(
-        {
-            task.task.task_name: {"sample_len": len(task.rows)}
-            | {label: scores[name].value for label, name in labels[task.name].items()}
-            for task in group.tasks
-        }
-    )
-    label_of = {name: label for own in labels.values() for label, name in own.items()}
+    """The harness's figures, with an interval only where the items have the same weights.
+
+    A mean by size is a mean over all items, so those are stored again under the group's name.
+    """
     members = [record for task in group.tasks for record in records[task.name]]
     totals = {task.name: task.total for task in group.tasks}
     pooled = [
@@ -138,20 +141,23 @@ def _group_scores(
         for row, record in enumerate(members)
     ]
     found = {}
-    for name, parts, by_size in group.members(labels):
-        key, keys = known_key(name), [*map(known_key, parts)]
-        scored, total = (sum(getattr(scores[p], n) for p in parts) for n in ("scored", "total"))
-        value = float(aggregates[label_of[parts[0]]])
-        found[name] = plain = Score(value, None, None, scored, total, scored / total)
-        tasks = {part.task for part in keys}
-        lacks_items = any(key.metric not in r.metrics for r in members if r.task in tasks)
-        if lacks_items or not is_mean_of_items(name, by_size):
+    for average in group.averages(keys):
+        if not math.isfinite(value := figures.get(average.label, math.nan)):
             continue
-        if not by_size:
-            found[name] = _with_interval(plain, name, keys, members, totals)
-        else:
+        key = known_key(name := group.key(average, keys))
+        parts = {task: known_key(keys[task][average.label]) for task in average.tasks}
+        counts = {task: scores[part.name].scored for task, part in parts.items()}
+        scored, total = sum(counts.values()), sum(task.total for task in parts)
+        found[name] = plain = Score(value, None, None, scored, total, scored / total)
+        with_items = {record.task for record in members if key.metric in record.metrics}
+        lacks_items = any(task.name not in with_items for task in parts)
+        if lacks_items or not is_mean_of_items(name, average.by_size):
+            continue
+        if not average.by_size:
+            found[name] = _with_interval(plain, name, [*parts.values()], members, totals)
+        elif all(count == task.size for task, count in counts.items()):
             for copy, record in zip(pooled, members, strict=True):
-                if record.task in tasks:
+                if key.metric in record.metrics:
                     copy.metrics |= {
                         n: v for n, v in record.metrics.items() if n in (key.metric, "chance")
                     }

@@ -82,9 +82,10 @@ class HarnessSuite(Suite):
         self._scorer = Scorer(self._tasks, groups, rows, window)
         self._scores: dict[str, Score] = {}
         cut = {name: sum(row.truncated for row in own) for name, own in rows.items()}
+        self.warnings = [warning for group in groups for warning in group.warnings()]
         if counts := [f"{n:,} of {len(rows[name]):,} in {name}" for name, n in cut.items() if n]:
             more = f", and some in {len(counts) - 5} more tasks" if len(counts) > 5 else ""
-            self.warnings = [
+            self.warnings += [
                 f"Prompts that do not fit {window:,} tokens lose their start, as in the harness: "
                 f"{', '.join(counts[:5])}{more}."
             ]

@@ -10,7 +10,7 @@ import os
 import random
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from copy import deepcopy
 from pathlib import Path
@@ -60,8 +60,8 @@ class Metric(NamedTuple):
 class Task:
     """One task, with the harness's requests for each of its rows."""
 
-    def __init__(self, name: str, task: Any, settings: Settings) -> None:
-        self.name, self.task = name, task
+    def __init__(self, task: Any, settings: Settings) -> None:
+        self.name, self.task = _key_prefix(task.task_name), task
         if getattr(task, "UNSAFE_CODE", False):
             raise _unsafe(task.task_name)
         self.scoring = [*map(task.get_config, _SCORING_OPTIONS)]
@@ -76,6 +76,7 @@ class Task:
         with redirect_stderr(io.StringIO()):  # a progress bar for each task
             task.build_all_requests(limit=settings.limit)
         self.total = len(task.eval_docs)
+        self.size = 0  # its weight in a group: the most rows that any of the last `metrics` had
         self.rows: defaultdict[int, list[Any]] = defaultdict(list)
         for instance in sorted(task.instances, key=lambda i: (i.doc_id, i.idx)):
             self.rows[instance.doc_id].append(instance)
@@ -90,6 +91,10 @@ class Task:
             or bool(config.filter_list)
             or "exact_match" in task.aggregation()
         )
+        # The harness's labels for what it gives. The first row may lack a declared metric.
+        self.labels = {metric.label for metric in self.try_metrics().values()}
+        for name in next(iter(self))[0].filtered_resps:
+            self.labels |= {f"{metric},{name}" for metric in task.aggregation()}
 
     def try_metrics(self) -> dict[str, Metric]:
         """On the first row. A metric that lacks a package or its data fails here."""
@@ -108,6 +113,7 @@ class Task:
                 doc = deepcopy(instances[0].doc)  # a task may change it, and it is used again
                 for metric, value in self.task.process_results(doc, filtered).items():
                     values[metric, name][row] = value
+        self.size = max(map(len, values.values()), default=0)
         aggregations, directions = self.task.aggregation(), self.task.higher_is_better()
         return {
             key_name(self.name, metric, name, directions.get(metric), own.values()): Metric(
@@ -124,27 +130,46 @@ class Task:
         return iter(self.rows.values())
 
 
+class Average(NamedTuple):
+    label: str  # the harness's: METRIC,FILTER
+    tasks: list[Task]  # those that give it
+    by_size: bool
+
+
 class Group(NamedTuple):
     name: str
     group: Any
     tasks: list[Task]
 
-    def members(self, labels: dict[str, dict[str, str]]) -> Iterator[tuple[str, list[str], bool]]:
-        """Each of its keys, the task keys that it averages, and whether by their sizes.
-
-        `labels` holds each task's keys, by the harness's labels for them.
-        """
+    def averages(self, labels: Mapping[Task, Collection[str]]) -> list[Average]:
+        """What it averages, where each task gives these labels."""
+        given = dict.fromkeys(label for task in self.tasks for label in labels[task])
+        found = {}
         for entry in self.group.aggregate_metric_list or []:
-            found = defaultdict(list)
-            for task in self.tasks:
-                for label, name in labels[task.name].items():
-                    metric, _, filter_name = label.rpartition(",")
-                    if metric == entry.metric and filter_name in (
-                        entry.filter_list or [filter_name]
-                    ):
-                        found[label].append(name)
-            for names in found.values():
-                yield f"{self.name}:{names[0].partition(':')[2]}", names, entry.weight_by_size
+            for label in given:
+                metric, _, name = label.partition(",")
+                in_filters = entry.filter_list is None or name in entry.filter_list
+                if metric == entry.metric and in_filters:
+                    tasks = [task for task in self.tasks if label in labels[task]]
+                    found[label] = Average(label, tasks, entry.weight_by_size)
+        return list(found.values())
+
+    def key(self, average: Average, keys: Mapping[Task, Mapping[str, str]]) -> str:
+        """With the ending, such as `.higher`, that any of its tasks' keys has."""
+        endings = (keys[task][average.label].partition(":")[2] for task in average.tasks)
+        return f"{self.name}:{max(endings, key=len)}"
+
+    def warnings(self) -> Iterator[str]:
+        name = self.group.name
+        averages = self.averages({task: sorted(task.labels) for task in self.tasks})
+        for metric in dict.fromkeys(entry.metric for entry in self.group.aggregate_metric_list):
+            used = {t for own in averages if own.label.startswith(f"{metric},") for t in own.tasks}
+            if others := [task.task.task_name for task in self.tasks if task not in used]:
+                yield (
+                    f"The lm_eval group {name} averages {metric}, which {len(others)} of its "
+                    f"{len(self.tasks)} tasks lack under its filters, such as {others[0]}. "
+                    + ("The average leaves them out." if used else "So there is no such average.")
+                )
 
 
 @contextmanager
@@ -176,23 +201,13 @@ def load_tasks(settings: Settings) -> tuple[list[Task], list[Group]]:
             if twice := sorted(loaded.keys() & found["tasks"].keys()):
                 raise _refusal(f"two entries hold a task named {twice[0]}. Leave one out.")
             loaded, groups = loaded | found["tasks"], groups | found["groups"]
-        names, tasks, labels = _names(loaded, groups), {}, {}
-        has_items: dict[str, bool] = {}  # by key
+        tasks = {}
         for name, task in loaded.items():
             with _refusing(f"{name} cannot be scored"):
-                tasks[name] = own = Task(names[name], task, settings)
-                tried = own.try_metrics()
-                labels[own.name] = {metric.label: key for key, metric in tried.items()}
-                for key, metric in tried.items():
-                    has_items[key] = bool(metric.by_item(known_key(key), min(metric.values)))
-    averaged = [
-        Group(names[name], group, [tasks[task.task_name] for task in group.get_all_tasks()])
-        for name, group in groups.items()
-        if group.has_aggregation
-    ]
-    for key, parts, by_size in (member for group in averaged for member in group.members(labels)):
-        has_items[key] = is_mean_of_items(key, by_size) and all(map(has_items.get, parts))
-    _require_stop_key(settings, has_items)
+                tasks[name] = Task(task, settings)
+        averaged = _name_under_groups(tasks, groups)
+        if settings.early_stop.rule and settings.early_stop.key.startswith(PREFIX):
+            _require_stop_key(settings.early_stop.key, _have_items(tasks.values(), averaged))
     return list(tasks.values()), averaged
 
 
@@ -258,18 +273,28 @@ def _require_distinct_members(config: dict[str, Any], manager: Any) -> None:
             )
 
 
-def _names(tasks: dict[str, Any], groups: dict[str, Any]) -> dict[str, str]:
-    """What a group averages is named under it, so that MMLU's 57 subjects fill no log."""
-    names = {name: PREFIX + name.replace("::", ".").replace(":", ".") for name in tasks | groups}
-    inner: set[str] = set()
-    for name, group in groups.items():  # outer groups come first
-        if group.has_aggregation and name not in inner:
-            members = [task.task_name for task in group.get_all_tasks()]
-            for member in (*members, *(own.name for own in group.get_all_groups())):
+def _key_prefix(name: str) -> str:
+    return PREFIX + name.replace("::", ".").replace(":", ".")
+
+
+def _name_under_groups(tasks: dict[str, Task], groups: dict[str, Any]) -> list[Group]:
+    """Tasks are named under a group that has an average, so that MMLU's 57 subjects fill no log."""
+    names = {name: _key_prefix(name) for name in tasks | groups}
+    labels = {task: task.labels for task in tasks.values()}
+    found, inner = [], set[str]()
+    for name, harness_group in groups.items():  # outer groups come first
+        members = [task.task_name for task in harness_group.get_all_tasks()]
+        group = Group(names[name], harness_group, [tasks[member] for member in members])
+        if harness_group.has_aggregation:
+            found.append(group)
+        if name not in inner and group.averages(labels):
+            for member in (*members, *(own.name for own in harness_group.get_all_groups())):
                 short = names[member].removeprefix(PREFIX).removeprefix(f"{name}.")
-                names[member] = f"{names[name]}/{short}"
+                names[member] = f"{group.name}/{short}"
                 inner.add(member)
-    return names
+    for name, task in tasks.items():
+        task.name = names[name]
+    return found
 
 
 def generation_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -287,9 +312,23 @@ def _require_greedy(task: str, given: dict[str, Any], settings: Settings) -> Non
         )
 
 
-def _require_stop_key(settings: Settings, has_items: dict[str, bool]) -> None:
-    wanted = settings.early_stop.key
-    if not (settings.early_stop.rule and wanted.startswith(PREFIX)) or has_items.get(wanted):
+def _have_items(tasks: Collection[Task], groups: Sequence[Group]) -> dict[str, bool]:
+    """For each key, whether it will have a value for each item."""
+    found, keys = {}, {}
+    for task in tasks:
+        tried = task.try_metrics()
+        keys[task] = {metric.label: key for key, metric in tried.items()}
+        for key, metric in tried.items():
+            found[key] = bool(metric.by_item(known_key(key), min(metric.values)))
+    for group in groups:
+        for average in group.averages(keys):
+            key, parts = group.key(average, keys), [keys[t][average.label] for t in average.tasks]
+            found[key] = is_mean_of_items(key, average.by_size) and all(map(found.get, parts))
+    return found
+
+
+def _require_stop_key(wanted: str, has_items: dict[str, bool]) -> None:
+    if has_items.get(wanted):
         return
     if wanted in has_items:
         raise UsageError(
