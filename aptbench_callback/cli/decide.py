@@ -95,6 +95,12 @@ def forecast(
         Path, typer.Argument(metavar="RUN_OR_CSV", help="A run folder, or a CSV file of its curve.")
     ],
     key: Annotated[str | None, typer.Option(help="The score. Default: overall_bpb.")] = None,
+    step_column: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="A CSV file's column of steps.")
+    ] = None,
+    rate_column: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Its column of learning rates.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Forecast a score at the end of the learning-rate schedule, with a 95% interval."""
@@ -106,12 +112,15 @@ def forecast(
     from aptbench_callback.store.run_folder import RunFolder
 
     if source.is_dir():
+        if step_column or rate_column:
+            raise UsageError("--step-column and --rate-column are for a CSV file.")
         [curve] = like_curves([RunFolder.open(source)])
         key = chosen_key(curve, key)
         tasks = few_tasks(*curve.evaluations[-1].scores[key].task_counts)
         print_forecast(history_of(curve, key), tasks, as_json)
     else:
-        print_forecast(read_history(source, key or "overall_bpb"), "", as_json)
+        history = read_history(source, key or "overall_bpb", step_column, rate_column)
+        print_forecast(history, "", as_json)
 
 
 @app.command()

@@ -4,9 +4,12 @@ import csv
 import io
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+
+import pandas as pd
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_text
@@ -15,6 +18,7 @@ _SEPARATORS = ",;\t|"
 _NO_SCORE = {"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "none", "null"}
 _SUMS = {"total", "grand total", "sum", "average", "avg", "mean", "median"}
 _LINES_ABOVE_THE_HEADER = 50
+_DECIMAL_COMMA = r"-?(?:\d+,(?:\d\d?|\d{4,})|0,\d+)%?"
 
 
 def column_name(text: str) -> str:
@@ -23,46 +27,45 @@ def column_name(text: str) -> str:
 
 
 class CsvTable:
-    """The header is the first row that has one of the `required` columns, and others beside it."""
+    """The header is the first row with a column that `is_known`, and others beside it."""
 
-    def __init__(self, path: Path, required: Collection[str], called: str) -> None:
-        self.path = path
+    def __init__(self, path: Path, is_known: Callable[[str], object], wanted: str) -> None:
+        self.path, lines = path, read_text(path, limit_mib=256).split("\n")
+        if cut := next((n for n, line in enumerate(lines, start=1) if "\0" in line), None):
+            raise UsageError(f"{self.where(cut)}: not text, as it holds NUL. Save it as UTF-8.")
         try:
-            found = _from_the_header(read_text(path, limit_mib=16), required)
-        except csv.Error as error:
-            raise UsageError(f"{path} is not a CSV file: {error}.") from error
-        if not found:
-            raise UsageError(f"{path} has no header with a column named {called}, and others.")
-        self._separator, ((line, headings), *body) = found
-        self._body = [(line, cells) for line, cells in body if cells != headings]
+            separator, start, headings = _header(path, lines, is_known, wanted)
+            cells = _parse(lines, start, separator, len(headings))
+        except (csv.Error, pd.errors.ParserError) as error:
+            reason = str(error).rpartition("error: ")[2].strip()
+            raise UsageError(
+                f"{path} is not a CSV table: {reason}. Put quotes around any cell that holds the "
+                "separator."
+            ) from error
         self.columns = columns = [column_name(heading) for heading in headings]
         if repeated := [name for name in columns if name and columns.count(name) > 1]:
-            raise UsageError(f"{path}, line {line}: two columns are named {repeated[0]}.")
-        comma = re.compile(r"\s*-?(\d+,(\d\d?|\d{4,})|0,\d+)%?\s*")
-        self._decimal_commas = any(comma.fullmatch(x) for _, cells in body for x in cells)
-        self._in_percent = {
-            c for _, cells in body for c, x in zip(columns, cells, strict=False) if "%" in x
-        }
+            raise UsageError(f"{path}, line {start + 1}: two columns are named {repeated[0]}.")
+        cells.columns, cells.index = columns, cells.index + start + 1
+        is_header = (cells == cells.iloc[0]).all(axis=1)
+        self.cells = cells.loc[~is_header, cells.columns != ""]  # text, by line and column
+        self._decimal_commas = any(
+            own.str.fullmatch(_DECIMAL_COMMA).any() for _, own in self.cells.items()
+        )
 
-    def rows(self) -> Iterator[tuple[str, dict[str, str]]]:
-        """Each with its place, for messages."""
-        for line, cells in self._body:
-            where = f"{self.path}, line {line}"
-            if any(cell.strip() for cell in cells[len(self.columns) :]):
-                raise UsageError(
-                    f"{where}: {len(cells)} cells under {len(self.columns)} headings. "
-                    f"Quote any cell that holds {self._separator!r}."
-                )
-            yield where, dict(zip(self.columns, cells, strict=False))
+    def where(self, line: int) -> str:
+        return f"{self.path}, line {line}"
 
-    def number(self, where: str, row: dict[str, str], column: str) -> float | None:
-        cell = row.get(column, "")
-        if cell.strip().lower() in _NO_SCORE:
-            return None
-        try:
-            return _number(cell, self._decimal_commas, column in self._in_percent)
-        except ValueError as error:
-            raise UsageError(f"{where}: {cell!r} under {column} {error}.") from error
+    def numbers(self, column: str, lines: pd.Index | None = None) -> pd.Series:
+        """By line, where the column has one."""
+        cells, found = self.cells[column], {}
+        in_percent = cells.str.contains("%").any()
+        cells = cells if lines is None else cells[lines]
+        for line, cell in cells[~cells.str.lower().isin(_NO_SCORE)].items():
+            try:
+                found[line] = _number(cell, self._decimal_commas, in_percent)
+            except ValueError as error:
+                raise UsageError(f"{self.where(line)}: {cell!r} under {column} {error}.") from error
+        return pd.Series(found, dtype=float)
 
 
 @dataclass(frozen=True)
@@ -74,42 +77,66 @@ class ScoreTable:
 
 def read_scores(path: Path) -> ScoreTable:
     """A row for each model."""
-    file, table = CsvTable(path, ["model"], "model"), ScoreTable({}, {}, [])
-    for where, row in file.rows():
-        name = " ".join(row.pop("model", "").split())
-        if not any(cell.strip() for cell in row.values()):
-            continue  # a subheading or a footnote
+    file = CsvTable(path, lambda name: name == "model", "model")
+    table, cells = ScoreTable({}, {}, []), file.cells.drop(columns="model")
+    has_scores = (cells != "").any(axis=1)  # unlike a subheading or a footnote
+    names = {}
+    for line, cell in file.cells["model"][has_scores].items():
+        name = " ".join(cell.split())
         if name.lower().rstrip(".:") in _SUMS:
             table.sums.append(name)
-            continue
-        if not name or name in table.models:
-            raise UsageError(f"{where}: {f'{name} is there twice' if name else 'no model name'}.")
-        table.models[name] = scores = {}
-        for column in filter(None, row):
-            try:
-                if (value := file.number(where, row, column)) is not None:
-                    scores[column] = value
-            except UsageError as error:
-                table.faults.setdefault(column, str(error))
-    if not table.models:
+        elif not name or name in table.models:
+            fault = f"{name} is there twice" if name else "no model name"
+            raise UsageError(f"{file.where(line)}: {fault}.")
+        else:
+            names[line], table.models[name] = name, {}
+    if not names:
         raise UsageError(f"{path} holds no scores below its header.")
-    for scores in table.models.values():
-        for column in table.faults:
-            scores.pop(column, None)
+    for column in cells:
+        try:
+            for line, value in file.numbers(column, pd.Index(names)).items():
+                table.models[names[line]][column] = value
+        except UsageError as error:
+            table.faults[column] = str(error)
     return table
 
 
-def _from_the_header(
-    text: str, required: Collection[str]
-) -> tuple[str, list[tuple[int, list[str]]]] | None:
+def listed(columns: list[str]) -> str:
+    """For a message, without the minimum and maximum that W&B adds to each column."""
+    names = [name[:80] for name in columns if name and "__" not in name]
+    return ", ".join(names[:60]) + (f" and {len(names) - 60} more" if len(names) > 60 else "")
+
+
+def _header(
+    path: Path, lines: list[str], is_known: Callable[[str], object], wanted: str
+) -> tuple[str, int, list[str]]:
+    """The separator, the header's place among the lines, and its cells."""
+    widest: list[str] = []
     for separator in _SEPARATORS:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = [(reader.line_num, cells) for cells in reader]
-        for index, (_, cells) in enumerate(rows[:_LINES_ABOVE_THE_HEADER]):
+        reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+        for cells in islice(reader, _LINES_ABOVE_THE_HEADER):
             names = [name for cell in cells if (name := column_name(cell))]
-            if len(names) > 1 and any(name in required for name in names):
-                return separator, rows[index:]
-    return None
+            if len(names) > 1 and any(map(is_known, names)):
+                return separator, start, cells
+            widest, start = max(widest, names, key=len), reader.line_num
+    has = f" It has {listed(widest)}." if widest else ""
+    raise UsageError(f"{path} has no header with a column named {wanted}, and others.{has}")
+
+
+def _parse(lines: list[str], start: int, separator: str, width: int) -> pd.DataFrame:
+    """Empty lines stand in for a title, so that pandas names the right line in an error."""
+    text = "\n" * start + "\n".join(line.rstrip(f"{separator} ") for line in lines[start:])
+    cells = pd.read_csv(
+        io.StringIO(text),
+        sep=separator,
+        skiprows=start,
+        names=range(width),
+        dtype=str,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
+    return cells.apply(lambda column: column.str.strip())
 
 
 def _number(cell: str, decimal_commas: bool, in_percent: bool) -> float:

@@ -68,7 +68,7 @@ def test_a_table_as_people_save_it_gives_the_same_result(tmp_path, text):
     [
         (CLEAN.replace("2.5", "tbd"), "line 3: 'tbd' under agent is not a number"),
         (CLEAN.replace("20.5", '"1,200"'), "thousands or a decimal"),
-        (CLEAN.replace("20.5", "20,5"), "line 2: 5 cells under 4 headings"),
+        (CLEAN.replace("20.5", "20,5"), "Expected 4 fields in line 2, saw 5"),
         (CLEAN.replace(",9", ",9%").replace("2.5", "0.025"), "a fraction or a percentage"),
         (CLEAN.replace("two", "one"), "line 3: one is there twice"),
         (CLEAN.replace("mmlu", "SWE"), "two columns are named swe"),
