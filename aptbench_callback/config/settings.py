@@ -14,7 +14,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    NonNegativeInt,
     field_validator,
     model_validator,
 )
@@ -45,6 +44,14 @@ def _as_list(value: Any) -> list[Any]:
 def _comma_list(value: Any) -> list[str]:
     parts = (part.strip() for entry in _as_list(value) for part in str(entry).split(","))
     return [part for part in parts if part]
+
+
+def _gpu(name: str) -> int | str:
+    if re.fullmatch(r"[0-9]+", name):
+        return int(name)
+    if not re.fullmatch(r"(GPU|MIG)-[0-9a-f-]+", name):
+        raise ValueError(f"must be a GPU's number, or its UUID from `nvidia-smi -L`, not {name!r}")
+    return name
 
 
 def _absolute(path: str) -> str:
@@ -102,9 +109,14 @@ class _Group(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
 
+Gpu = Annotated[int | str, BeforeValidator(_gpu)]
+
+
 class SidecarSettings(_Group):
-    devices: Annotated[list[NonNegativeInt], NotEmpty, CommaList] | None = _setting(
-        None, "GPUs to score on, numbered as in CUDA_VISIBLE_DEVICES.", scope="model"
+    devices: Annotated[list[Gpu], NotEmpty, CommaList] | None = _setting(
+        None,
+        "GPUs to score on, by number or UUID. Under Slurm, 0 is the job's first.",
+        scope="model",
     )
     python: FilePath | None = _setting(
         None, "The interpreter of another environment that holds vLLM.", scope="model"
@@ -134,7 +146,9 @@ class SidecarSettings(_Group):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.devices and len(set(self.devices)) < len(self.devices):
-            raise ValueError(f"sidecar.devices must be distinct GPU numbers, not {self.devices}.")
+            raise ValueError(f"sidecar.devices must be distinct GPUs, not {self.devices}.")
+        if len({type(device) for device in self.devices or []}) > 1:
+            raise ValueError("sidecar.devices must be all numbers or all UUIDs.")
         for name in self.vllm_args or {}:
             if name.lstrip("-").replace("-", "_") in _RESERVED_VLLM_ARGS:
                 raise ValueError(

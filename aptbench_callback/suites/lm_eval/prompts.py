@@ -160,7 +160,7 @@ class Prompts:
         return self._stops[until]
 
     def _has_any(self, marks: Sequence[str], generated: Sequence[int]) -> bool:
-        text = self._tokenizer.decode(list(generated))
+        text = self._codec.spelled(generated)
         return any(mark in text for mark in marks)
 
     def _plain(self, text: str) -> Tokens:
