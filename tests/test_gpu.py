@@ -125,7 +125,7 @@ def test_a_shared_gpu_is_used_within_its_share_and_given_back(backend, tmp_path)
     watching.result()
     contexts = 2 << 30  # which neither backend counts in full
     assert NOISE < before[0] - min(during) < share * torch.cuda.mem_get_info(0)[1] + contexts
-    assert after[0] > before[0] - NOISE
+    assert after[0] > before[0] - (contexts if backend == "vllm" else NOISE)  # vLLM only sleeps
 
 
 @needs("two GPUs")

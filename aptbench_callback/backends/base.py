@@ -1,11 +1,13 @@
 """What suites ask of a backend."""
 
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 # An array, because whole-benchmark prompts would take gigabytes as lists.
 if TYPE_CHECKING:
@@ -65,13 +67,16 @@ class Backend(Protocol):
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         """Yields each request's index and response, in any order, as they are finished."""
 
+    def sleep(self) -> bool:
+        """Frees the GPUs until the next `load`. False if it takes this process's exit to do so."""
+
     def close(self) -> None:
         """Frees the model. Safe to repeat."""
 
 
-def shared_prefix(first: Tokens, second: Tokens) -> int:
+def shared_prefix(first: Tokens | NDArray[np.int64], second: Tokens | NDArray[np.int64]) -> int:
     length = min(len(first), len(second))
-    differences = np.flatnonzero(np.asarray(first)[:length] != np.asarray(second)[:length])
+    differences = (np.asarray(first)[:length] != np.asarray(second)[:length]).nonzero()[0]
     return int(differences[0]) if len(differences) else length
 
 
@@ -88,3 +93,13 @@ def added_tokens(requests: Sequence[Request]) -> dict[int, int]:
         added[index] = request.size - shared_prefix(previous, request.prompt)
         previous = request.prompt
     return added
+
+
+def split_by_prefix(added: dict[int, int], replicas: int) -> list[deque[int]]:
+    """Cuts the prefix order into runs of equal cost, so only a cut recomputes a shared prefix."""
+    queues: list[deque[int]] = [deque() for _ in range(replicas)]
+    total, before = sum(added.values()) + 1, 0
+    for index, tokens in added.items():
+        queues[(before + tokens // 2) * replicas // total].append(index)
+        before += tokens
+    return queues

@@ -53,6 +53,9 @@ class TransformersBackend:
             return self._run_as_tree(requests)
         return enumerate(run_plainly(self._model, request) for request in requests)
 
+    def sleep(self) -> bool:
+        return False  # the CUDA context stays as long as the process
+
     def close(self) -> None:
         if self._model is not None:
             self._model = self._config = self._runner = None
