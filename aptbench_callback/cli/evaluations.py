@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from aptbench_callback.cli.output import print_json, print_paragraphs, print_table, print_text
 from aptbench_callback.store.results import Evaluation, ItemRecord, Score
@@ -15,18 +15,29 @@ _MARKERS = "*+ox#"  # one for each curve of a chart
 _TABLE_COLUMNS = 100
 
 
+class _Curve(NamedTuple):
+    key: Key
+    values: dict[int, float]  # by step
+
+
 def print_log_line(run: RunFolder, evaluation: Evaluation) -> None:
     print_text(log_line(evaluation, {}))
 
 
 def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bool = False) -> None:
     """`plain_keys` is for a line that stands alone, which has no other series to be joined to."""
-    series = "" if plain_keys else evaluation.series
-    scores = {key + series: score for key, score in evaluation.scores.items()}
+    scores = {
+        key if plain_keys else evaluation.curve_name(key): score
+        for key, score in evaluation.scores.items()
+    }
+    is_whole = not scores or run.has_items(evaluation)
+    lost = [] if is_whole else ["The file with its items is missing or damaged."]
     hidden = {
         "format",
         "scores",
         "method",
+        "suffixes",
+        "tasks",
         "weights_id",
         *([] if evaluation.forecast else ["forecast"]),
     }
@@ -34,10 +45,11 @@ def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bo
         {
             **evaluation.model_dump(exclude=hidden),
             **(evaluation.method.model_dump(exclude={"items"}) if evaluation.method else {}),
+            "remarks": [*evaluation.remarks, *lost],
             "item_set": evaluation.method and evaluation.method.items,
             "scores": {key: score.value for key, score in scores.items()},
             "details": {key: _details_json(score) for key, score in scores.items()},
-            "items": [_item_json(item) for item in run.items(evaluation)],
+            "items": [_item_json(item) for item in run.items(evaluation)] if is_whole else [],
         }
     )
 
@@ -65,7 +77,9 @@ def print_scores(evaluation: Evaluation) -> None:
     for suite in suites_of(method):
         if table := tables.get(suite):
             print()
-            print_table([table.headings[0] + evaluation.series, *table.headings[1:]], table.rows)
+            key = next(name for name in scores if suite_of(name, method) is suite)
+            title = table.headings[0] + evaluation.curve_name(key).removeprefix(key)
+            print_table([title, *table.headings[1:]], table.rows)
         print_paragraphs([*(table.remarks if table else []), *filter(None, [suite.note])])
 
 
@@ -77,7 +91,7 @@ def _print_keys(evaluation: Evaluation, keys: Sequence[Key]) -> None:
         share = evaluation.scores.get(f"{key.name}:{UNREADABLE}".removeprefix("overall:"))
         rows.append(
             [
-                *(key.name + evaluation.series, key.format(score.value), interval),
+                *(evaluation.curve_name(key.name), key.format(score.value), interval),
                 chance.replace(" (no better)", "*"),
                 coverage if score.parts else coverage.removesuffix(" rows"),
                 f"{share.value:.0f}%" if share else "",
@@ -92,11 +106,20 @@ def _print_keys(evaluation: Evaluation, keys: Sequence[Key]) -> None:
 def print_run(run: RunFolder) -> None:
     evaluations = run.evaluations()
     scored = [evaluation for evaluation in evaluations if evaluation.status == "ok"]
-    for series in dict.fromkeys(evaluation.series for evaluation in scored):
-        own = [evaluation for evaluation in scored if evaluation.series == series]
-        if len(own) > 1:
-            _print_curves(own)
-        print_scores(own[-1])
+    for evaluation in scored:
+        run.has_items(evaluation)  # names a damaged file
+    # Each curve is drawn once, with the series that it ends in.
+    curves: dict[str, dict[str, _Curve]] = {e.series: {} for e in scored}
+    by_name: dict[str, _Curve] = {}
+    for evaluation in reversed(scored):
+        for key in featured_keys(evaluation.scores):
+            if (name := evaluation.curve_name(key)) not in by_name:
+                by_name[name] = curves[evaluation.series][name] = _Curve(key_info(key), {})
+            by_name[name].values.setdefault(evaluation.step, evaluation.scores[key].value)
+    for series, last in {evaluation.series: evaluation for evaluation in scored}.items():
+        if any(len(curve.values) > 1 for curve in curves[series].values()):
+            _print_curves(curves[series])
+        print_scores(last)
     for evaluation in evaluations:
         if evaluation.status != "ok":
             print_log_line(run, evaluation)
@@ -106,39 +129,35 @@ def print_run(run: RunFolder) -> None:
         print_text(f"{run.path} holds no evaluations yet.")
 
 
-def _print_curves(evaluations: Sequence[Evaluation]) -> None:
-    """A chart and a table for each group of keys that share a unit and fit side by side."""
+def _print_curves(curves: dict[str, _Curve]) -> None:
+    """A chart and a table for each group of curves that share a unit and fit side by side."""
     from plotext import figure
 
-    series, groups = evaluations[0].series, list[list[Key]]()
-    # From every evaluation, since a suite can be turned on or off in mid-run.
-    keys = [*map(key_info, featured_keys(name for e in evaluations for name in e.scores))]
-    for kind in dict.fromkeys((key.unit, key.sign) for key in keys):
-        groups.append([])
-        for key in (key for key in keys if (key.unit, key.sign) == kind):
-            width = len("step 1000000") + sum(len(k.name + series) + 3 for k in (*groups[-1], key))
+    groups: list[dict[str, _Curve]] = []
+    for kind in dict.fromkeys((key.unit, key.sign) for key, _ in curves.values()):
+        groups.append({})
+        for name in (name for name, (key, _) in curves.items() if (key.unit, key.sign) == kind):
+            width = len("step 1000000") + sum(len(other) + 3 for other in (*groups[-1], name))
             if groups[-1] and (len(groups[-1]) == len(_MARKERS) or width > _TABLE_COLUMNS):
-                groups.append([])
-            groups[-1].append(key)
+                groups.append({})
+            groups[-1][name] = curves[name]
     for group in groups:
-        curves = {
-            key: {e.step: e.scores[key.name].value for e in evaluations if key.name in e.scores}
-            for key in group
-        }
         figure.clear()
-        for values, marker in zip(curves.values(), _MARKERS, strict=False):
-            figure.draw(figure.signal(list(values), list(values.values()), marker=marker).lines())
-        direction = "lower" if group[0].lower_is_better else "higher"
-        unit = group[0].unit.replace("%", "accuracy") or "score"
+        for (_, values), marker in zip(group.values(), _MARKERS, strict=False):
+            steps = sorted(values)
+            figure.draw(figure.signal(steps, [values[s] for s in steps], marker=marker).lines())
+        first = next(iter(group.values())).key
+        direction = "lower" if first.lower_is_better else "higher"
+        unit = first.unit.replace("%", "accuracy") or "score"
         figure.title(f"{unit} ({direction} is better)").plot_size(78, 18)
         print(figure.build().string(colorless=True).rstrip())
-        legend = (f"{marker} {k.name}{series}" for k, marker in zip(group, _MARKERS, strict=False))
+        legend = (f"{marker} {name}" for name, marker in zip(group, _MARKERS, strict=False))
         print_text(f"    {'   '.join(legend)}\n")
         rows = [
-            [str(e.step), *(k.format(v[e.step]) if e.step in v else "" for k, v in curves.items())]
-            for e in evaluations
+            [str(step), *(k.format(v[step]) if step in v else "" for k, v in group.values())]
+            for step in sorted({step for curve in group.values() for step in curve.values})
         ]
-        print_table(["step", *(key.name + series for key in group)], rows)
+        print_table(["step", *group], rows)
         print()
 
 

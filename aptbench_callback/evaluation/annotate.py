@@ -50,7 +50,8 @@ class Annotator:
     def _settings_for(self, evaluation: Evaluation) -> Settings:
         """Those of the launch that took the snapshot, which `aptbench watch` may outlive."""
         for attempt in self._run.attempts():
-            if attempt.number == evaluation.attempt and attempt.start_step is not None:
+            is_training = attempt.start_step is not None and attempt.settings
+            if attempt.number == evaluation.attempt and is_training:
                 return load_settings(attempt.settings)
         return self._settings
 

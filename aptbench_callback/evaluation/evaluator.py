@@ -11,11 +11,13 @@ from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.annotate import Annotator
+from aptbench_callback.evaluation.earlier_results import EarlierResults, ScoredTask
 from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.evaluation.request_runner import Progress, RequestRunner
 from aptbench_callback.evaluation.response_cache import ResponseCache
 from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder, versions
+from aptbench_callback.suites.base import Suite
 from aptbench_callback.weights.checkpoints import open_weights
 from aptbench_callback.weights.model_config import model_window
 from aptbench_callback.weights.sources import Weights
@@ -36,14 +38,15 @@ class Evaluator:
         self._run, self._settings = run, settings
         self._backend = backend = open_backend(settings, config, window, gpus, run.logs)
         plan = EvalPlan(settings, window, tokenizer, config.get_text_config().vocab_size)
-        self._suites, self._annotator = plan.suites, Annotator(run, settings, plan)
+        self._plan, self._annotator = plan, Annotator(run, settings, plan)
         self.method = method = plan.method(backend.name, backend.dtype)
+        self._earlier = EarlierResults(run, plan, method)
         self.summary = f"{method.describe()}: {plan.summary}. {method.note or ''}".strip()
         self.warnings = list(plan.warnings)
         if series := run.series_for(self.method):
             self.warnings.append(
-                "The items, prompts or window differ from those that this run began with, "
-                f"so these curves have names of their own, ending in {series}."
+                "The tasks, prompts, window or precision differ from those that this run began "
+                f"with, so each curve that this changes gets a new name, ending in {series}."
             )
 
     def evaluate_resumably(
@@ -70,31 +73,61 @@ class Evaluator:
         cache: ResponseCache | None = None,
         loading: Callable[[], None] = lambda: None,
     ) -> Evaluation:
-        """Scores the weights, and stores the result."""
+        """Scores the tasks that these weights have no result for, and stores a result of all."""
         started = time.monotonic()
         window = model_window(weights.config)
         if window and window < self.method.window:
             raise EvaluationError(
                 f"This model's window of {window:,} is below the run's {self.method.window:,}."
             )
-        self._backend.load(weights, loading)
+        if kept := self._earlier.scored_tasks(checkpoint):
+            count = len(self._plan.task_fingerprints)
+            logger.info(f"Step {checkpoint.step} has scores for {len(kept)} of {count} tasks.")
+        missing = [
+            suite.only(tasks)
+            for suite in self._plan.suites
+            if (tasks := set(suite.tasks()) - kept.keys())
+        ]
+        if missing:
+            self._backend.load(weights, loading)
+        answered = RequestRunner(self._backend, progress, cache).run(missing)
+        new = {
+            suite.name: ScoredTask(own, suite.scores(own))
+            for suite, own in zip(missing, answered, strict=True)
+        }
         records: list[ItemRecord] = []
         scores: dict[str, Score] = {}
-        by_suite = RequestRunner(self._backend, progress, cache).run(self._suites)
-        for suite, own in zip(self._suites, by_suite, strict=True):
-            records += own
-            scores |= suite.scores(own)
+        for suite in self._plan.suites:
+            whole = _joined(suite, kept, new.get(suite.name, ScoredTask([], {})))
+            records += whole.records
+            scores |= whole.scores
         evaluation = Evaluation.of(
             checkpoint,
             status="ok",
             method=self.method,
             series=self._run.series_for(self.method),
+            tasks=self._plan.task_fingerprints,
             scores=scores,
             health=health | {"evaluation_s": time.monotonic() - started},
         )
+        evaluation.suffixes = self._earlier.suffixes(evaluation)
         self._annotator.annotate(evaluation, records)
         self._run.write(evaluation, records)
         return evaluation
 
+    def sleep(self) -> bool:
+        return self._backend.sleep()
+
     def close(self) -> None:
         self._backend.close()
+
+
+def _joined(suite: Suite, kept: dict[str, ScoredTask], new: ScoredTask) -> ScoredTask:
+    """What scoring the whole suite at once would have given."""
+    order = {task: place for place, task in enumerate(suite.tasks())}
+    if not (parts := [kept[task] for task in order if task in kept]):
+        return new
+    records = [record for part in (*parts, new) for record in part.records]
+    records.sort(key=lambda record: order[suite.task_of(record.task)])
+    scores = {key: score for part in (*parts, new) for key, score in part.scores.items()}
+    return ScoredTask(records, suite.rescore(records, scores))

@@ -36,6 +36,10 @@ class EvalPlan:
     def fingerprints(self) -> dict[str, str]:
         return {suite.name: fingerprint(suite) for suite in self.suites}
 
+    @cached_property
+    def task_fingerprints(self) -> dict[str, str]:
+        return {t: fingerprint(suite.only([t])) for suite in self.suites for t in suite.tasks()}
+
     def method(self, backend: str, dtype: str) -> Method:
         others = [suite.name for suite in all_suites() if suite.name != APTBENCH]
         fields: dict[str, Any] = {name: self.fingerprints.get(name) for name in others}

@@ -48,7 +48,7 @@ class Results:
     def scores(self) -> pd.DataFrame:
         rows = [
             (
-                *(name, evaluation.step, evaluation.tokens, key + evaluation.series),
+                *(name, evaluation.step, evaluation.tokens, evaluation.curve_name(key)),
                 *(score.value, score.low, score.high, score.chance, score.scored, score.total),
                 key_info(key, method).lower_is_better,
                 method.suites.get(suite_of(key, method).name, method.fingerprint),
@@ -57,12 +57,16 @@ class Results:
             if (method := evaluation.method)
             for key, score in evaluation.scores.items()
         ]
-        return pd.DataFrame(rows, columns=list(_SCORES)).astype(_SCORES)
+        table = pd.DataFrame(rows, columns=list(_SCORES)).astype(_SCORES)
+        # A step that got another task later has its first ones in two results.
+        return table.drop_duplicates(["run", "step", "key"], keep="last", ignore_index=True)
 
     @cached_property
     def items(self) -> pd.DataFrame:
         """Read on first use, since a long run has millions."""
-        tables = [_item_table(*entry) for entry in self._evaluations]
+        tables = [
+            _item_table(name, run, e) for name, run, e in self._evaluations if run.has_items(e)
+        ]
         if not tables:
             return pd.DataFrame(columns=list(_ITEMS)).astype(_ITEMS)
         return pd.concat(tables, ignore_index=True)

@@ -174,6 +174,8 @@ class _Items:
         self._questions = read_questions(curves[0].run, latest[0])
         self.records = [
             {(record.task, record.row): record for record in curve.run.items(evaluation)}
+            if curve.run.has_items(evaluation)
+            else {}
             for curve, evaluation in zip(curves, latest, strict=True)
         ]
 
@@ -228,4 +230,4 @@ def _left_out(curves: Sequence[Curve]) -> Iterator[str]:
     for curve in curves:
         scored = sum(evaluation.status == "ok" for evaluation in curve.run.evaluations())
         if others := scored - len(curve.evaluations):
-            yield f"Evaluations of {curve.run.path} left out: {others} with other prompts."
+            yield f"Evaluations of {curve.run.path} left out: {others} of another series."

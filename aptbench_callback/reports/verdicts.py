@@ -272,7 +272,7 @@ def chosen_key(curve: Curve, wanted: str | None) -> str:
     if wanted is None:
         return main_key(latest.scores) or ""
     for key in latest.scores:
-        if wanted.strip().lower() in (key.lower(), key.lower() + latest.series):
+        if wanted.strip().lower() in (key.lower(), latest.curve_name(key).lower()):
             return key
     known = ", ".join(listed_keys(latest.scores))
     raise UsageError(f"--key: this run has no {wanted!r}. It has {known}.")

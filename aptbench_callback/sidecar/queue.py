@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
-from aptbench_callback.store.lineage import rolled_back
+from aptbench_callback.store.lineage import Attempt, Lineage
 from aptbench_callback.store.lock import Lock
 from aptbench_callback.store.results import Checkpoint, Evaluation
 from aptbench_callback.store.run_folder import RunFolder
@@ -69,6 +69,8 @@ class SnapshotQueue:
         self._reported: set[tuple[str, str]] = set()
         self._known_results = run.result_names()
         self._scanned_at: float | None = None
+        self._attempts: dict[int, Attempt] = {}
+        self._lineage: Lineage | None = None  # read at most once a tick
 
     @property
     def scoring(self) -> bool:
@@ -106,6 +108,7 @@ class SnapshotQueue:
 
     def tick(self, *, scan: bool = False) -> None:
         """Between scans it lists only the snapshots that are being written, one call each."""
+        self._lineage = None
         while self._inbox:
             self._apply(*self._inbox[0])
             self._inbox.popleft()
@@ -235,11 +238,18 @@ class SnapshotQueue:
             snapshot.remove()
 
     def _was_exported(self, snapshot: Snapshot) -> bool:
-        modes = {attempt.number: attempt.settings.get("mode") for attempt in self._run.attempts()}
-        return modes.get(snapshot.attempt) == "export"
+        self._read_attempts()
+        attempt = self._attempts.get(snapshot.attempt)
+        return attempt is not None and attempt.settings.get("mode") == "export"
 
     def _is_rolled_back(self, weights: Snapshot | Evaluation) -> bool:
-        return rolled_back(self._run.attempts(), weights.attempt, weights.step)
+        return self._read_attempts().rolled_back(weights.attempt, weights.step)
+
+    def _read_attempts(self) -> Lineage:
+        if self._lineage is None:
+            self._attempts = {attempt.number: attempt for attempt in self._run.attempts()}
+            self._lineage = Lineage([*self._attempts.values()])
+        return self._lineage
 
     def _tell(self, result: Evaluation) -> None:
         if (result.name, result.status) not in self._reported and not self._is_rolled_back(result):

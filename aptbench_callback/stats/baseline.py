@@ -18,6 +18,7 @@ _SAME_BATCH_WITHIN = 0.1  # mixes differ in their padding
 
 
 def shared_points(curve: Curve, baseline: Curve, settings: Settings) -> list[list[Evaluation]]:
+    curve, baseline = curve.with_items(), baseline.with_items()
     counted = all(c.evaluations and c.evaluations[-1].tokens is not None for c in (curve, baseline))
     if counted and settings.every_tokens:
         return line_up([curve, baseline], "tokens")

@@ -41,9 +41,15 @@ def caveats(
 
 
 def unlike_engines(evaluations: Sequence[Evaluation]) -> Iterator[str]:
-    engines = sorted({f"{e.method.backend} in {e.method.dtype}" for e in evaluations if e.method})
-    if len(engines) > 1:
-        yield f"The runs were scored by {' and '.join(engines)}, which differ a little themselves."
+    methods = [evaluation.method for evaluation in evaluations if evaluation.method]
+    engines = " and ".join(sorted({f"{method.backend} in {method.dtype}" for method in methods}))
+    if len({method.dtype for method in methods}) > 1:
+        yield (
+            f"The runs were scored by {engines}. Precision alone can move a score by several "
+            "percent, so score them with one dtype before you trust a gap."
+        )
+    elif len({method.backend for method in methods}) > 1:
+        yield f"The runs were scored by {engines}, which differ a little themselves."
 
 
 def _evaluations_left_out(curves: Sequence[Curve], points: int) -> Iterator[str]:
@@ -89,7 +95,7 @@ def _items_left_out(
 def _unlike(curves: Sequence[Curve], lined: _Lined, by: Axis) -> Iterator[str]:
     last = lined[-1]
     methods = [evaluation.method for evaluation in last if evaluation.method]
-    yield from unlike_engines(last)
+    yield from unlike_engines([evaluation for point in lined for evaluation in point])
     if by == "final" and len({evaluation.step for evaluation in last}) > 1:
         yield f"These are different steps: {', '.join(f'{e.step:,}' for e in last)}."
     counted = [evaluation for evaluation in last if evaluation.tokens is not None]

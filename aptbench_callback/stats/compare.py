@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -12,12 +12,12 @@ import numpy as np
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.stats.caveats import caveats, why_no_items, why_no_points
-from aptbench_callback.stats.curves import Axis, Mix, line_up, require_tokens
+from aptbench_callback.stats.curves import Axis, Curve, Mix, line_up, parts_of, require_tokens
 from aptbench_callback.stats.estimates import ERROR_RATE, NOISE_SPAN, Estimate, neighbours
 from aptbench_callback.stats.paired import KeyPanel, NetPanel, Panel, read_panels
 from aptbench_callback.store.item_records import ItemId
 from aptbench_callback.store.results import ItemRecord
-from aptbench_callback.suites.registry import all_suites, key_info
+from aptbench_callback.suites.registry import all_suites, key_info, main_key
 
 Winner = Literal["a", "b", "unclear"]
 Scope = Literal["mixes", "runs", "checkpoints"]
@@ -101,7 +101,7 @@ class Comparison:
         self.mixes, self._by = mixes, by
         self.curves = curves = [curve for mix in mixes for curve in mix.seeds]
         require_tokens(curves, by)
-        self.lined = line_up(curves, by)
+        self.lined = line_up([*_usable(curves, key)], by)
         if not self.lined:
             raise IncomparableError(why_no_points(curves, by))
         self._shared_points = len(self.lined)
@@ -336,6 +336,23 @@ def largest_changes(comparison: Comparison, count: int) -> list[Change]:
             if not math.isclose(a, b):
                 changes.append(Change(a, b, share, (first[item], second[item])))
     return sorted(changes, key=lambda change: -abs(change.contribution))[:count]
+
+
+def _usable(curves: Sequence[Curve], key: str | None) -> Iterator[Curve]:
+    """The steps that have their items, and each task of the primary key that all the runs have.
+
+    Only items that every step has are compared, so a step from before a task was added would
+    take that task out of the verdict.
+    """
+    names = {name: None for curve in curves for e in curve.evaluations for name in e.scores}
+    spelled = (name for name in names if key and name.lower() == key.strip().lower())
+    primary = next(spelled, None) or main_key(names) or ""
+    parts = set.intersection(*(set(parts_of(primary, curve.evaluations)) for curve in curves))
+    for curve in curves:
+        usable = curve.where(lambda e: parts <= e.scores.keys()).with_items()
+        if not usable.evaluations:
+            raise IncomparableError(f"The files with the items of {curve.run.path} are damaged.")
+        yield usable
 
 
 def _estimate(panel: Panel, a: int, b: int, points: Sequence[int]) -> tuple[Estimate, Scope]:

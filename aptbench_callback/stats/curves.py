@@ -4,7 +4,7 @@ import glob
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -32,6 +32,10 @@ class ItemScores:
         return self.loaded
 
     @cached_property
+    def is_readable(self) -> bool:
+        return self.loaded is not None or self.run.has_items(self.evaluation)
+
+    @cached_property
     def layout(self) -> int:
         """Equal where one run scored the same items, so that one evaluation can stand for all."""
         method, scores = self.evaluation.method, self.evaluation.scores
@@ -56,20 +60,44 @@ class Curve:
         scored = [evaluation for evaluation in self.run.evaluations() if evaluation.method]
         wanted = like.method if like else None
         alike = [e for e in scored if wanted and e.method and e.method.is_like(wanted)]
-        newest = max(alike or scored, key=lambda e: (e.step, e.attempt), default=None)
-        self.evaluations = [e for e in scored if newest and e.series == newest.series]
+        precise = [e for e in alike if wanted and e.method and e.method.dtype == wanted.dtype]
+        newest = max(precise or alike or scored, key=lambda e: (e.step, e.attempt), default=None)
+        self.evaluations = _on_curves_of(newest, scored) if newest else []
 
     def end_with(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
         """The curve as it stands once this evaluation, which is not stored yet, is added."""
         self.item_scores(evaluation).loaded = ItemColumns.of(records)
         earlier = [e for e in self.run.evaluations() if e.method and e.step < evaluation.step]
-        self.evaluations = [*(e for e in earlier if e.series == evaluation.series), evaluation]
+        self.evaluations = [*_on_curves_of(evaluation, earlier), evaluation]
+
+    def where(self, wanted: Callable[[Evaluation], bool]) -> "Curve":
+        return replace(self, evaluations=[*filter(wanted, self.evaluations)])
+
+    def with_items(self) -> "Curve":
+        """For statistics on items: without the steps whose items are lost."""
+        return self.where(lambda evaluation: self.item_scores(evaluation).is_readable)
 
     def item_scores(self, evaluation: Evaluation) -> ItemScores:
         known = self._item_scores.get(evaluation.name)
-        if known is None or known.evaluation is not evaluation:  # it may have been scored again
+        if known is None or known.evaluation != evaluation:  # it may have been scored again
             known = self._item_scores[evaluation.name] = ItemScores(self.run, evaluation)
         return known
+
+
+def _on_curves_of(head: Evaluation, scored: Sequence[Evaluation]) -> list[Evaluation]:
+    """One for each step. One of another series counts with the keys that have the same names."""
+    names = {key: head.curve_name(key) for key in head.scores}
+
+    def shared(evaluation: Evaluation) -> set[str]:
+        return {key for key in evaluation.scores if evaluation.curve_name(key) == names.get(key)}
+
+    def standing(evaluation: Evaluation) -> tuple[bool, int]:
+        return evaluation.series == head.series, len(shared(evaluation))
+
+    best = {e.step: e for e in sorted(scored, key=standing) if any(standing(e))}
+    return [
+        e if e.series == head.series else e.with_keys(shared(e)) for _, e in sorted(best.items())
+    ]
 
 
 @dataclass(frozen=True)
@@ -105,7 +133,8 @@ def like_curves(runs: Sequence[RunFolder]) -> list[Curve]:
     methods = [{repr(e.method): e.method for e in own if e.method}.values() for own in scored]
     shared = [m for m in methods[0] if all(any(map(m.is_like, own)) for own in methods)]
     fingerprints = set.intersection(*({m.fingerprint for m in own} for own in methods))
-    shared = shared or [m for m in methods[0] if m.fingerprint in fingerprints]
+    precise = [m for m in shared if all(any(map(m.shares_series, own)) for own in methods)]
+    shared = precise or shared or [m for m in methods[0] if m.fingerprint in fingerprints]
     like = next((e for e in reversed(scored[0]) if e.method in shared), None)
     return [Curve.of(run, like) for run in runs]
 

@@ -31,7 +31,7 @@ from aptbench_callback.stats.forecast import (
 from aptbench_callback.stats.paired import jackknife_table
 from aptbench_callback.store.results import Evaluation, StopDecision
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.suites.registry import key_info, listed_keys
+from aptbench_callback.suites.registry import key_info, listed_keys, means_the_same
 from aptbench_callback.suites.scoring import Array
 
 # The first this many looks spend half of the error rate, and all later ones the other half.
@@ -108,9 +108,13 @@ def looks(
     # The items' noise only widens the bound, so a run that goes on without it needs none read.
     if newest_only and not any(look.stops for look in plain):
         return iter(())
-    items = jackknife_table([*map(curve.item_scores, scored)], parts_of(rule.key, scored))
-    if items is None:
+    scored = replace(curve, evaluations=scored).with_items().evaluations
+    items = scored and jackknife_table(
+        [*map(curve.item_scores, scored)], parts_of(rule.key, scored)
+    )
+    if not items:
         return looks_at_scores(steps, values, rule, newest_only=newest_only)
+    steps = [evaluation.step for evaluation in scored]
     return _looks(_Series(steps, key_info(rule.key).sign * items.table, items), rule, newest_only)
 
 
@@ -162,8 +166,7 @@ def _goal(curve: Curve, rule: EarlyStopSettings, baseline: Curve | None) -> tupl
     assert baseline is not None and rule.min_delta is not None
     path, ours = baseline.run.path, curve.evaluations[-1]
     final = baseline.evaluations[-1] if baseline.evaluations else None
-    alike = final and final.method and ours.method and final.method.is_like(ours.method)
-    if not (final and alike and rule.key in final.scores):
+    if not (final and means_the_same(rule.key, final, ours)):
         raise UsageError(f"{path} has no {rule.key} on this run's items and prompts.")
     if final.step < (last_step_of(baseline.run) or 0):
         raise UsageError(f"{path} has no final score: it has not reached the end of its schedule.")

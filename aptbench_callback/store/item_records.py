@@ -105,6 +105,15 @@ def read_columns(stem: Path) -> ItemColumns:
         return ItemColumns(_read_index(_asked_file(path, answers)), metrics)
 
 
+def require_items(stem: Path) -> None:
+    """Finds a file that is missing or cut short, without reading the answers."""
+    if not (path := _answers_file(stem)).exists():
+        read_items(stem)
+        return
+    with _readable(path):
+        _read_index(_asked_file(path, _open(path)))
+
+
 def _metric_columns(records: Sequence[ItemRecord]) -> dict[str, NDArray[np.float64]]:
     names = dict.fromkeys(name for record in records for name in record.metrics)
     return {name: np.array([r.metrics.get(name, np.nan) for r in records], float) for name in names}

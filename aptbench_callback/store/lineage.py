@@ -1,7 +1,10 @@
 """The launches of a job, and which of them led to the weights that it has now."""
 
+import sys
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from pydantic import Field
@@ -21,10 +24,15 @@ class Attempt(Stored):
     parent_step: int | None = None  # the parent's last step that counts, if before `start_step`
     stamps: bool = False  # whether each checkpoint that it writes holds its `Origin`
     window: int
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # empty where its file is lost
     schedule: Schedule | None = None
     versions: dict[str, str]
     started: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    never_trained: bool = False  # an earlier launch still ran, and has taken the folder back
+
+    def is_launch(self, launch_id: str) -> bool:
+        is_lost = not self.settings and launch_id.startswith(f"{self.number}-")
+        return is_lost or launch_id == self.launch_id
 
     @property
     def launch_id(self) -> str:
@@ -55,7 +63,7 @@ def find_parent(
 ) -> tuple[int | None, int]:
     """The attempt that a start at `step` resumes, and the last of its steps that led there."""
     if origin:
-        writer = next((a.number for a in attempts if a.launch_id == origin.launch_id), None)
+        writer = next((a.number for a in attempts if a.is_launch(origin.launch_id)), None)
         return writer, min(origin.step, step)
     reached = {
         a.number: max(progress[a.number].step, a.start_step)
@@ -81,17 +89,28 @@ def find_parent(
     return next(iter(own.items()), (None, step))
 
 
+class Lineage:
+    """The attempts that led to the weights that training has now."""
+
+    def __init__(self, attempts: Sequence[Attempt]) -> None:
+        starts = {a.number: a.start_step for a in attempts if a.start_step is not None}
+        trained = [a.number for a in attempts if a.number in starts and not a.never_trained]
+        history = ancestry(attempts, max(trained, default=None), sys.maxsize)
+        self._last_steps = dict.fromkeys(starts, -1) | history
+        # From each ancestor on: the last step that none of them has trained anew.
+        self._ancestors = [*reversed(history)]
+        kept = accumulate((starts[n] or -1 for n in history), min, initial=sys.maxsize)
+        self._kept = [*kept][::-1]
+
+    def rolled_back(self, attempt: int, step: int) -> bool:
+        """Whether training has since left those weights behind on another branch."""
+        # A command's result stands unless a later launch has trained that step anew.
+        return step > self._last_steps.get(attempt, self._kept[bisect(self._ancestors, attempt)])
+
+
 def rolled_back(attempts: Sequence[Attempt], attempt: int, step: int) -> bool:
-    """Whether training has since left those weights behind on another branch."""
-    trainings = [a for a in attempts if a.start_step is not None]
-    if not trainings or attempt > trainings[-1].number:
-        return False
-    if any(a.number == attempt for a in trainings):
-        return step > ancestry(attempts, trainings[-1].number, step).get(attempt, -1)
-    # A command's result stands unless a later launch has trained that step anew.
-    history = ancestry(attempts, trainings[-1].number, step)
-    later = (a for a in trainings if a.number > attempt and a.number in history)
-    return any(not a.start_step or step > a.start_step for a in later)
+    """For one question. Many take a `Lineage`."""
+    return Lineage(attempts).rolled_back(attempt, step)
 
 
 def ancestry(attempts: Sequence[Attempt], number: int | None, step: int) -> dict[int, int]:

@@ -1,7 +1,7 @@
 """The stored outcome of an evaluation, and of each item."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -111,6 +111,10 @@ class Method(BaseModel):
             for name, fingerprint in self.suites.items()
         )
 
+    def shares_series(self, other: "Method") -> bool:
+        """Precision alone moves a score by as much as many steps of training do."""
+        return self.dtype == other.dtype and self.is_like(other)
+
     def describe(self) -> str:
         suites = [] if self.items == "none" else [f"{self.items} items, {self.protocol} protocol"]
         suites += [name for name in self.suites if name != APTBENCH]
@@ -137,8 +141,10 @@ class Evaluation(Stored, Checkpoint):
     status: Literal["ok", "failed", "skipped"]
     reason: str | None = None
     method: Method | None = None
-    # Added to each key where the fingerprint is not the run's first, so unlike curves stay apart.
+    # Added to each key where the method is not the run's first, so unlike curves stay apart.
     series: str = ""
+    suffixes: dict[str, str] = {}  # by key, in place of `series`, where an earlier curve goes on
+    tasks: dict[str, str] = {}  # each one's fingerprint
     scores: dict[str, Score] = {}
     health: dict[str, float] = {}
     baseline: dict[str, Difference] = {}
@@ -150,25 +156,53 @@ class Evaluation(Stored, Checkpoint):
     def of(cls, checkpoint: Checkpoint, **outcome: Any) -> "Evaluation":
         return cls(**checkpoint.model_dump(), **outcome)
 
+    def curve_name(self, key: str) -> str:
+        return key + self.suffixes.get(key, self.series)
+
+    def with_keys(self, keys: Collection[str]) -> "Evaluation":
+        """Without all that is about its other keys."""
+        kept: dict[str, Any] = {
+            field: {key: value for key, value in getattr(self, field).items() if key in keys}
+            for field in ("scores", "baseline", "forecast")
+        }
+        stops = self.stop and self.stop.settings.get("key") in keys
+        return self.model_copy(update=kept | {"stop": self.stop if stops else None})
+
 
 def series_name(method: Method, evaluations: Iterable[Evaluation]) -> str:
     """What to add to this method's keys, in a run that holds these evaluations.
 
-    A name is never shared by methods that differ in any suite's fingerprint.
+    A name is never shared by methods that differ in precision, or in any suite's fingerprint.
     """
     known: dict[str, list[Method]] = {}
     for evaluation in evaluations:
         if evaluation.method:
             known.setdefault(evaluation.series, []).append(evaluation.method)
     for series, methods in known.items():
-        if all(map(method.is_like, methods)):
+        if all(map(method.shares_series, methods)):
             return series
     if not known:
         return ""
-    if all(earlier.window != method.window for methods in known.values() for earlier in methods):
+    if alike := [series for series, methods in known.items() if all(map(method.is_like, methods))]:
+        name = f"{min(alike, key=len)}@{method.dtype}"
+    elif all(other.window != method.window for methods in known.values() for other in methods):
         name = f"@{method.window}"
     else:
         name = f"@{method.fingerprint[:8]}{method.suites.get('control', '')[:4]}"
     while name in known:
         name += "-" + hashlib.sha256(ascii(sorted(method.suites.items())).encode()).hexdigest()[:6]
     return name
+
+
+def split_by_precision(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """A stored series may hold several precisions. The first keeps its name."""
+    first: dict[str, str] = {}
+    for evaluation in sorted(evaluations, key=lambda e: (e.attempt, e.step)):
+        if evaluation.method:
+            first.setdefault(evaluation.series, evaluation.method.dtype)
+    return [
+        e.model_copy(update={"series": f"{e.series}@{e.method.dtype}"})
+        if e.method and e.method.dtype != first[e.series]
+        else e
+        for e in evaluations
+    ]

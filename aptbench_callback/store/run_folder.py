@@ -1,25 +1,35 @@
 """A run folder: the record that W&B, the log and the commands are views of."""
 
+import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+from pydantic_core import from_json
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import list_names
-from aptbench_callback.base.log import logger
+from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.store.item_records import ItemColumns, read_columns, read_items, write_items
+from aptbench_callback.store.item_records import (
+    ItemColumns,
+    read_columns,
+    read_items,
+    require_items,
+    write_items,
+)
 from aptbench_callback.store.lineage import (
     Attempt,
+    Lineage,
     Origin,
     Progress,
     Schedule,
     ancestry,
     find_parent,
-    rolled_back,
 )
 from aptbench_callback.store.lock import Lock
 from aptbench_callback.store.results import (
@@ -27,10 +37,15 @@ from aptbench_callback.store.results import (
     ItemRecord,
     Method,
     series_name,
+    split_by_precision,
 )
+from aptbench_callback.store.spool import snapshots
 from aptbench_callback.store.versioned import Stored
 
 _PACKAGES = ("aptbench-callback", "torch", "transformers", "accelerate", "deepspeed")
+_RESULT_FILE = re.compile(r"(step-(\d+)\.attempt-(\d+))\.(json|items\.\w+|unscored)")
+_COPY = "attempt.copy.json"  # every earlier result depends on where a launch started
+_Record = TypeVar("_Record", bound=Stored)
 
 
 class _PlannedRates(Stored):
@@ -44,7 +59,7 @@ class RunFolder:
         self.logs = path / "logs"
         self.unfinished = path / "unfinished"
         self._results = path / "results"
-        self._read: dict[tuple[str, int], Evaluation | None] = {}
+        self._read: dict[Path, tuple[tuple[int, int], Stored | None]] = {}
 
     @classmethod
     def find(cls, path: Path) -> "RunFolder | None":
@@ -59,8 +74,17 @@ class RunFolder:
         raise UsageError(f"{path} is not a run folder: it has no attempts/ folder.")
 
     def attempts(self) -> list[Attempt]:
-        found = map(Attempt.read_unless_damaged, self.path.glob("attempts/*/attempt.json"))
-        return sorted(filter(None, found), key=lambda attempt: attempt.number)
+        names = list_names(self.path / "attempts")
+        numbers = sorted(int(name) for name in names if name.isdecimal())
+        found = {number: self._attempt(number) for number in numbers}
+        if not all(found.values()):
+            # A launch that was refused has no file either, and nothing refers to it.
+            used = {a.parent for a in found.values() if a} | {n for _, n in self._listed().values()}
+            for number in (number for number in numbers if not found[number]):
+                path = self._attempt_file(number)
+                if number in used or path.exists() or path.with_name("log.jsonl").exists():
+                    found[number] = _lost_attempt(number, path)
+        return [*filter(None, found.values())]
 
     def model_folder(self, attempt: int) -> Path:
         """The tokenizer and config of a training attempt."""
@@ -76,11 +100,12 @@ class RunFolder:
         stamps: bool = False,
     ) -> Attempt:
         earlier = self.attempts()
-        progress = {a.number: self.progress(a.number) for a in earlier}
+        trainings = [] if start_step is None else [a for a in earlier if a.start_step is not None]
+        progress = {a.number: self.progress(a.number) for a in trainings}
         # Had a launch that stamps its checkpoints written this one, there would be an origin.
-        writers = [a for a in earlier if origin or not (stamps and a.stamps)]
+        writers = [a for a in trainings if origin or not (stamps and a.stamps)]
         parent, parent_step = find_parent(writers, progress, start_step or 0, origin)
-        number = max(progress, default=0) + 1
+        number = max((a.number for a in earlier), default=0) + 1
         with _writing(self.path):
             self.logs.mkdir(parents=True, exist_ok=True)
             while not _create(self.model_folder(number).parent):
@@ -98,25 +123,25 @@ class RunFolder:
         )
         if start_step is not None:
             self.note_progress(number, Progress.under_way(start_step, 0))
-        attempt.write(self._attempt_file(number))
+        self._write_attempt(attempt)
         return attempt
 
     def holds(self, launch_id: str) -> bool:
         """Opens one exact path, since a network file system may list a folder as it was."""
-        try:
-            return (
-                Attempt.read(self._attempt_file(int(launch_id.split("-")[0]))).launch_id
-                == launch_id
-            )
-        except (OSError, ValueError):
-            return False
+        with suppress(OSError, ValueError):
+            attempt = self._attempt(int(launch_id.split("-")[0]))
+            return attempt is not None and attempt.is_launch(launch_id)
+        return False
 
     def last_training(self) -> Attempt | None:
         return _last_training(self.attempts())
 
     def progress(self, attempt: int) -> Progress:
         path = self._attempt_file(attempt).with_name("progress.json")
-        return (Progress.read_unless_damaged(path) if path.exists() else None) or Progress(step=0)
+        if progress := Progress.read_expected(path):
+            return progress
+        steps = (step for step, own in self._listed().values() if own == attempt)
+        return Progress(step=max(steps, default=0), at_most=sys.maxsize)
 
     def note_progress(self, attempt: int, progress: Progress) -> None:
         progress.write(self._attempt_file(attempt).with_name("progress.json"))
@@ -132,24 +157,56 @@ class RunFolder:
         """
         attempts = self.attempts()
         training = _last_training(attempts)
-        if not training or not (rates := self._rates_of(training.number)):
+        if not training:  # `watch` stores those that its checkpoints give
+            return next(filter(None, (self._rates_of(a.number) for a in reversed(attempts))), [])
+        if not (rates := self._rates_of(training.number)):
             return []
         _, *earlier = ancestry(attempts, training.number, rates[-1][0]).items()
         for number, until in earlier:
-            if own := self._rates_of(number):
+            if (own := self._rates_of(number)) is None:
+                return []
+            if own:
                 rates = [r for r in own if r[0] < until] + [r for r in rates if r[0] >= until]
         return rates
 
     def withdraw(self, attempt: Attempt) -> None:
         """A launch that was refused must not roll anything back."""
-        self._attempt_file(attempt.number).unlink(missing_ok=True)
+        path = self._attempt_file(attempt.number)
+        path.with_name(_COPY).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+
+    def has_trained_since(self, attempt: int) -> bool:
+        """Whether a later launch has left any sign of a step."""
+        starts = {a.number: a.start_step or 0 for a in self._trainings_after(attempt)}
+        signs = [*self._listed().values(), *((s.step, s.attempt) for s in snapshots(self.spool))]
+        signs += [(self.progress(number).step, number) for number in starts]
+        return any(step > starts.get(number, step) for step, number in signs)
+
+    def take_back(self, attempt: int) -> None:
+        """Makes this the run's newest launch again. The caller holds the training lock."""
+        for later in self._trainings_after(attempt):
+            self._write_attempt(later.model_copy(update={"never_trained": True}))
+            for snapshot in (s for s in snapshots(self.spool) if s.attempt == later.number):
+                snapshot.remove()
 
     def write(self, evaluation: Evaluation, items: Iterable[ItemRecord] = ()) -> None:
+        """Each result has two files, so that one shows the loss of the other."""
         write_items(self._results / evaluation.name, list(items))
         evaluation.write(self._results / f"{evaluation.name}.json")
+        if evaluation.status != "ok":
+            (self._results / f"{evaluation.name}.unscored").touch()
 
     def items(self, evaluation: Evaluation) -> list[ItemRecord]:
         return read_items(self._results / evaluation.name) if evaluation.status == "ok" else []
+
+    def has_items(self, evaluation: Evaluation) -> bool:
+        """If not, a warning names the file. The scores are in another, and stand."""
+        try:
+            require_items(self._results / evaluation.name)
+        except UsageError as error:
+            warn_once(f"{error} The items in it are left out.")
+            return False
+        return True
 
     def item_columns(self, evaluation: Evaluation) -> ItemColumns:
         return read_columns(self._results / evaluation.name)
@@ -167,37 +224,95 @@ class RunFolder:
 
     def forget_skip(self, name: str) -> None:
         if (result := self.result(name)) and result.status == "skipped":
+            (self._results / f"{name}.unscored").unlink(missing_ok=True)
             (self._results / f"{name}.json").unlink()
 
     def stored(self) -> list[Evaluation]:
         """Every result on disk, those that were rolled back too."""
-        versions = [(p.name, p.stat().st_mtime_ns) for p in self._results.glob("step-*.json")]
-        self._read = {
-            version: self._read.get(version)
-            or Evaluation.read_unless_damaged(self._results / version[0])
-            for version in versions
-        }
-        return sorted(
-            filter(None, self._read.values()), key=lambda result: (result.step, result.attempt)
-        )
+        return self._stored_and_lost()[0]
 
     def evaluations(self) -> list[Evaluation]:
-        """The run as it stands, in step order: a step counts once in each series."""
-        live = self._not_rolled_back()
+        """The run as it stands, in step order. A result replaces those that it lacks nothing of."""
+        live, lost = self._not_rolled_back()
+        # A lost result may have replaced earlier ones, which must not come back in its place.
+        live = [e for e in live if e.attempt >= lost.get(e.step, 0)]
         # A checkpoint that was written again has other weights.
         newest = {e.step: e.weights_id for e in live if e.weights_id and e.status != "skipped"}
         live = [e for e in live if e.weights_id in (None, newest.get(e.step, e.weights_id))]
-        scored = {(e.step, e.series): e for e in live if e.status == "ok"}
-        steps = {step for step, _ in scored}
+        scored, later_suites = [], dict[tuple[int, str], set[str]]()
+        for e in (e for e in reversed(live) if e.status == "ok"):
+            suites = set(e.method.suites if e.method else ())
+            if (later := later_suites.get((e.step, e.series))) is None or suites - later:
+                scored.append(e)
+                later_suites[e.step, e.series] = suites | (later or set())
+        steps = {e.step for e in scored}
         unscored = {e.step: e for e in live if e.step not in steps}
-        return sorted([*scored.values(), *unscored.values()], key=lambda e: (e.step, e.attempt))
+        return sorted([*scored, *unscored.values()], key=lambda e: (e.step, e.attempt))
+
+    def scored_steps(self, method: Method) -> dict[int, Evaluation]:
+        """By step, the result that has a point for each of this method's curves."""
+        series, wanted = self.series_for(method), method.suites.items()
+        return {
+            e.step: e
+            for e in self.evaluations()
+            if e.method and e.series == series and wanted <= e.method.suites.items()
+        }
+
+    def named(self) -> list[Evaluation]:
+        """The results that hold the curves' names. One that was replaced keeps them."""
+        return [e for e in self._not_rolled_back()[0] if e.method]
 
     def series_for(self, method: Method) -> str:
-        return series_name(method, self._not_rolled_back())  # a replaced result keeps its name
+        return series_name(method, self.named())
 
-    def _not_rolled_back(self) -> list[Evaluation]:
-        stored, attempts = self.stored(), self.attempts()
-        return [e for e in stored if not rolled_back(attempts, e.attempt, e.step)]
+    def _not_rolled_back(self) -> tuple[list[Evaluation], dict[int, int]]:
+        """Also, by step, the last attempt whose result is lost."""
+        (stored, lost), lineage = self._stored_and_lost(), Lineage(self.attempts())
+        live = [e for e in stored if not lineage.rolled_back(e.attempt, e.step)]
+        return split_by_precision(live), {s: a for s, a in lost if not lineage.rolled_back(a, s)}
+
+    def _stored_and_lost(self) -> tuple[list[Evaluation], list[tuple[int, int]]]:
+        stored, lost = [], []
+        for name, place in sorted(self._listed().items(), key=lambda entry: entry[1]):
+            if result := self._cached(Evaluation, path := self._results / f"{name}.json"):
+                stored.append(result)
+            elif path.exists():
+                lost.append(place)
+            elif not (self.spool / name).exists():  # or else it is being written
+                warn_once(f"{path} is missing.")
+                lost.append(place)
+        return sorted(stored, key=lambda e: (e.step, e.attempt)), lost
+
+    def _listed(self) -> dict[str, tuple[int, int]]:
+        """The step and attempt of each result that has any file."""
+        found = filter(None, map(_RESULT_FILE.fullmatch, list_names(self._results)))
+        return {name[1]: (int(name[2]), int(name[3])) for name in found}
+
+    def _cached(self, kind: type[_Record], path: Path) -> _Record | None:
+        """Reads a file again only if it has changed."""
+        try:
+            stat = path.stat()
+            version, known = (stat.st_mtime_ns, stat.st_size), self._read.get(path)
+            if known is None or known[0] != version:
+                known = self._read[path] = version, kind.read_unless_damaged(path)
+        except FileNotFoundError:
+            return None
+        return known[1] if isinstance(known[1], kind) else None
+
+    def _attempt(self, number: int) -> Attempt | None:
+        path = self._attempt_file(number)
+        if attempt := self._cached(Attempt, path):
+            return attempt
+        if (attempt := self._cached(Attempt, path.with_name(_COPY))) and not path.exists():
+            warn_once(f"{path} is missing, so its copy is read.")
+        return attempt
+
+    def _write_attempt(self, attempt: Attempt) -> None:
+        attempt.write(path := self._attempt_file(attempt.number))
+        attempt.write(path.with_name(_COPY))
+
+    def _trainings_after(self, attempt: int) -> list[Attempt]:
+        return [a for a in self.attempts() if a.number > attempt and a.start_step is not None]
 
     def _attempt_file(self, number: int) -> Path:
         return self.model_folder(number).with_name("attempt.json")
@@ -205,13 +320,30 @@ class RunFolder:
     def _rates_file(self, number: int) -> Path:
         return self.model_folder(number).with_name("rates.json")
 
-    def _rates_of(self, number: int) -> list[tuple[int, float]]:
-        path = self._rates_file(number)
-        return _PlannedRates.read(path).rates if path.is_file() else []
+    def _rates_of(self, number: int) -> list[tuple[int, float]] | None:
+        """None where they are lost."""
+        if not (path := self._rates_file(number)).is_file():
+            return []
+        planned = _PlannedRates.read_unless_damaged(path)
+        return planned.rates if planned else None
+
+
+def _lost_attempt(number: int, path: Path) -> Attempt | None:
+    """What can still be told of a launch whose file is lost, and has no copy."""
+    with suppress(OSError, ValueError, TypeError):
+        start = from_json(path.read_bytes(), allow_partial=True)
+        if "window" in start:  # which follows all that says where it started
+            return Attempt.model_validate({**start, "settings": {}, "versions": {}})
+    if not path.with_name("progress.json").exists():  # a command, on which no result depends
+        warn_once(f"{path} is missing or damaged.")
+        return None
+    warn_once(f"{path} is missing or damaged, so the results that led to it are left out.")
+    return Attempt(number=number, start_step=0, window=0, settings={}, versions={})
 
 
 def _last_training(attempts: Sequence[Attempt]) -> Attempt | None:
-    return next((a for a in reversed(attempts) if a.start_step is not None), None)
+    trainings = (a for a in reversed(attempts) if a.start_step is not None and a.settings)
+    return next((a for a in trainings if not a.never_trained), None)
 
 
 class Launch(NamedTuple):

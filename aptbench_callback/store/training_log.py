@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from aptbench_callback.store.lineage import rolled_back
+from aptbench_callback.store.lineage import Lineage
 from aptbench_callback.store.run_folder import RunFolder
 
 
@@ -25,12 +25,13 @@ def append_log(run: RunFolder, attempt: int, rows: Sequence[LogRow]) -> None:
 def read_log(run: RunFolder) -> list[LogRow]:
     """The steps that led to the run's present weights."""
     attempts, rows = run.attempts(), {}
+    lineage = Lineage(attempts)
     for attempt in attempts:
         if (path := _file(run, attempt.number)).is_file():
             for line in path.read_bytes().splitlines():
                 with suppress(ValidationError):  # a killed job leaves half a line
                     row = LogRow.model_validate_json(line)
-                    if not rolled_back(attempts, attempt.number, row.step):
+                    if not lineage.rolled_back(attempt.number, row.step):
                         rows[row.step] = row
     return [rows[step] for step in sorted(rows)]
 

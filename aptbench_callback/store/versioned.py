@@ -57,5 +57,14 @@ class Stored(BaseModel):
             warn_once(f"Leaving a file out: {error}")
             return None
 
+    @classmethod
+    def read_expected(cls, path: Path) -> Self | None:
+        """As `read_unless_damaged`, for a file that should be there."""
+        try:
+            return cls.read_unless_damaged(path)
+        except FileNotFoundError:
+            warn_once(f"{path} is missing.")
+            return None
+
     def write(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json(indent=1))

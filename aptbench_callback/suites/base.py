@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from aptbench_callback.backends.base import Request, Response
 from aptbench_callback.config.settings import Settings
@@ -81,6 +81,27 @@ class Suite(ABC):
 
     def scores(self, records: Sequence[ItemRecord]) -> dict[str, Score]:
         return score_keys(self.keys, records)
+
+    @classmethod
+    def task_of(cls, name: str) -> str:
+        """Which of its `tasks` holds the records and keys whose `task` is this name."""
+        return cls.name
+
+    def tasks(self) -> list[str]:
+        """The parts that can be scored apart, and so be added to a run later."""
+        return [self.name]
+
+    def only(self, tasks: Collection[str]) -> Self:
+        """The suite as it would be with just these of its tasks, of which there is at least one."""
+        return self
+
+    def rescore(self, records: Sequence[ItemRecord], scores: dict[str, Score]) -> dict[str, Score]:
+        """All its scores, where tasks were scored apart and gave these records and scores."""
+        return self.scores(records)
+
+    def lacks(self, task: str, records: Sequence[ItemRecord]) -> bool:
+        """Whether these records, though of the task's fingerprint, lack something that it asks."""
+        return False
 
     def summary(self) -> str:
         """What it scores, as a clause for the log."""

@@ -10,7 +10,7 @@ from importlib import import_module
 from aptbench_callback import suites
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.store.results import Method, Score
+from aptbench_callback.store.results import Evaluation, Method, Score
 from aptbench_callback.suites.aptbench.suite import APTBenchSuite
 from aptbench_callback.suites.base import Key, Suite
 
@@ -52,6 +52,24 @@ def key_info(name: str, method: Method | None = None) -> Key:
     key = suite_of(name, method).key(name)
     assert key is not None
     return key
+
+
+def tasks_behind(name: str, evaluation: Evaluation) -> set[str]:
+    """The tasks, as `Suite.tasks` names them, that this score was made from."""
+    suite, parts = suite_of(name, evaluation.method), evaluation.scores[name].parts or [name]
+    return {suite.task_of(key_info(part, evaluation.method).task) for part in parts}
+
+
+def means_the_same(name: str, one: Evaluation, other: Evaluation) -> bool:
+    """Whether both have this key, on the same items and prompts."""
+    if not (one.method and other.method and name in one.scores and name in other.scores):
+        return False
+    return one.method.is_like(other.method) or (
+        one.scores[name].parts == other.scores[name].parts
+        and all(
+            one.tasks.get(task, "") == other.tasks.get(task) for task in tasks_behind(name, one)
+        )
+    )
 
 
 def key_detail(name: str, scores: Mapping[str, Score]) -> str:

@@ -1,10 +1,12 @@
 """What a tracker is."""
 
+import uuid
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from aptbench_callback.base.files import write_atomically
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 
@@ -14,6 +16,7 @@ class TrackerContext:
     run: RunFolder
     reports_to: Collection[str] = ()  # the trackers that Trainer itself logs to
     tensorboard: Path | None = None
+    wait_at_end_s: float | None = None  # in place of what training can spare
     suffix: str = ""  # keeps the curves of a second callback in one process apart
 
 
@@ -37,3 +40,15 @@ class Tracker(Protocol):
 
     def close(self) -> None:
         return
+
+
+def own_run_id(run: RunFolder) -> str:
+    """What lets a restarted `watch` find the tracker's run that it began."""
+    kept = run.path / "published" / "watch-id"
+    if not kept.is_file():
+        write_atomically(kept, uuid.uuid4().hex[:12])
+    return kept.read_text()
+
+
+def own_run_name(run: RunFolder) -> str:
+    return f"{run.path.parent.name if run.path.name == 'aptbench' else run.path.name}-aptbench"

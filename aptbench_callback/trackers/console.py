@@ -81,6 +81,7 @@ def log_line(evaluation: Evaluation, health: dict[str, float]) -> str:
     title = f"Scores at step {evaluation.step:,}"
     if evaluation.series:
         title += f", in the series {evaluation.series}"
+        title += " where a key has changed" if evaluation.suffixes else ""
     if evaluation.method.items != "official":
         title += " (not APTBench scores)"
     lines = [*_score_lines(evaluation), *_remarks(evaluation)]

@@ -6,6 +6,20 @@ from aptbench_callback.suites.registry import key_info
 AXIS, TOKENS = "aptbench/step", "aptbench/tokens"
 
 
+class NewPoints:
+    """Where a task was added later, a step has two results. No curve may get its point twice."""
+
+    def __init__(self) -> None:
+        self._by_step: dict[int, list[Evaluation]] = {}
+
+    def of(self, evaluation: Evaluation) -> Evaluation:
+        earlier = self._by_step.setdefault(evaluation.step, [])
+        given = {e.curve_name(key): score for e in earlier for key, score in e.scores.items()}
+        earlier.append(evaluation)
+        new = {k for k, s in evaluation.scores.items() if given.get(evaluation.curve_name(k)) != s}
+        return evaluation.with_keys(new) if given else evaluation
+
+
 def deserves_a_chart(name: str) -> bool:
     """Not an axis, nor the bounds and coverage of each single task."""
     is_detail = name.count("/") > 1 and name.startswith(
@@ -19,7 +33,7 @@ def to_row(evaluation: Evaluation, health: dict[str, float]) -> dict[str, float]
     if evaluation.tokens is not None:
         row[TOKENS] = evaluation.tokens
     for key, score in evaluation.scores.items():
-        name, info = key + evaluation.series, key_info(key, evaluation.method)
+        name, info = evaluation.curve_name(key), key_info(key, evaluation.method)
         section = "" if info.headline else "_tasks"
         if info.diagnostic and "/" not in key:  # of the whole evaluation
             section = "_health"
@@ -27,7 +41,7 @@ def to_row(evaluation: Evaluation, health: dict[str, float]) -> dict[str, float]
         row |= {} if info.diagnostic else _interval_and_coverage(name, score)
     for section, found in (("baseline", evaluation.baseline), ("forecast", evaluation.forecast)):
         for key, estimate in found.items():
-            name = f"aptbench_{section}/{key}{evaluation.series}"
+            name = f"aptbench_{section}/{evaluation.curve_name(key)}"
             values = {"": estimate.value, "_low": estimate.low, "_high": estimate.high}
             row |= {name + end: value for end, value in values.items() if value is not None}
     health = health | {status: evaluation.status == status for status in ("failed", "skipped")}

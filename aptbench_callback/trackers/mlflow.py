@@ -1,6 +1,7 @@
 """The curves in the MLflow run that Trainer, or the script, has open."""
 
 import math
+import os
 import re
 import sys
 import threading
@@ -10,10 +11,11 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from aptbench_callback.base.background import in_background
-from aptbench_callback.base.errors import describe
+from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import warn_once
 from aptbench_callback.store.results import Evaluation
-from aptbench_callback.trackers.base import Tracker, TrackerContext
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.trackers.base import Tracker, TrackerContext, own_run_id, own_run_name
 from aptbench_callback.trackers.metrics import TOKENS, deserves_a_chart, to_row
 
 _BATCH = 1000  # the most metrics that MLflow takes in one request
@@ -48,7 +50,7 @@ class MlflowTracker(Tracker):
         if self._sending:
             self._closing.set()
             self._wake.set()
-            wait([self._sending], _WAIT_AT_END_S)
+            wait([self._sending], self._context.wait_at_end_s or _WAIT_AT_END_S)
             if self._unsent:
                 warn_once(
                     f"MLflow lacks the results from step {self._unsent[0][0].step} on. They are "
@@ -108,6 +110,24 @@ class MlflowTracker(Tracker):
         ]
         for start in range(0, len(points), _BATCH):
             client.log_batch(run_id, metrics=points[start : start + _BATCH], synchronous=True)
+
+
+def open_own_run(run: RunFolder, experiment: str) -> Any:
+    """For `watch`: one MLflow run for each run folder, as a context manager."""
+    try:
+        import mlflow
+    except ImportError as error:
+        raise UsageError("--mlflow-experiment needs MLflow: pip install mlflow.") from error
+    os.environ.pop("MLFLOW_RUN_ID", None)  # the trainer's, which we must not end
+    own_id = own_run_id(run)
+    try:
+        within = mlflow.set_experiment(experiment).experiment_id
+        found = mlflow.MlflowClient().search_runs([within], f"tags.aptbench_watch = '{own_id}'")
+        if found:
+            return mlflow.start_run(found[0].info.run_id)
+        return mlflow.start_run(run_name=own_run_name(run), tags={"aptbench_watch": own_id})
+    except mlflow.MlflowException as error:
+        raise UsageError(f"Cannot open the MLflow run: {error}") from error
 
 
 def _key(name: str) -> str:

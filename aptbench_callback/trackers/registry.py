@@ -8,6 +8,7 @@ from aptbench_callback.base.log import warn_once
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.trackers.base import Tracker, TrackerContext
 from aptbench_callback.trackers.console import ConsoleTracker
+from aptbench_callback.trackers.metrics import NewPoints
 from aptbench_callback.trackers.mlflow import MlflowTracker
 from aptbench_callback.trackers.tensorboard import TensorBoardTracker
 from aptbench_callback.trackers.wandb.tracker import WandbTracker
@@ -23,13 +24,14 @@ _RETRY_AFTER_S = 60
 
 class Trackers:
     def __init__(self, context: TrackerContext) -> None:
-        self._run = context.run
+        self._run, self._new_points = context.run, NewPoints()
         self._retry_at = {kind(context): 0.0 for kind in TRACKERS}
 
     def add(
         self, evaluation: Evaluation, health: dict[str, float], *, earlier: bool = False
     ) -> None:
-        self._call(lambda tracker: tracker.add(evaluation, health, earlier=earlier))
+        new = self._new_points.of(evaluation)
+        self._call(lambda tracker: tracker.add(new, health, earlier=earlier))
 
     def alert(self, reason: str) -> None:
         self._call(lambda tracker: tracker.alert(reason))

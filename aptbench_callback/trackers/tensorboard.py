@@ -22,6 +22,7 @@ class TensorBoardTracker(Tracker):
 
     def __init__(self, context: TrackerContext) -> None:
         self._folder = context.tensorboard and context.tensorboard / f"aptbench{context.suffix}"
+        self._wait_at_end_s = context.wait_at_end_s or _WAIT_AT_END_S
         self._queue: SimpleQueue[_Result | None] = SimpleQueue()
         self._writing: Future[None] | None = None
 
@@ -33,7 +34,7 @@ class TensorBoardTracker(Tracker):
     def close(self) -> None:
         if self._writing:
             self._queue.put(None)
-            wait([self._writing], _WAIT_AT_END_S)
+            wait([self._writing], self._wait_at_end_s)
 
     def _write(self, folder: Path) -> None:
         try:

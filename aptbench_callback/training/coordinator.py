@@ -51,13 +51,16 @@ class Coordinator:
         self._supervisor = Supervisor(job, settings, self.queue)
         self._supervisor.restarts_on_demand = True
         self.trackers = Trackers(
-            TrackerContext(launch.run, trainer.reports_to, trainer.tensorboard, trainer.suffix)
+            TrackerContext(
+                launch.run, trainer.reports_to, trainer.tensorboard, suffix=trainer.suffix
+            )
         )
         self.stop_reason: str | None = None
         self.training_waits = False
         self._step = self._noted_step = launch.attempt.start_step or 0
         self._free_bytes = shutil.disk_usage(launch.run.path).free
         self._why_unscored: str | None = None
+        self._is_replaced = False
         self._noted_at = self._ticked_at = 0.0
         self._batches: BatchLengthCheck | None = None
         self._wake, self._stopping = threading.Event(), threading.Event()
@@ -89,7 +92,8 @@ class Coordinator:
     @property
     def busy(self) -> bool:
         """Whether waiting would bring a result."""
-        return self._is_working() and self.queue.scoring and not self.queue.settled
+        working = self._launch.lock.held and self._is_working()
+        return working and self.queue.scoring and not self.queue.settled
 
     def refusal(self, *, last: bool) -> Unscored | None:
         """Why a step that is due now should get no snapshot."""
@@ -151,9 +155,10 @@ class Coordinator:
         return self._thread.is_alive() and silence < max(self.queue.timeout_s, _LONGEST_TICK_S)
 
     def _work(self) -> None:
-        while not self._stopping.is_set() and self._launch.lock.held and self._is_training():
+        while not self._stopping.is_set() and not self._is_replaced and self._is_training():
             self._wake.clear()
-            hurry = self._try(self._tick) and self.busy
+            work = self._tick if self._launch.lock.held else self._take_folder_back
+            hurry = self._try(work) and self.busy
             self._wake.wait(_BUSY_POLL_S if hurry else _IDLE_POLL_S)
         self._supervisor.close()
         self._try(lambda: self.queue.close(self._why_unscored))
@@ -169,6 +174,19 @@ class Coordinator:
             return False
         self._ticked_at = time.monotonic()
         return True
+
+    def _take_folder_back(self) -> None:
+        """This job stood still, and another launch took over. One that has trained keeps it."""
+        run, attempt, lock = self._launch
+        try:
+            lock.try_acquire()  # first, so that the other can take no step after the look
+            self._is_replaced = run.has_trained_since(attempt.number)
+            if lock.held and not self._is_replaced:
+                run.take_back(attempt.number)
+                logger.info(f"The other launch never trained, so evaluations go on in {run.path}.")
+        except BaseException:
+            lock.release()
+            raise
 
     def _tick(self) -> None:
         now, supervisor = time.monotonic(), self._supervisor

@@ -1,8 +1,9 @@
 """The APTBench suite."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator, Sequence
+from copy import copy
+from typing import TYPE_CHECKING, Any, Self
 
 from scipy.special import softmax
 
@@ -81,6 +82,27 @@ class APTBenchSuite(Suite):
             and all(len(plan.items) == plan.fit_accuracy == plan.total for plan in self.plans)
             and items.is_whole_release()
         )
+
+    @classmethod
+    def task_of(cls, name: str) -> str:
+        return name
+
+    def tasks(self) -> list[str]:
+        return [plan.task.name for plan in self.plans]
+
+    def only(self, tasks: Collection[str]) -> Self:
+        part = copy(self)
+        part.plans = [plan for plan in self.plans if plan.task.name in tasks]
+        part._planned = [item for plan in part.plans for item in plan.items]
+        if not any(plan.task.answer == "phrase" for plan in part.plans):
+            part._rouge = None
+        return part
+
+    def lacks(self, task: str, records: Sequence[ItemRecord]) -> bool:
+        """A fingerprint leaves out the clusters, the rows that do not fit, and `rank_options`."""
+        fits = [planned.fit for planned in self._planned if planned.fit.item.task.name == task]
+        asked = [(fit.item.row, fit.item.cluster, len(fit.after_bare_prompt) > 1) for fit in fits]
+        return asked != [(r.row, r.cluster, "rank_correct" in r.metrics) for r in records]
 
     def summary(self) -> str:
         shots = [item.fit.shots for item in self._planned if item.fit.has_accuracy]

@@ -27,6 +27,7 @@ class Ledgers:
         paths = sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
         self._by_id = {one.run_id: one for one in map(Ledger.read_unless_damaged, paths) if one}
         self._writing, self._saves = Lock(), list[Future[None]]()
+        self._unsaved: set[str] = set()
 
     @property
     def latest(self) -> Ledger | None:
@@ -38,11 +39,16 @@ class Ledgers:
         return self._by_id.setdefault(wandb_run.id, fresh)
 
     def save(self, ledger: Ledger) -> None:
+        """One write serves all the calls that came while it waited."""
+
         def write() -> None:
             with self._writing:
+                self._unsaved.discard(ledger.run_id)
                 ledger.write(self._folder / f"{quote(ledger.run_id, safe='')}.json")
 
-        self._saves = [*(save for save in self._saves if not save.done()), in_background(write)]
+        if ledger.run_id not in self._unsaved:
+            self._unsaved.add(ledger.run_id)
+            self._saves = [*(save for save in self._saves if not save.done()), in_background(write)]
 
     def wait(self, timeout_s: float) -> None:
         for save in wait(self._saves, timeout_s).done:

@@ -3,12 +3,12 @@
 import hashlib
 import math
 import os
-import uuid
 from typing import Any
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import write_atomically
 from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.trackers.base import own_run_id, own_run_name
+from aptbench_callback.trackers.metrics import NewPoints
 from aptbench_callback.trackers.wandb.published import Ledgers
 from aptbench_callback.trackers.wandb.tracker import RunWriter
 
@@ -30,7 +30,8 @@ def sync_run(
             run_id, project, entity = known
     with _open(run, id=run_id, project=project, entity=entity) as wandb_run:
         writer = RunWriter(wandb_run, run, ledgers)
-        lacking = sum(writer.add(evaluation, evaluation.health) for evaluation in run.evaluations())
+        evaluations = map(NewPoints().of, run.evaluations())
+        lacking = sum(writer.add(evaluation, evaluation.health) for evaluation in evaluations)
         writer.flush(free_below=math.inf)
     return wandb_run.id, lacking
 
@@ -40,12 +41,8 @@ def open_own_run(run: RunFolder, project: str) -> Any:
     for name in _OF_THE_TRAINER:
         os.environ.pop(f"WANDB_{name}", None)
     entity, _, project = project.rpartition("/")
-    kept = run.path / "published" / "watch-id"
-    if not kept.is_file():
-        write_atomically(kept, uuid.uuid4().hex[:12])
-    digest = hashlib.sha256(f"{kept.read_text()} {entity}/{project}".encode()).hexdigest()
-    name = run.path.parent.name if run.path.name == "aptbench" else run.path.name
-    about = {"id": digest[:12], "name": f"{name}-aptbench", "job_type": "eval"}
+    digest = hashlib.sha256(f"{own_run_id(run)} {entity}/{project}".encode()).hexdigest()
+    about = {"id": digest[:12], "name": own_run_name(run), "job_type": "eval"}
     return _open(run, project=project, entity=entity or None, **about)
 
 
