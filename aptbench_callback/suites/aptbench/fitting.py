@@ -8,7 +8,7 @@ from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.answers import TERMINATORS, split_options
 from aptbench_callback.items.prompts import render, render_without_options
 from aptbench_callback.items.tasks import Item, Task, Template
-from aptbench_callback.suites.codec import Codec
+from aptbench_callback.suites.codec import ByteCounter, Codec
 
 OFFICIAL_LONGEST = 120_000
 # Shots and query are counted apart. Tokens can merge where they meet, by far fewer than this.
@@ -33,6 +33,8 @@ class Fit:
     # Options' texts, by letter, after a prompt that does not list them.
     after_bare_prompt: Continuations = field(default_factory=dict)
     bare_prompt: Tokens | None = None
+    # Of the gold text or an option's, where its tokens do not spell all of it.
+    lost_bytes: dict[str, int] = field(default_factory=dict)
 
     @property
     def has_accuracy(self) -> bool:
@@ -41,6 +43,17 @@ class Fit:
     @property
     def has_bpb(self) -> bool:
         return self.item.task.has_bpb and "bpb" not in self.skips
+
+    def count_lost_bytes(self, counter: ByteCounter) -> None:
+        texts = self.after_bare_prompt if self.item.task.answer == "letter" else self.after_prompt
+        for name, tokens in texts.items():
+            if lost := counter.lost(scored_text(self.item, self.options.get(name)), tokens):
+                self.lost_bytes[name] = lost
+
+    def size(self, name: str) -> int:
+        """The bytes that the tokens of "gold", or of a letter's option, spell."""
+        text = scored_text(self.item, self.options.get(name))
+        return len(text.encode()) - self.lost_bytes.get(name, 0)
 
 
 def scored_text(item: Item, option: str | None = None) -> str:

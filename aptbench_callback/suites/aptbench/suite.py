@@ -13,7 +13,7 @@ from aptbench_callback.items.answers import extract, is_correct
 from aptbench_callback.items.item_sets import official_manifest, open_items, select
 from aptbench_callback.items.prompts import render
 from aptbench_callback.store.results import APTBENCH, ItemRecord, Score
-from aptbench_callback.suites.aptbench.fitting import Fit, scored_text
+from aptbench_callback.suites.aptbench.fitting import Fit
 from aptbench_callback.suites.aptbench.plan import (
     PlannedItem,
     plan_tasks,
@@ -27,7 +27,7 @@ from aptbench_callback.suites.aptbench.scores import (
     score_tasks,
 )
 from aptbench_callback.suites.base import BPB, Ask, Key, Suite, bits
-from aptbench_callback.suites.codec import Codec
+from aptbench_callback.suites.codec import ByteCounter, Codec
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -70,6 +70,10 @@ class APTBenchSuite(Suite):
         self.warnings = thin_coverage(self.plans)
         self._items, self._codec = items, codec
         self._planned = [item for plan in self.plans for item in plan.items]
+        counter = ByteCounter(codec)
+        for planned in self._planned:
+            planned.fit.count_lost_bytes(counter)
+        self.warnings = [*self.warnings, *counter.warnings(self.name)]
         official = settings.protocol == "official"
         self._rouge = None
         if any(task.answer == "phrase" for task in items.tasks):
@@ -135,6 +139,8 @@ class APTBenchSuite(Suite):
             gold = (item.row, item.gold, fit.options.get(item.gold), fit.has_accuracy, fit.has_bpb)
             for request in planned.requests.values():
                 yield ascii((*about, *gold)).encode() + request.prompt.tobytes()
+            if fit.lost_bytes:
+                yield ascii(fit.lost_bytes).encode()
 
     def run(self, ask: Ask) -> list[ItemRecord]:
         responses = iter(ask(self.requests()))
@@ -191,10 +197,10 @@ def _likelihoods(fit: Fit, responses: dict[str, Response]) -> dict[str, float]:
         metrics["gold_prob"] = float(shares[list(fit.after_prompt).index(item.gold)])
     elif fit.after_prompt:
         metrics["gold_bits"] = bits(responses["prompt"].logprobs[0])
-        metrics["gold_bytes"] = len(scored_text(item).encode())
+        metrics["gold_bytes"] = fit.size("gold")
     if fit.after_bare_prompt:
         costs = dict(zip(fit.after_bare_prompt, map(bits, responses["bare"].logprobs), strict=True))
-        sizes = {letter: len(scored_text(item, fit.options[letter]).encode()) for letter in costs}
+        sizes = {letter: fit.size(letter) for letter in costs}
         metrics |= {"gold_bits": costs[item.gold], "gold_bytes": sizes[item.gold]}
         if len(costs) > 1:
             best = min(costs, key=lambda letter: costs[letter] / sizes[letter])
