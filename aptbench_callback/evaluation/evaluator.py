@@ -18,7 +18,7 @@ from aptbench_callback.evaluation.response_cache import ResponseCache
 from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder, versions
 from aptbench_callback.suites.base import Suite
-from aptbench_callback.weights.checkpoints import open_weights
+from aptbench_callback.weights.checkpoints import open_weights, require_unchanged
 from aptbench_callback.weights.model_config import model_window
 from aptbench_callback.weights.sources import Weights
 
@@ -90,7 +90,9 @@ class Evaluator:
         ]
         if missing:
             self._backend.load(weights, loading)
+            require_unchanged(weights.folder)
         answered = RequestRunner(self._backend, progress, cache).run(missing)
+        require_unchanged(weights.folder)  # again, since transformers maps the files
         new = {
             suite.name: ScoredTask(own, suite.scores(own))
             for suite, own in zip(missing, answered, strict=True)
