@@ -23,6 +23,7 @@ _LOG_PREFIX = re.compile(r"\(\S+ pid=(\d+)\) ([^]]*)")
 _AT_WORK = re.compile(r" INFO (?!.*(shut|exit|terminat|throughput))", re.IGNORECASE)
 _HARMLESS_HEADING = re.compile(r"was found but failed to import|Exception ignored")
 _EXIT_WAIT_S = 15
+_MOST_SPARE_CORES = 16  # a GPU's host needs no more
 _LOG_TAIL_BYTES = 1 << 18
 
 
@@ -33,6 +34,12 @@ def child_environment(devices: Sequence[str] | None) -> dict[str, str]:
     if devices is not None:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
     return environment
+
+
+def spare_cores() -> int:
+    """For work beside training: half of those that Slurm or `taskset` lets this process use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(max(1, (cores or 1) // 2), _MOST_SPARE_CORES)
 
 
 class TetheredProcess:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 import aptbench_callback
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
-from aptbench_callback.base.processes import TetheredProcess, child_environment
+from aptbench_callback.base.processes import TetheredProcess, child_environment, spare_cores
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
 from aptbench_callback.store.results import Checkpoint, Method
@@ -41,10 +41,10 @@ class Job(BaseModel):
 class Event(BaseModel):
     """A line of the worker's output."""
 
-    kind: Literal["ready", "refused", "progress", "scored", "failed", "broken"]
+    kind: Literal["ready", "refused", "progress", "warning", "scored", "failed", "broken"]
     message: str = ""
-    warnings: list[str] = []
     method: Method | None = None
+    asleep: bool = False  # whether it has freed the GPUs, and so may stay beside training
 
 
 class Supervisor:
@@ -55,6 +55,8 @@ class Supervisor:
         self._worker: _Worker | None = None
         self._current: Checkpoint | None = None
         self._failures = 0.0
+        self._warnings: set[str] = set()  # each new worker repeats those of its start
+        self._runs_beside_training = queue.training_attempt is not None and not settings.blocks
         self._first_event: Event | None = None  # ready, refused or broken
         self.introduction: Event | None = None  # the first "ready"
         self.gave_up: str | None = None
@@ -113,14 +115,17 @@ class Supervisor:
             self._crashed = False
             try:
                 self._job.only_check = not self._queue.scoring
-                self._worker = _Worker(self._job)
+                self._worker = _Worker(self._job, self._runs_beside_training)
             except OSError as error:
                 message = f"The sidecar did not start: {describe(error)}"
                 self._current = self._current or self._queue.next_to_score()
                 self._handle(Event(kind="broken", message=message))
         for event in self._worker.poll(self._queue.timeout_s) if self._worker else []:
-            if event.kind != "progress":
+            if event.kind not in ("progress", "warning"):
                 self._handle(event)
+            elif event.kind == "warning" and event.message not in self._warnings:
+                self._warnings.add(event.message)
+                logger.warning(event.message)
 
     def _handle(self, event: Event) -> None:
         self._first_event = self._first_event or event
@@ -129,8 +134,6 @@ class Supervisor:
                 self.introduction = event
                 if event.message:
                     logger.info(event.message)
-                for warning in event.warnings:
-                    logger.warning(warning)
             self._send_current()
             return
         if event.kind in ("broken", "refused"):
@@ -143,8 +146,8 @@ class Supervisor:
                     f"Scoring has stopped after {self._settings.restarts} restarts "
                     f"(sidecar.restarts). {event.message}"
                 )
-        elif self._settings.share:
-            self.close()  # only an exit gives all GPU memory back; training waits until then
+        elif self._settings.share and not event.asleep:
+            self.close()  # an exit gives the GPU's memory back; training waits until then
         if event.kind == "scored":
             self._failures = max(0, self._failures - 1 / _SUCCESSES_A_RESTART)
         if self._current:
@@ -156,8 +159,10 @@ class Supervisor:
 class _Worker:
     """A handle on one worker process, which never waits for it."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, beside_training: bool) -> None:
         environment = child_environment(job.devices)
+        if beside_training:  # otherwise torch takes every core
+            environment.setdefault("OMP_NUM_THREADS", str(spare_cores()))
         # A training script may have found this package through its own sys.path.
         home = str(Path(aptbench_callback.__file__).parents[1])
         if not home.endswith("-packages"):
@@ -192,7 +197,8 @@ class _Worker:
             if event.kind == "scored" and self._priority:
                 self._priority = -1  # to set it again, since vLLM may have started meanwhile
             self.ready |= event.kind == "ready"
-            self._busy_since = time.monotonic() if event.kind == "progress" else None
+            if event.kind != "warning":
+                self._busy_since = time.monotonic() if event.kind == "progress" else None
         if events:
             return events
         if not alive:

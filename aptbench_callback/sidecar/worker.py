@@ -1,5 +1,6 @@
 """The sidecar process: prepares the items, then scores each snapshot that it is told to."""
 
+import logging
 import sys
 import time
 import traceback
@@ -9,6 +10,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from aptbench_callback.base.errors import BackendError, EvaluationError, UsageError, describe
+from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.evaluation.evaluator import Evaluator
 from aptbench_callback.evaluation.plan import EvalPlan
@@ -39,8 +41,8 @@ class Worker:
         try:
             for line in commands:
                 event = self._score(evaluator, line.strip())
-                if self._settings.sidecar.share:
-                    evaluator.close()
+                if self._settings.sidecar.share and event.kind != "broken":
+                    event.asleep = evaluator.sleep()
                 self._send(event)
         finally:
             evaluator.close()
@@ -54,17 +56,18 @@ class Worker:
             ):  # no download
                 vocabulary = config.get_text_config().vocab_size
                 warnings += EvalPlan(self._settings, job.window, tokenizer, vocabulary).warnings
-            self._send(Event(kind="ready", warnings=warnings))
+            self._send_ready(warnings, Event(kind="ready"))
             return None
         gpus = min(1, torch.cuda.device_count()) if job.devices is None else len(job.devices)
         evaluator = Evaluator(self._run, self._settings, job.window, tokenizer, config, gpus)
-        warnings += evaluator.warnings
-        self._send(
-            Event(
-                kind="ready", message=evaluator.summary, warnings=warnings, method=evaluator.method
-            )
-        )
+        ready = Event(kind="ready", message=evaluator.summary, method=evaluator.method)
+        self._send_ready(warnings + evaluator.warnings, ready)
         return evaluator
+
+    def _send_ready(self, warnings: list[str], ready: Event) -> None:
+        for warning in warnings:
+            logger.warning(warning)
+        self._send(ready)
 
     def _score(self, evaluator: Evaluator, name: str) -> Event:
         try:
@@ -95,9 +98,26 @@ class Worker:
 
     def _send(self, event: Event) -> None:
         self._last_event = time.monotonic()
-        print(event.model_dump_json(), file=self._events, flush=True)
+        _write(event, self._events)
+
+
+class WarningRelay(logging.Handler):
+    """Passes warnings to the supervisor, which logs them where the user looks."""
+
+    def __init__(self, events: TextIO) -> None:
+        super().__init__(logging.WARNING)
+        self._events = events
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _write(Event(kind="warning", message=record.getMessage()), self._events)
+
+
+def _write(event: Event, events: TextIO) -> None:
+    events.write(f"{event.model_dump_json()}\n")  # in one call, since any thread may warn
+    events.flush()
 
 
 def main(events: TextIO) -> None:
     disable_progress_bar()
+    logger.addHandler(WarningRelay(events))
     Worker(Job.model_validate_json(sys.stdin.readline()), events).serve(sys.stdin)

@@ -51,6 +51,10 @@ class VllmBackend:
             raise BackendError("No weights are loaded.")
         return answer_all(self.server, requests)
 
+    def sleep(self) -> bool:
+        self.close()
+        return True
+
     def close(self) -> None:
         if self.server:
             self.server.close()
