@@ -44,6 +44,8 @@ class Build:
                 self._report_of[run.key] = report
             progress(done, len(self.reports))
         self._log_runs()
+        if account := loader.left_out_text.account():
+            logger.info(account)
         if loader.secrets.found:
             logger.info(f"Keys and tokens redacted: {loader.secrets.found:,}.")
         self._require_runs()

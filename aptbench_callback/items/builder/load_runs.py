@@ -11,6 +11,7 @@ from aptbench_callback.items.builder.secrets import SecretFinder
 from aptbench_callback.items.builder.text import clean, shorten
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.items.trajectories.files import Unreadable, read_runs
+from aptbench_callback.items.trajectories.left_out import LeftOutText
 from aptbench_callback.items.trajectories.outcomes import Outcomes
 from aptbench_callback.items.trajectories.trajectory import Trajectory, shows_error
 
@@ -32,6 +33,7 @@ class FileReport:
 class RunLoader:
     def __init__(self, outcomes: Outcomes, longest_text: int) -> None:
         self.secrets = SecretFinder()
+        self.left_out_text = LeftOutText()  # of the runs that are used
         self._outcomes, self._longest = outcomes, longest_text
         self._seen: set[str] = set()
 
@@ -58,9 +60,9 @@ class RunLoader:
         places = [(run, name) for name in ("id", "task", "closing", "patch", "instructions")]
         fields = ("action", "thought", "observation", "user")
         parts = [(step, name) for step in run.steps for name in fields]
-        texts = [clean(getattr(owner, name)) for owner, name in (*places, *parts)]
+        read = [clean(getattr(owner, name)) for owner, name in (*places, *parts)]
         # Before any shortening, which could leave half a key that no rule knows.
-        texts = list(map(self.secrets.redactor(texts), texts))
+        texts = list(map(self.secrets.redactor(read), read))
         for (owner, name), text in zip((*places, *parts), texts, strict=True):
             setattr(owner, name, text)
         run.key = short_hash("\0".join(texts[1:]))
@@ -68,12 +70,15 @@ class RunLoader:
         if run.key in self._seen:
             return "the run was read before"
         self._seen.add(run.key)
+        self.left_out_text.add(run.record, read)
+        run.record = {}
         for step in run.steps:
             longest = self._longest if step.kind == "reply" else _LONGEST_ACTION
             step.action = "" if step.refused else shorten(step.action, longest)
             step.user = shorten(step.user, self._longest)
             step.thought = shorten(step.thought, _LONGEST_ACTION)
             step.observation = shorten(step.observation, self._longest)
+            step.reasoning = ""  # a question shows only the thought
             if step.failed is None:
                 step.failed = step.kind == "call" and shows_error(step.observation)
         run.changed_files, run.patch = changed_files(run), ""

@@ -46,10 +46,14 @@ def read(record: Record) -> Trajectory:
 
 
 def _steps(entry: Record, message: str, message_is_thought: bool) -> list[Step]:
-    reasoning, calls = text(entry.get("reasoning_content")), entry.get("tool_calls") or []
-    thought = reasoning or (message if message_is_thought else "")
+    reasoning, calls = common.reasoning(entry), entry.get("tool_calls") or []
+    thought = message if message_is_thought else ""
     steps = [
-        Step(common.call_text(call["function_name"], call.get("arguments")), thought)
+        Step(
+            common.call_text(call["function_name"], call.get("arguments")),
+            thought,
+            reasoning=reasoning,
+        )
         for call in calls
     ] or _terminus_steps(message, reasoning)
     for step in steps[1:]:
@@ -66,12 +70,12 @@ def _terminus_steps(message: str, reasoning: str) -> list[Step]:
     """Terminus 2 puts its commands in the message. Any other message is a reply."""
     if typed := _XML_KEYSTROKES.findall(message):
         plan = common.between(message, ("<plan>", "</plan>"), (r"\A", "<commands>"))
-        return [Step(keys, reasoning or plan) for keys in typed]
+        return [Step(keys, plan, reasoning=reasoning) for keys in typed]
     try:
         reply = json.loads(message[message.find("{") : message.rfind("}") + 1])
         typed = [text(command["keystrokes"]) for command in reply["commands"]]
     except (ValueError, LookupError, TypeError):
-        return [Step(message, kind="reply")]
-    thought = reasoning or " ".join(text(reply.get(name)) for name in ("analysis", "plan"))
+        return [Step(message, kind="reply", reasoning=reasoning)]
+    thought = " ".join(text(reply.get(name)) for name in ("analysis", "plan"))
     idle = "mark_task_complete()" if reply.get("task_complete") else ""
-    return [Step(keys, thought) for keys in typed or [idle]]
+    return [Step(keys, thought, reasoning=reasoning) for keys in typed or [idle]]

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from aptbench_callback.items.tasks import short_hash
@@ -16,7 +17,12 @@ _ENDINGS = {"finish", "final_answer", "submit", "submit_answer", "answer", "done
 _ANSWER_NAMES = ("answer", "final_answer", "result")
 _ID_PLACES = ("instance_id", "replay_config.problem_statement.id", "task_id", "id", "session_id")
 _ENDED_WELL = re.compile(r"submitted|(succe\w+|completed?|finished|done|ok|0)$", re.IGNORECASE)
-_OUTCOME_PLACES = ("", "report", "test_result report", "test_result", "info", "extra", "metadata")
+_OUTCOME_PLACES = (
+    *("", "report", "test_result report", "test_result", "info", "extra", "metadata"),
+    *("reward_info", "info reward_info"),
+)
+_VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_OPENS_JSON = re.compile(r'\s*(?:\[\s*[\[{"\]]|\{\s*["}])')
 
 
 def within(content: Any, *names: str) -> Any:
@@ -35,6 +41,20 @@ def text(content: Any) -> str:
     if isinstance(content, str | None):
         return content or ""
     return json.dumps(content, ensure_ascii=False)
+
+
+def decoded(value: Any, object_hook: Callable[[Record], Any] | None = None) -> Any:
+    """The list or object that a string holds as JSON, or else the value itself."""
+    if isinstance(value, str) and _OPENS_JSON.match(value):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value, object_hook=object_hook)
+    return value
+
+
+def reasoning(message: Record) -> str:
+    """What a reasoning model wrote before its message."""
+    fields = (message.get(name) for name in ("reasoning_content", "reasoning", "thinking"))
+    return next(filter(None, map(text, fields)), "")
 
 
 def integer(value: Any) -> int | None:
@@ -83,14 +103,12 @@ def closing_words(name: str, arguments: Any) -> str:
 
 
 def recorded_outcome(record: Mapping[str, Any]) -> bool | None:
-    for name in ("resolved", "success"):  # a test's verdict before a model's
-        for place in _OUTCOME_PLACES:
-            value = str(within(record, *place.split(), name)).lower()
-            if value in ("true", "false", "1", "0", "1.0", "0.0"):
-                return value in ("true", "1", "1.0")
-    for reward in (record.get("reward"), within(record, "info", "reward")):
-        if (whole := integer(reward)) in (0, 1):  # any other is on a scale that we do not know
-            return bool(whole)
+    for names in (["resolved"], ["success", "reward"]):  # a test's verdict before any other
+        paths = ((*place.split(), name) for place in _OUTCOME_PLACES for name in names)
+        values = (str(within(record, *path)).strip().lower() for path in paths)
+        # Any other reward is on a scale that we do not know.
+        if verdicts := [_VERDICTS[value] for value in values if value in _VERDICTS]:
+            return all(verdicts)
     # To submit is not to solve, but a run that stopped short of submitting has failed.
     status = text(within(record, "info", "exit_status") or record.get("exit_status"))
     return False if status and not _ENDED_WELL.match(status.strip()) else None
@@ -130,5 +148,5 @@ def add_user_message(step: Step, said: str) -> None:
 def pair_results(waiting: list[tuple[Any, Step]], message: Record) -> Step | None:
     """The waiting call that a tool message answers: by its id, or else by order, as ids recur."""
     ids = [id_ for id_, _ in waiting]
-    id_ = message.get("tool_call_id")
+    id_ = message.get("tool_call_id") or message.get("call_id")
     return waiting.pop(ids.index(id_) if id_ in ids else 0)[1] if waiting else None

@@ -21,14 +21,19 @@ from aptbench_callback.items.trajectories import (
     openhands,
     openhands_v1,
     swe_agent,
+    tables,
 )
 from aptbench_callback.items.trajectories.common import Record, within
 from aptbench_callback.items.trajectories.trajectory import Trajectory
 
 _READERS = (atif, swe_agent, openhands_v1, openhands, mini_swe_agent, openai_chat)
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
-_OPENS_JSON = re.compile(rb'(?:\xef\xbb\xbf)?[\s\[]*\{\s*"')
-_RUN_FIELDS = {"messages", "history", "steps", "traj", "conversations", "contents"}
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", ".parquet")
+_OPENS_RUNS = re.compile(rb'PAR1|(?:\xef\xbb\xbf)?[\s\[]*\{\s*"')
+_RUN_FIELDS = {"messages", "history", "steps", "traj", "conversations", "contents", "trajectory"}
+_SAID = (
+    *("role", "content", "tool_calls", "function_call"),
+    *("arguments", "output", "parts", "from", "value"),
+)
 _LIMIT_MIB = 256  # for one JSON value: a file of JSON Lines can be any size
 _UNKNOWN = "not SWE-agent, mini-swe-agent, OpenHands, ATIF, tau-bench or chat messages"
 
@@ -39,7 +44,7 @@ class Unreadable:
 
 
 def find_files(paths: Sequence[Path], not_runs: Sequence[Path]) -> list[tuple[Path, str]]:
-    """Each file that is named, and the JSON files in each folder, with its name in that folder."""
+    """Each file that is named, and each folder's JSON and Parquet files, with their names there."""
     found: dict[Path, tuple[Path, str]] = {}
     others, ignored = {path.resolve() for path in not_runs}, []
     for path in paths:
@@ -49,23 +54,28 @@ def find_files(paths: Sequence[Path], not_runs: Sequence[Path]) -> list[tuple[Pa
                 found.setdefault(real, (file, file.name))
             elif real in others:
                 continue
-            elif _may_be_json(file):
+            elif _may_hold_runs(file):
                 found.setdefault(real, (file, file.relative_to(path).as_posix()))
             else:
                 ignored.append(file)
     if not found:
-        raise UsageError(f"{', '.join(map(str, paths))} holds no JSON or JSON Lines files.")
+        raise UsageError(
+            f"{', '.join(map(str, paths))} holds no JSON, JSON Lines or Parquet files."
+        )
     if ignored:
-        logger.info(f"Files that are not JSON are ignored: {len(ignored):,}, such as {ignored[0]}.")
+        logger.info(
+            f"Files that are not JSON or Parquet are ignored: {len(ignored):,}, "
+            f"such as {ignored[0]}."
+        )
     return list(found.values())
 
 
-def _may_be_json(file: Path) -> bool:
+def _may_hold_runs(file: Path) -> bool:
     if file.suffix.lower() in _SUFFIXES:
         return True
     try:
         with file.open("rb") as content:
-            return bool(_OPENS_JSON.match(content.read(256)))
+            return bool(_OPENS_RUNS.match(content.read(256)))
     except OSError:
         return True  # so that reading it says why it failed
 
@@ -76,6 +86,8 @@ def read_runs(path: Path) -> Iterator[Trajectory | Unreadable]:
         records = _records(path)
         first = list(islice(records, 2))
         outdated = _outdated_snapshots(path) if len(first) > 1 else set()
+        if outdated:
+            logger.info(f"{path}: {len(outdated):,} earlier copies of conversations are left out.")
         for number, (place, record) in enumerate(chain(first, records)):
             if number not in outdated:
                 yield record if isinstance(record, Unreadable) else _read(place, record)
@@ -85,10 +97,11 @@ def read_runs(path: Path) -> Iterator[Trajectory | Unreadable]:
         yield Unreadable(f"cannot be read: {error.strerror}")
 
 
-def _read(place: str, record: Any) -> Trajectory | Unreadable:
-    if not isinstance(record, dict):
+def _read(place: str, saved: Any) -> Trajectory | Unreadable:
+    if not isinstance(saved, dict):
         return Unreadable(place + _UNKNOWN)
     try:
+        record = saved = tables.restored(saved)
         # mini-swe-agent's own files list the actions that it ran.
         if not str(record.get("trajectory_format")).startswith("mini-swe-agent"):
             record = messages.as_openai(record)
@@ -98,6 +111,7 @@ def _read(place: str, record: Any) -> Trajectory | Unreadable:
                 run.id = run.id or common.recorded_id(record)
                 run.success = common.recorded_outcome(record)
                 run.task_id = common.recorded_task(record, run.instructions)
+                run.record = saved
                 return run
     except messages.UnreadCallsError as error:
         return Unreadable(f"{place}{error}")
@@ -105,6 +119,8 @@ def _read(place: str, record: Any) -> Trajectory | Unreadable:
         return Unreadable(f"{place}the field {error} is missing")
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         return Unreadable(f"{place}a field is not as its format has it ({error})")
+    if name := next((n for n in sorted(_RUN_FIELDS) if isinstance(saved.get(n), str)), None):
+        return Unreadable(f"{place}`{name}` is a string that holds no JSON list")
     return Unreadable(place + _UNKNOWN)
 
 
@@ -114,6 +130,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
     damaged = False
     for place, value in _values(path):
         damaged |= isinstance(value, Unreadable)
+        value = within(value, "simulations") or value  # tau2-bench's results
         if _is_entry(value):
             loose.append(value)
         elif isinstance(value, list) and value and not any(map(_is_entry, value)):
@@ -140,6 +157,9 @@ def _as_record(value: Any) -> Any:
 
 
 def _values(path: Path) -> Iterator[tuple[str, Any]]:
+    if tables.is_parquet(path):
+        yield from ((f"row {n}: ", row) for n, row in enumerate(tables.parquet_rows(path), 1))
+        return
     lines = _lines(path)
     head = list(islice(lines, 2))
     if not head:
@@ -184,7 +204,7 @@ def _outdated_snapshots(path: Path) -> set[int]:
     whole: dict[str, list[int]] = {}
     beginnings: set[str] = set()
     for number, (_, record) in enumerate(_records(path)):
-        chat = within(record, "messages")
+        chat = common.decoded(within(record, "messages"))
         if isinstance(chat, list) and chat and all(isinstance(m, dict) for m in chat):
             start = repr(record.get("env_index"))
             *earlier, last = accumulate(chat, _extend_hash, initial=start)
@@ -194,5 +214,4 @@ def _outdated_snapshots(path: Path) -> set[int]:
 
 
 def _extend_hash(so_far: str, message: Record) -> str:
-    fields = ("role", "content", "tool_calls", "arguments", "output", "parts")
-    return short_hash(so_far + repr([message.get(name) for name in fields]))
+    return short_hash(so_far + repr([message.get(name) for name in _SAID]))

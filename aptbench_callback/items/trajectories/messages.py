@@ -6,12 +6,14 @@ from typing import Any
 from aptbench_callback.items.trajectories.common import (
     Record,
     parse_arguments,
+    reasoning,
     speaker,
     text,
     within,
 )
 
-LISTS = ("messages", "traj", "conversations", "contents", "input")
+_CHATS = ("messages", "traj", "conversations", "contents", "input")
+TURN_LISTS = (*_CHATS, "trajectory", "history", "events", "steps")
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "ai", "model", "agent"), "assistant"),
@@ -41,12 +43,28 @@ def is_item(value: Record) -> bool:
 
 def as_openai(record: Record) -> Record:
     """The record with `messages`, where it holds a chat."""
-    for name in LISTS:
+    # Beside a `history`, a `trajectory` is SWE-agent's.
+    for name in _CHATS if record.get("history") else (*_CHATS, "trajectory"):
         listed = record.get(name)
         if isinstance(listed, list) and any(within(m, "role") or within(m, "from") for m in listed):
             system = [{"role": "system", "content": s} for s in [record.get("system")] if s]
             return record | {"messages": _joined([*system, *listed])}
     return record
+
+
+def is_response(message: Record) -> bool:
+    """Whether this is a whole reply of the Responses API, with its items under `output`."""
+    return message.get("object") == "response" and isinstance(message.get("output"), list)
+
+
+def response_as_openai(response: Record) -> Record:
+    items = [own for item in response["output"] for own in _rewritten(item)]
+    return response | {
+        "role": "assistant",
+        "content": text([item["content"] for item in items]),
+        "reasoning_content": text([item.get("reasoning_content") for item in items]),
+        "tool_calls": [call for item in items for call in item.get("tool_calls", [])],
+    }
 
 
 def _joined(messages: list[Record]) -> list[Record]:
@@ -58,14 +76,16 @@ def _joined(messages: list[Record]) -> list[Record]:
         only_reasoned = not (last.get("content") or last.get("tool_calls"))
         if last.get("role") == message["role"] == "assistant" and (only_calls or only_reasoned):
             calls = [*(last.get("tool_calls") or []), *(message.get("tool_calls") or [])]
+            reasoned = text([reasoning(last), reasoning(message)])
             last |= {name: value for name, value in message.items() if value}
-            last["tool_calls"] = calls
+            last |= {"tool_calls": calls, "reasoning_content": reasoned}
         else:
             joined.append(message)
     return joined
 
 
 def _rewritten(message: Record) -> Iterator[Record]:
+    message = response_as_openai(message) if is_response(message) else message
     role = speaker(message)
     content = _first(message, "content", "parts", "value")
     if _plain(role) in _CALLS:  # the content is the call, or several
@@ -77,7 +97,7 @@ def _rewritten(message: Record) -> Iterator[Record]:
         role, content = "assistant", [message]
     role = _ROLES.get(role, role)
     may_hide_calls = role == "assistant" and not message.get("tool_calls")
-    said, reasoning, calls, results = [], [], [], []
+    said, thoughts, calls, results = [], [], [], []
     for block in content if isinstance(content, list) else [content]:
         kind, fields = _block(block)
         if kind in _CALLS:
@@ -85,13 +105,13 @@ def _rewritten(message: Record) -> Iterator[Record]:
         elif kind.endswith(_RESULTS):
             results.append(_result(fields))
         elif kind in _THOUGHTS:
-            reasoning.append(text(_first(fields, "thinking", "text", "content", "summary")))
+            thoughts.append(text(_first(fields, "thinking", "text", "content", "summary")))
         elif may_hide_calls and ("call" in kind or "tool" in kind):
             raise UnreadCallsError(f"type `{text(fields.get('type') or kind)[:40]}`")
         else:
             said.append(text(fields.get("text") if kind == "text" else block))
     own = {"role": role, "content": "\n".join(filter(None, said))}
-    found = {"tool_calls": calls, "reasoning_content": "\n".join(reasoning)}
+    found = {"tool_calls": calls, "reasoning_content": "\n".join(thoughts)}
     if (calls or message.get("tool_calls")) and role not in ("assistant", "tool", "user"):
         raise UnreadCallsError(f"calls under the role `{role[:40]}`")
     yield from [] if calls else results  # a user's words follow the results of earlier calls

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from aptbench_callback.items.trajectories import common
+from aptbench_callback.items.trajectories import common, messages
 from aptbench_callback.items.trajectories.common import Record, text, within
 from aptbench_callback.items.trajectories.trajectory import Step, Trajectory
 
@@ -23,14 +23,14 @@ _TASK_BOUNDS = (
 
 
 def recognises(record: Record) -> bool:
-    messages = record.get("messages")
-    return isinstance(messages, list) and (
+    listed = record.get("messages")
+    return isinstance(listed, list) and (
         text(record.get("trajectory_format")).startswith("mini-swe-agent")
         or any(
             within(message, "extra", "actions")
             or text(within(message, "content")).startswith("<returncode>")
             or "```mswea_bash_command" in text(within(message, "content"))
-            for message in messages
+            for message in listed
         )
     )
 
@@ -38,7 +38,8 @@ def recognises(record: Record) -> bool:
 def read(record: Record) -> Trajectory:
     steps: list[Step] = []
     waiting: list[tuple[Any, Step]] = []
-    for message in record["messages"]:
+    for saved in record["messages"]:
+        message = messages.response_as_openai(saved) if messages.is_response(saved) else saved
         if common.speaker(message) == "assistant" or within(message, "extra", "actions"):
             waiting = _calls(message)
             steps += [step for _, step in waiting]
@@ -69,8 +70,12 @@ def _calls(message: Record) -> list[tuple[Any, Step]]:
         if len(blocks) != 1:  # the agent refuses such a reply, and runs nothing
             return [(None, Step("", thought, failed=True, refused=True))]
         actions = [{"command": blocks[0][1] or blocks[0][2]}]
+    reasoning = common.reasoning(message)
     return [
-        (action.get("tool_call_id"), Step(text(action["command"]), thought, batched=number > 0))
+        (
+            action.get("tool_call_id"),
+            Step(text(action["command"]), thought, batched=number > 0, reasoning=reasoning),
+        )
         for number, action in enumerate(actions)
     ]
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from aptbench_callback.items.trajectories import common
-from aptbench_callback.items.trajectories.common import Record, text, within
+from aptbench_callback.items.trajectories.common import Record, within
 from aptbench_callback.items.trajectories.messages import UnreadCallsError
 from aptbench_callback.items.trajectories.trajectory import Step, Trajectory
 
@@ -22,18 +22,19 @@ def recognises(record: Record) -> bool:
 
 
 def read(record: Record) -> Trajectory:
-    opening: list[tuple[str, str]] = []  # a request may take several turns to make
+    opening: list[Record] = []  # a request may take several turns to make
     steps: list[Step] = []
     waiting: list[tuple[Any, Step]] = []
     closing = instructions = ""
     for message in record["messages"]:
         role, content = message["role"], message["content"]
         content = content.replace(_END_OF_CHAT, "") if role == "user" else content
+        reasoning = common.reasoning(message)
         if role == "assistant" and (calls := _calls(message)):
-            thought = content or text(message.get("reasoning_content") or message.get("reasoning"))
+            actions = [(id_, common.call_text(name, arguments)) for id_, name, arguments in calls]
             waiting = [
-                (id_, Step(common.call_text(name, arguments), thought, batched=number > 0))
-                for number, (id_, name, arguments) in enumerate(calls)
+                (id_, Step(action, content, batched=number > 0, reasoning=reasoning))
+                for number, (id_, action) in enumerate(actions)
             ]
             steps += [step for _, step in waiting]
             closing = common.closing_words(*calls[-1][1:])
@@ -43,9 +44,9 @@ def read(record: Record) -> Trajectory:
             if step := common.pair_results(waiting, message):
                 step.observation, step.failed = content, message.get("is_error") or None
         elif role in ("user", "assistant") and not steps:
-            opening.append((role, content))
+            opening.append(message | {"content": content})
         elif role == "assistant" and content:
-            steps.append(Step(content, kind="reply"))
+            steps.append(Step(content, kind="reply", reasoning=reasoning))
             closing = content
         elif role == "user":
             common.add_user_message(steps[-1], content)
@@ -53,11 +54,11 @@ def read(record: Record) -> Trajectory:
             raise ValueError(f"a message has the unknown role `{role[:40]}`")
     if not steps:
         _require_no_calls(record["messages"])
-    turns = [f"{role.capitalize()}: {said}" for role, said in opening]
+    turns = [f"{message['role'].capitalize()}: {message['content']}" for message in opening]
     request, *replies = _as_steps(opening)
     return Trajectory(
         format="tau-bench" if "traj" in record else "openai-chat",
-        task=opening[0][1] if len(opening) == 1 else "\n".join(turns),
+        task=opening[0]["content"] if len(opening) == 1 else "\n".join(turns),
         steps=steps,
         actions=sum(step.kind == "call" for step in steps),
         closing=closing,
@@ -67,14 +68,16 @@ def read(record: Record) -> Trajectory:
     )
 
 
-def _as_steps(turns: list[tuple[str, str]]) -> list[Step]:
+def _as_steps(messages: list[Record]) -> list[Step]:
     """The first step holds only what the user said before any reply."""
     steps = [Step("")]
-    for role, said in turns:
-        if role == "user":
-            common.add_user_message(steps[-1], said)
+    for message in messages:
+        if message["role"] == "user":
+            common.add_user_message(steps[-1], message["content"])
         else:
-            steps.append(Step(said, kind="reply"))
+            steps.append(
+                Step(message["content"], kind="reply", reasoning=common.reasoning(message))
+            )
     return steps
 
 

@@ -19,23 +19,24 @@ def read(record: Record) -> Trajectory:
     steps: list[Step] = []
     waiting: list[tuple[Any, Step]] = []
     closing, response = "", None
+    lists_actions = any(event.get("action") for event in openhands.events(record))
     for event in openhands.events(record):
         kind, said = event.get("kind"), text(within(event, "llm_message", "content"))
         if kind == "ActionEvent":
             name, arguments = _call(event)
             before, response = response, event.get("llm_response_id")
             batched = bool(response) and response == before
-            thought = text(event.get("thought")) or text(event.get("reasoning_content"))
-            thought = steps[-1].thought if batched else thought
-            steps.append(Step(common.call_text(name, arguments), thought, batched=batched))
+            thought = steps[-1].thought if batched else text(event.get("thought"))
+            action, reasoning = common.call_text(name, arguments), common.reasoning(event)
+            steps.append(Step(action, thought, batched=batched, reasoning=reasoning))
             # The SDK leaves `action` empty where the arguments do not fit the tool.
-            steps[-1].refused = event.get("action", True) is None
+            steps[-1].refused = event.get("action", None if lists_actions else True) is None
             waiting = [*(waiting if batched else []), (event.get("tool_call_id"), steps[-1])]
             closing = common.closing_words(name, arguments)
         elif kind in _RESULTS and (step := common.pair_results(waiting, event)):
             _observe(step, event)
         elif said and common.speaker(event) == "agent":
-            steps.append(Step(said, kind="reply"))
+            steps.append(Step(said, kind="reply", reasoning=common.reasoning(event["llm_message"])))
             closing = said
         elif said and steps:
             common.add_user_message(steps[-1], said)

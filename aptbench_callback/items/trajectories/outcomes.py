@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_text
-from aptbench_callback.items.trajectories import common
+from aptbench_callback.items.trajectories import common, tables
 from aptbench_callback.items.trajectories.trajectory import Trajectory
 
 UNKNOWN = "the outcome is unknown"
@@ -18,9 +18,16 @@ FAILURES = _LISTED_FAILURE, _RECORDED_FAILURE, _NOT_LISTED = (
     "the file says that the run failed",
     "--outcomes does not list the run",
 )
-_SUFFIXES = re.compile(r"(\.(json|jsonl|ndjson|traj|trajectory|cont-\d+))+$", re.IGNORECASE)
+_SUFFIXES = re.compile(r"(\.(json|jsonl|ndjson|parquet|traj|trajectory|cont-\d+))+$", re.IGNORECASE)
 _FAILED_LISTS = ("unresolved_ids", "error_ids", "empty_patch_ids", "completed_ids", "submitted_ids")
 _VERDICT = re.compile(r"true|false|(un)?resolved|failed|yes|no|[01]", re.IGNORECASE)
+# No id has these, and every JSON report does, whatever is written around it.
+_JSON_SIGNS = re.compile(r"""^\s*(?:[\[\]{}]|```)|["']\s*:|[\[{]\s*(?:["']|$)""")
+_FAILED_HEADING = re.compile(
+    r"[\W_]*(?:un(?:re)?solved|not[ _](?:re)?solved|fail(?:ed|ures)|errors?)"
+    r"(?:[ _](?:ids|runs|instances))?(?:\s*:.*|\s*\(\d+\))?\W*",
+    re.IGNORECASE,
+)
 _FORMS = "Give a SWE-bench report, or the ids of the successful runs, one to a line."
 
 
@@ -51,13 +58,7 @@ class Outcomes:
         return None if self._assume else UNKNOWN
 
     def _read(self, path: Path) -> Iterator[tuple[str, bool]]:
-        text = read_text(path, limit_mib=256).strip()
-        if not text:
-            raise UsageError(f"--outcomes: {path} is empty. {_FORMS}")
-        try:
-            content = _json(text) if text[0] in "[{" else _listed_ids(text, path)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise UsageError(f"--outcomes: {path} is not JSON ({error}). {_FORMS}") from error
+        content = _content(path)
         if _are_ids(content):
             self._lists_successes = True
             yield from ((str(id_), True) for id_ in content)
@@ -66,6 +67,18 @@ class Outcomes:
             yield from verdicts.items()
         else:
             raise UsageError(f"--outcomes: {path} names no resolved runs. {_FORMS}")
+
+
+def _content(path: Path) -> Any:
+    if tables.is_parquet(path):
+        return list(tables.parquet_rows(path, ["instance_id", "resolved"])) or [{}]
+    text = read_text(path, limit_mib=256)
+    if not text.strip():
+        raise UsageError(f"--outcomes: {path} is empty. {_FORMS}")
+    try:
+        return _json(text.strip()) if text.lstrip()[0] in "[{" else _listed_ids(text, path)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"--outcomes: {path} is not JSON ({error}). {_FORMS}") from error
 
 
 def _json(text: str) -> Any:
@@ -77,6 +90,15 @@ def _json(text: str) -> Any:
 
 
 def _listed_ids(text: str, path: Path) -> list[str]:
+    """Every id counts as a success, so nothing that may list failures passes for such a list."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if _JSON_SIGNS.search(line) and not line.lstrip().startswith("#"):
+            raise UsageError(
+                f"--outcomes: {path} looks like JSON at line {number}, but is not JSON. "
+                "Remove any comment, title or code fence around it."
+            )
+        if _FAILED_HEADING.fullmatch(line):
+            raise UsageError(f"--outcomes: {path}, line {number} lists failed runs. {_FORMS}")
     lines = {
         number: [cell.strip("\"' ") for cell in re.split(r"[,;\t]", line) if cell.strip("\"' ")]
         for number, line in enumerate(text.split("\n"), start=1)
@@ -97,9 +119,7 @@ def _are_ids(content: Any) -> TypeGuard[list[str | int]]:
 def _report(content: Any) -> dict[str, bool] | None:
     """SWE-bench's summary of a run, a leaderboard's results, or the reports of instances."""
     if isinstance(content, list):
-        failed_last = sorted(
-            content, key=lambda record: common.within(record, "resolved") is not True
-        )
+        failed_last = sorted(content, key=lambda record: _resolved(record) is not True)
         content = {common.text(common.within(r, "instance_id")): r for r in failed_last}
     if "" in content or isinstance(content.get("resolved"), bool):  # it names no instance
         return None
@@ -108,9 +128,14 @@ def _report(content: Any) -> dict[str, bool] | None:
         tried = {str(id_): False for ids in lists for id_ in ids}
         return tried | dict.fromkeys(map(str, resolved), True)
     verdicts: dict[str, Any] = {
-        k: v.get("resolved") if isinstance(v, dict) else v for k, v in content.items()
+        k: _resolved(v) if isinstance(v, dict) else v for k, v in content.items()
     }
     return verdicts if verdicts and all(isinstance(v, bool) for v in verdicts.values()) else None
+
+
+def _resolved(record: Any) -> Any:
+    value = common.within(record, "resolved")
+    return bool(value) if value in (0, 1) else value
 
 
 def _names(run: Trajectory, file: Path) -> list[str]:

@@ -13,6 +13,7 @@ from aptbench_callback.base.files import read_yaml, shipped
 from aptbench_callback.items.download import fetch
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.items.trajectories.files import Unreadable, find_files, read_runs
+from aptbench_callback.items.trajectories.left_out import LeftOutText
 from aptbench_callback.items.trajectories.outcomes import FAILURES, UNKNOWN, Outcomes
 from aptbench_callback.items.trajectories.trajectory import Trajectory
 from aptbench_callback.items.trajectories.transcript import Transcript, transcribe
@@ -89,6 +90,7 @@ class SuccessfulRuns:
                 self._files += [(*found, given) for found in find_files([Path(source)], reports)]
         self.used = 0
         self.left_out = Counter[str]()  # runs and unreadable records, by reason
+        self.left_out_text = LeftOutText()  # of the runs that are used
 
     @property
     def has_problems(self) -> bool:
@@ -100,7 +102,7 @@ class SuccessfulRuns:
         return f"{self.used:,} of {self.used + self.left_out.total():,} runs are used.{left_out}"
 
     def __iter__(self) -> Iterator[Run]:
-        self.used, self.left_out = 0, Counter()
+        self.used, self.left_out, self.left_out_text = 0, Counter(), LeftOutText()
         seen: set[str] = set()
         clusters: dict[str, str] = {}
         for name, run in self._successful():
@@ -115,6 +117,7 @@ class SuccessfulRuns:
             else:
                 seen.add(key)
                 self.used += 1
+                self.left_out_text.add(run.record, transcript.texts())
                 yield Run(name, key, _cluster(run, clusters), transcript)
         if not self.used:
             advice = " List the successful runs in a file, and set outcomes to it."

@@ -42,7 +42,8 @@ def _from_history(history: list[Record]) -> list[Step]:
     steps: list[Step] = []
     for message in history:
         if common.speaker(message) == "assistant":
-            steps.append(Step(text(message.get("action")), text(message.get("thought"))))
+            action, thought = text(message.get("action")), text(message.get("thought"))
+            steps.append(Step(action, thought, reasoning=common.reasoning(message)))
         elif steps:
             common.observe(steps[-1], _PROMPT_TAIL.sub("", text(message.get("content"))))
     return steps

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(slots=True)
@@ -16,6 +16,13 @@ class Step:
     copied: bool = False  # carried over from an earlier part of the run
     refused: bool = False  # the scaffold rejected the reply's format, and ran nothing
     user: str = ""  # what the user said next
+    reasoning: str = ""  # what a reasoning model wrote before its thought or reply
+
+    def __post_init__(self) -> None:
+        if self.kind == "call" and not self.thought:
+            self.thought = self.reasoning
+        if self.reasoning.strip() in (self.thought if self.kind == "call" else self.action):
+            self.reasoning = ""
 
 
 @dataclass(slots=True)
@@ -34,7 +41,8 @@ class Trajectory:
     # Where `task` is a conversation: its first message, and the replies before the first call.
     request: str = ""
     opening: list[Step] = field(default_factory=list)
-    # What `intake` adds:
+    record: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # as saved
+    # What the builder adds:
     source: str = ""
     key: str = ""  # a hash of the content
     cluster: str = ""  # shared by runs of one task

@@ -37,6 +37,9 @@ class Transcript:
     task: str
     turns: list[Turn]
 
+    def texts(self) -> list[str]:
+        return [self.system, self.task, *(m.text for turn in self.turns for m in turn)]
+
     def agent_texts(self) -> list[str]:
         return [m.text for turn in self.turns for m in turn if m.kind in AGENT_KINDS]
 
@@ -57,7 +60,7 @@ def transcribe(run: Trajectory) -> Transcript:
 
 def _turn(steps: list[Step], edit: Step | None) -> Turn:
     """Calls that were made together come before any of their results."""
-    messages = [Message("Assistant", steps[0].thought, "text")]
+    messages = [Message("Assistant", own, "text") for own in (steps[0].reasoning, steps[0].thought)]
     for step in steps:
         if step.kind == "reply":
             messages.append(Message("Assistant", step.action, "text"))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from aptbench_callback.backends.base import Request, Response, Tokens, as_tokens
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.exclusions import read_exclusions
 from aptbench_callback.items.tasks import short_hash
@@ -247,10 +248,17 @@ def plan_windows(settings: Settings, context: int) -> WindowPlan:
     runs = SuccessfulRuns(settings.trajectories or [], settings.outcomes)
     excluded = read_exclusions(Path(settings.exclude)).runs if settings.exclude else {}
     limit = settings.limit or max(_DEFAULT_WINDOWS, _DEFAULT_TOKENS // context)
-    chosen, total = choose_windows(runs, context, limit, settings.row_slice, excluded)
+    chosen, total, cut = choose_windows(runs, context, limit, settings.row_slice, excluded)
     if not chosen:
         raise UsageError("trajectories: exclude and rows leave no window to score.")
     warnings = [f"trajectories: {runs.account()}"] if runs.has_problems else []
+    if runs.left_out_text.of_agent:
+        warnings.append(f"trajectories: {runs.left_out_text.account()}")
+    elif runs.left_out_text.other:
+        logger.info(f"trajectories: {runs.left_out_text.account()}")
+    if cut:
+        counts = ", ".join(f"{label} {count:,}" for label, count in cut.most_common())
+        logger.info(f"trajectories: Characters cut to fit the context, by label: {counts}.")
     if len(chosen) == limit < total and not settings.limit:
         warnings.append(
             f"trajectories: {limit:,} of {total:,} windows are scored. Set limit to change that."

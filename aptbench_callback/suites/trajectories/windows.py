@@ -6,6 +6,7 @@ No tokenizer takes part, so that models with different tokenizers are scored on 
 import heapq
 import string
 import sys
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -86,21 +87,35 @@ class Window:
 
 def choose_windows(
     runs: Iterable[Run], budget: int, limit: int, rows: slice, excluded: Container[str]
-) -> tuple[dict[int, Window], int]:
-    """At most `limit` windows by row, and the number of all. A larger limit only adds windows."""
-    total, wanted = 0, range(sys.maxsize)[rows]
+) -> tuple[dict[int, Window], int, Counter[str]]:
+    """At most `limit` windows by row, the number of all, and by label the characters in none.
+
+    A larger limit only adds windows.
+    """
+    total, wanted, cut = 0, range(sys.maxsize)[rows], Counter[str]()
 
     def ranked() -> Iterator[tuple[int, str, int, Window]]:
         nonlocal total
         for run in runs:
-            windows = _whole(run).cut(budget)
+            whole = _whole(run)
+            windows = whole.cut(budget)
+            cut.update(_characters([whole]) - _characters(windows))
             for rank, index in enumerate(_order(windows, int(run.key, 16))):
                 if total + index in wanted and run.key not in excluded:
                     yield rank, run.key, total + index, windows[index]
             total += len(windows)
 
     chosen = {row: window for _, _, row, window in heapq.nsmallest(limit, ranked())}
-    return dict(sorted(chosen.items())), total
+    return dict(sorted(chosen.items())), total, cut
+
+
+def _characters(windows: list[Window]) -> Counter[str]:
+    """Of one run, by label. Its windows share their head."""
+    turns = [own.head for own in windows[:1]] + [turn for own in windows for turn in own.turns]
+    counts = Counter[str]()
+    for message in (message for turn in turns for message in turn):
+        counts[message.label] += len(message.text.replace(f"\n{GAP.strip()}", ""))
+    return counts
 
 
 def _order(windows: list[Window], seed: int) -> list[int]:
