@@ -17,6 +17,7 @@ from packaging.requirements import Requirement
 from tokenizers import ByteLevelBPETokenizer
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from aptbench_callback.backends.gpus import named_devices
 from aptbench_callback.backends.vllm.parallel import tensor_parallel_size
 from aptbench_callback.base.errors import EvaluationError, UsageError, describe
 from aptbench_callback.config.loading import choose_window
@@ -25,7 +26,7 @@ from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.monitor import APTBenchMonitor
 from aptbench_callback.store.run_folder import RunFolder, versions
-from aptbench_callback.training.placement import visible_gpus
+from aptbench_callback.training.placement import busy_gpus, visible_gpus
 from aptbench_callback.weights.hf_folder import locate
 from aptbench_callback.weights.model_config import (
     count_parameters,
@@ -78,7 +79,7 @@ def _versions(settings: Settings, model: str | None) -> _Outcome:
 
 
 def _gpus(settings: Settings, model: str | None) -> _Outcome:
-    visible, named = visible_gpus(), settings.sidecar.devices
+    visible, named = visible_gpus(), named_devices(settings.sidecar)
     cards = [torch.cuda.get_device_properties(index) for index in range(len(visible))]
     listed = "; ".join(
         f"{name}: {card.name}, {card.total_memory / GB:.0f} GB"
@@ -86,8 +87,10 @@ def _gpus(settings: Settings, model: str | None) -> _Outcome:
     )
     status: Status = "ok"
     detail = f"{listed or 'None is visible'}."
+    if busy := busy_gpus(visible):
+        status, detail = "warning", f"{detail} Other processes use {', '.join(busy)}."
     if named:
-        detail += f" The sidecar is to use {', '.join(map(str, named))}."
+        detail += f" The sidecar is to use {', '.join(named)}."
     elif not visible:
         status, detail = "warning", "None is visible, so scoring runs on the CPU."
     elif len(visible) == 1 and settings.sidecar.share is None and settings.mode != "export":

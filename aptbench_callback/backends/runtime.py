@@ -6,10 +6,10 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from packaging.version import Version
 
+from aptbench_callback.backends.gpus import find_gpus, visible_devices
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.processes import child_environment
 from aptbench_callback.config.settings import Settings
@@ -24,22 +24,6 @@ try:
 except ImportError:
     version = importlib.util.find_spec("vllm") and "unknown"
 print(json.dumps(version))
-"""
-# The driver reads CUDA_VISIBLE_DEVICES once, so each question takes a process of its own.
-_GPUS = """
-import ctypes, json, os, uuid
-try:
-    cuda = ctypes.CDLL("libcuda.so.1")
-except OSError:
-    print("null" if os.name == "nt" or os.path.exists("/dev/kfd") else "[]")
-    raise SystemExit
-count, size, name, gpus = ctypes.c_int(), ctypes.c_size_t(), ctypes.create_string_buffer(16), []
-cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
-for device in range(count.value):
-    cuda.cuDeviceTotalMem_v2(ctypes.byref(size), device)
-    cuda.cuDeviceGetUuid_v2(name, device)
-    gpus.append({"bytes": size.value, "uuid": str(uuid.UUID(bytes=name.raw))})
-print(json.dumps(gpus))
 """
 
 
@@ -60,19 +44,13 @@ def choose_runtime(settings: Settings, gpus: int, devices: Sequence[str] | None 
     python, backend = settings.sidecar.python or sys.executable, settings.backend
     if backend in ("auto", "vllm"):
         backend = "vllm" if _has_vllm(settings, python) else "transformers"
-    found = _ask(sys.executable, _GPUS, devices) if gpus else None
+    found = find_gpus(devices or visible_devices()) if gpus else None
     if found is not None:
         require_gpus(gpus, len(found), "the NVIDIA driver")
-    memory = min(gpu["bytes"] for gpu in found[:gpus]) if found else None
+    memory = min(gpu.bytes for gpu in found[:gpus]) if found else None
     automatic = "bfloat16" if gpus else "float32"
     dtype = automatic if settings.dtype == "auto" else settings.dtype
     return Runtime(backend, dtype, gpus, python, memory)
-
-
-def gpu_uuids(devices: Sequence[str]) -> list[str] | None:
-    """Of those that exist, as torch prints them. None where NVIDIA's driver cannot tell."""
-    found = _ask(sys.executable, _GPUS, devices)
-    return None if found is None else [gpu["uuid"] for gpu in found]
 
 
 def require_gpus(named: int, found: int, finder: str) -> None:
@@ -85,13 +63,14 @@ def require_gpus(named: int, found: int, finder: str) -> None:
 
 def _has_vllm(settings: Settings, python: str) -> bool:
     setting = "sidecar.python" if settings.sidecar.python else "backend"
-    version = _ask(python, _VLLM_VERSION, None)
+    version = _vllm_version(python)
     if version is None and (settings.backend == "vllm" or settings.sidecar.python):
         raise UsageError(
             f"{setting}: {python} has no vLLM. Run `pip install vllm` in an environment of its "
             "own, and set sidecar.python to that environment's interpreter."
         )
-    if version not in (None, "unknown") and Version(version).release < Version(OLDEST_VLLM).release:
+    known = version and version != "unknown" and Version(version).release
+    if known and known < Version(OLDEST_VLLM).release:
         upgrade = shlex.join([python, "-m", "pip", "install", "--upgrade", f"vllm>={OLDEST_VLLM}"])
         raise UsageError(
             f"{setting}: vLLM {version} is too old. Run `{upgrade}`, which may upgrade torch too. "
@@ -100,11 +79,11 @@ def _has_vllm(settings: Settings, python: str) -> bool:
     return version is not None
 
 
-def _ask(python: str, script: str, devices: Sequence[str] | None) -> Any:
+def _vllm_version(python: str) -> str | None:
     try:
         answer = subprocess.run(
-            [python, "-c", script],
-            env=child_environment(devices) | {"PYTHONSAFEPATH": "1"},
+            [python, "-c", _VLLM_VERSION],
+            env=child_environment(None) | {"PYTHONSAFEPATH": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=120,
@@ -113,6 +92,6 @@ def _ask(python: str, script: str, devices: Sequence[str] | None) -> Any:
     except OSError as error:
         raise UsageError(f"sidecar.python: cannot run {python}: {error.strerror}.") from error
     except (subprocess.TimeoutExpired, IndexError, ValueError) as error:
-        if python == sys.executable:  # a driver that crashes or hangs: torch is asked later
+        if python == sys.executable:  # it is Python, so the machine is overloaded
             return None
         raise UsageError(f"sidecar.python: {python} does not answer as Python does.") from error

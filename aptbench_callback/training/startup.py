@@ -4,8 +4,9 @@ Only a `UsageError` reaches training. After any other fault, it goes on without 
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +28,7 @@ from aptbench_callback.suites.registry import check_settings
 from aptbench_callback.training.batch_length import BatchLengthCheck
 from aptbench_callback.training.coordinator import Coordinator
 from aptbench_callback.training.distributed import Ranks, wait_while
-from aptbench_callback.training.placement import place, training_gpus, visible_gpus
+from aptbench_callback.training.placement import NoIdleGpuError, place, training_gpus, visible_gpus
 from aptbench_callback.training.trainer_info import TrainerInfo
 from aptbench_callback.weights.live_model import describe_model
 from aptbench_callback.weights.model_config import model_window
@@ -131,7 +132,8 @@ def _launch(
     """Rank 0's part, with the cheapest checks first. `gpus` are those of each rank."""
     devices, exports = [], settings.mode == "export"
     if not exports:
-        devices = place(settings.sidecar, visible_gpus(), gpus)
+        with _no_mistake_on_resume(NoIdleGpuError, resuming=step > 0):
+            devices = place(settings.sidecar, visible_gpus(), gpus)
         choose_runtime(settings, len(devices), devices)
     dtype = export_dtype(settings, on_gpu=bool(gpus[0] if exports else devices))
     sizing = Sizing(sum(shard.numel for shard in shards), snapshot_bytes(model, shards, dtype))
@@ -151,7 +153,8 @@ def _launch(
             settings, model_window(model.config), previous.window if previous else None
         )
         _check_stop_rule(settings, run, trainer, previous)
-        _check_suites(settings, resuming=previous is not None)
+        with _no_mistake_on_resume(UnreachableError, resuming=previous is not None):
+            check_settings(settings)
         before = run.evaluations()
         attempt = run.begin_attempt(
             settings, window, step, trainer.schedule, trainer.origin, trainer.stamps
@@ -185,11 +188,13 @@ def _launch(
     )
 
 
-def _check_suites(settings: Settings, *, resuming: bool) -> None:
+@contextmanager
+def _no_mistake_on_resume(kind: type[UsageError], *, resuming: bool) -> Iterator[None]:
+    """A requeued job has nobody watching, and must not die of the network or of its neighbours."""
     try:
-        check_settings(settings)
-    except UnreachableError as error:
-        if resuming:  # a requeued job has nobody watching, and must not die of the network
+        yield
+    except kind as error:
+        if resuming:
             raise EvaluationError(str(error)) from error
         raise
 
