@@ -20,12 +20,13 @@ TORCH_LAYOUTS = [
     *("ddp", "ddp-compiled", "ddp-renamed-head"),
     *("fsdp1", "fsdp1-original-parameters", "fsdp1-gradients-only"),
     *("fsdp2", "fsdp2-mixed-precision", "fsdp2-replicated", "fsdp2-schedule-free"),
-    "fsdp2-unfamiliar",
+    "fsdp2-columns",
 ]
 # Where several ranks hold the same numbers. These take four ranks.
 REPLICATED_LAYOUTS = [
     *("ddp", "ddp-schedule-free", "zero1", "zero2", "zero3-secondary"),
     *("fsdp1-unsharded", "fsdp1-replicated", "fsdp2-replicated", "fsdp2-resharded"),
+    *("fsdp2-tensor-parallel", "tensor-parallel"),
 ]
 # What torchrun would set, since `launch` starts a single rank without it.
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
@@ -107,13 +108,11 @@ def assert_every_layout_exports_exactly(folder, environment, layouts=None, ranks
             )
             assert_same_tensors(joined(gathered), expected)
             assert len(gathered.slices_files()) > 2
-            assert copied.path.exists() == ("unfamiliar" not in layout)
-            if copied.path.exists():
-                assert_same_tensors(joined(copied), expected)
-                shares = [copied.slices_file(rank, 0).stat().st_size for rank in range(ranks)]
-                whole = sum(file.stat().st_size for file in gathered.slices_files())
-                assert max(shares) < 1.15 * whole / ranks
-        assert_export_equals(Snapshot(2, 1, folder / layout / "step/gathered"), trained)
+            assert_same_tensors(joined(copied), expected)
+            shares = [copied.slices_file(rank, 0).stat().st_size for rank in range(ranks)]
+            whole = sum(file.stat().st_size for file in gathered.slices_files())
+            assert max(shares) < 1.15 * whole / ranks
+        assert_export_equals(Snapshot(2, 1, folder / layout / "step/copied"), trained)
         own = folder / layout
         saved = open_checkpoint(own / "checkpoint", own / "config", own / "linked")
         assert_weights_equal(saved, trained, own / "hf")

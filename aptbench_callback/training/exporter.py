@@ -94,7 +94,7 @@ class Exporter:
                 on_gpu = source.is_cuda
                 piece.copy_(source.to(dtype) if on_gpu else source, non_blocking=on_gpu)
             devices |= {shard.local.device} if shard.local.is_cuda else set()
-            slices.append(Slice(shard.name, shard.shape, shard.offset, pieces))
+            slices.append(Slice(shard.name, shard.shape, shard.offset, pieces, shard.block))
         for device in devices:
             torch.cuda.current_stream(device).synchronize()
         return slices
@@ -188,6 +188,7 @@ class _HostMemory:
 
 
 def _new_bucket(pinned: bool) -> torch.Tensor:
+    """On the host, though the script may have made its GPU torch's default device."""
     with suppress(RuntimeError):  # the system may limit pinned memory
-        return torch.empty(BUCKET_BYTES, dtype=torch.uint8, pin_memory=pinned)
-    return torch.empty(BUCKET_BYTES, dtype=torch.uint8)
+        return torch.empty(BUCKET_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    return torch.empty(BUCKET_BYTES, dtype=torch.uint8, device="cpu")

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor import Shard as ShardedAlong
+from torch.distributed.tensor import DTensor
+
+from aptbench_callback.weights.slices import Block, block_shape
 
 _WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 # Matrices that an engine may hold in float32 beside bfloat16 weights: routers, and Mamba's decay.
@@ -30,6 +32,8 @@ class Shard:
     # The parameter itself, where the optimizer's state has the same layout.
     parameter: torch.Tensor | None = None
     is_buffer: bool = False
+    # What `local` holds where that is no run, as under tensor parallelism.
+    block: Block | None = None
 
     @property
     def numel(self) -> int:
@@ -103,15 +107,15 @@ def shard_of(name: str, tensor: Any, rank: int, world: int, writers: int = 0) ->
     if hasattr(tensor, "ds_id"):
         return _zero3_shard(name, tensor, world)
     if isinstance(tensor, DTensor):
-        return replace(_dtensor_shard(name, tensor), parameter=tensor)
+        return replace(_dtensor_shard(name, tensor, world), parameter=tensor)
     local, offset = _share(tensor.detach().reshape(-1), rank, writers or world)
     return Shard(name, tuple(tensor.shape), tensor.dtype, tensor.detach, local, offset, tensor)
 
 
-def _share(flat: torch.Tensor, index: int, copies: int) -> tuple[torch.Tensor, int]:
-    """The part that one of several ranks with the same numbers writes."""
-    size = math.ceil(len(flat) / copies)
-    return flat[index * size : (index + 1) * size], index * size
+def _share(rows: Any, index: int, copies: int) -> tuple[Any, int]:
+    """The part that one of several ranks gets, as torch.chunk cuts, and where it starts."""
+    size = math.ceil(len(rows) / copies)
+    return rows[index * size : (index + 1) * size], index * size
 
 
 def _zero3_shard(name: str, parameter: Any, world: int) -> Shard:
@@ -136,25 +140,81 @@ def _zero3_shard(name: str, parameter: Any, world: int) -> Shard:
     return Shard(name, shape, parameter.dtype, gather, local, offset)
 
 
-def _dtensor_shard(name: str, tensor: Any) -> Shard:
+class _Cut(NamedTuple):
+    """Of each of `groups` parts of a dimension, a rank keeps one of `pieces`."""
+
+    piece: int
+    pieces: int
+    groups: int
+
+
+def _dtensor_shard(name: str, tensor: Any, world: int) -> Shard:
     tensor = tensor.detach()
-    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
+    mesh, shape, local = tensor.device_mesh, tuple(tensor.shape), tensor.to_local()
+    whole = Shard(name, shape, tensor.dtype, lambda: tensor.to(mesh.device_type).full_tensor())
+    cuts: list[list[_Cut]] = [[] for _ in shape]
+    copy, copies = 0, 1
+    if mesh.size() < world:
+        copy, copies = _mesh_copy(tuple(mesh.mesh.flatten().tolist()), world)
+    for placed, place, size in zip(
+        tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True
+    ):
+        if placed.is_replicate():
+            copy, copies = copy * size + place, copies * size
+        elif type(placed).__name__ in ("Shard", "_StridedShard"):
+            cuts[placed.dim].append(_Cut(place, size, getattr(placed, "split_factor", 1)))
+        else:  # such as a sum that is still to be taken
+            return whole
+    block = [_held(size, tuple(own)) for size, own in zip(shape, cuts, strict=True)]
+    if block_shape(block) != local.shape and (local.numel() or all(block)):
+        return whole
+    if not local.numel():
+        return replace(whole, local=local.reshape(-1))
+    if not any(cuts[1:]) and not any(_is_interleaved(own) for own in cuts):
+        local, offset = _share(local.reshape(-1), copy, copies)
+        first_row = block[0][0][0] if shape else 0
+        return replace(whole, local=local, offset=first_row * math.prod(shape[1:]) + offset)
+    block[0] = _held(shape[0], tuple(cuts[0]), copy, copies)
+    return replace(whole, local=_share(local, copy, copies)[0].reshape(-1), block=block)
 
-    def gather() -> torch.Tensor:
-        return tensor.to(mesh.device_type).full_tensor()
 
-    cuts = [axis for axis, placed in enumerate(tensor.placements) if placed != Replicate()]
-    if len(cuts) != 1 or repr(tensor.placements[cuts[0]]) != repr(ShardedAlong(0)):
-        return Shard(name, shape, tensor.dtype, gather)
-    place, copy, copies = mesh.get_coordinate(), 0, 1
-    for axis in range(mesh.ndim):
-        if axis != cuts[0]:
-            copy, copies = copy * mesh.size(axis) + place[axis], copies * mesh.size(axis)
-    first_row = place[cuts[0]] * math.ceil(shape[0] / mesh.size(cuts[0]))
-    local, offset = _share(tensor.to_local().reshape(-1), copy, copies)
-    return Shard(
-        name, shape, tensor.dtype, gather, local, first_row * math.prod(shape[1:]) + offset
-    )
+def _is_interleaved(cuts: Sequence[_Cut]) -> bool:
+    return any(cut.groups > 1 for cut in _in_order(cuts))
+
+
+def _in_order(cuts: Sequence[_Cut]) -> list[_Cut]:
+    """FSDP 2 cuts what tensor parallelism has left, and records that as a stride before it."""
+    if not cuts:
+        return []
+    first, later = cuts[0], _in_order(cuts[1:])
+    if 1 < first.groups == math.prod(cut.pieces for cut in later):
+        return [*later, first._replace(groups=1)]
+    return [first, *later]
+
+
+@cache
+def _held(
+    size: int, cuts: tuple[_Cut, ...], copy: int = 0, copies: int = 1
+) -> Sequence[tuple[int, int]]:
+    """The ranges of one dimension that a rank holds, or that one of its replicas writes."""
+    held = np.arange(size)
+    for cut in (*_in_order(cuts), _Cut(copy, copies, 1)):
+        groups = (_share(held, group, cut.groups)[0] for group in range(cut.groups))
+        held = np.concatenate([_share(group, cut.piece, cut.pieces)[0] for group in groups])
+    runs = np.split(held, np.flatnonzero(np.diff(held) != 1) + 1)
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))
+
+
+@cache
+def _mesh_copy(ranks: tuple[int, ...], world: int) -> tuple[int, int]:
+    """Which of how many such meshes this is, where shifted copies of it make up the world."""
+    first, firsts, left = min(ranks), [], set(range(world))
+    while left:
+        firsts.append(start := min(left))
+        if not (shifted := {start + rank - first for rank in ranks}) <= left:
+            return 0, 1
+        left -= shifted
+    return (firsts.index(first), len(firsts)) if first in firsts else (0, 1)
 
 
 def _fsdp2_at_rest(model: Any) -> dict[tuple[Any, str], torch.Tensor]:

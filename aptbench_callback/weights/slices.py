@@ -1,7 +1,9 @@
-"""Safetensors files. Those of a snapshot hold slices: runs of flattened tensors, with checksums.
+"""Safetensors files. Those of a snapshot hold slices of tensors, with checksums.
 
-They are written and read in pieces, which the safetensors library cannot do: it would hold every
-file mapped and open, and count it against this process's memory.
+A slice is a run of the flattened tensor, or a block: some ranges of each of its dimensions.
+
+The files are written and read in pieces, which the safetensors library cannot do: it would hold
+every file mapped and open, and count it against this process's memory.
 """
 
 import json
@@ -10,9 +12,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, product
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import torch
 from zlib_ng.zlib_ng import crc32  # five times as fast as zlib's
 
@@ -38,6 +42,13 @@ _LONGEST_HEADER = 100_000_000  # the format's own limit
 _CHUNK_BYTES = 2 << 20  # checked while it is still in the processor's cache
 _OPEN_FILES = 8
 
+# For each dimension, the start and stop of each range.
+Block = Sequence[Sequence[tuple[int, int]]]
+
+
+def block_shape(block: Block) -> tuple[int, ...]:
+    return tuple(sum(stop - start for start, stop in ranges) for ranges in block)
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -45,6 +56,7 @@ class Slice:
     shape: tuple[int, ...]
     offset: int
     pieces: Sequence[torch.Tensor]  # flat, in host memory, one after another
+    block: Block | None = None  # in place of the offset
 
 
 def write_slices(path: Path, slices: Sequence[Slice]) -> None:
@@ -55,7 +67,8 @@ def write_slices(path: Path, slices: Sequence[Slice]) -> None:
         crc, start = 0, end
         for piece in s.pieces:
             crc, end = crc32(_bytes(piece), crc), end + piece.nbytes
-        places[s.name] = {"shape": s.shape, "offset": s.offset, "crc32": crc}
+        where = {"block": s.block} if s.block else {"offset": s.offset}
+        places[s.name] = {"shape": s.shape, **where, "crc32": crc}
         header[s.name] = {
             "dtype": _CODES[s.pieces[0].dtype],
             "shape": [sum(map(len, s.pieces))],
@@ -75,6 +88,7 @@ class _Run(NamedTuple):
     crc: int | None
     path: Path
     position: int  # in the file
+    block: Block = ()
 
 
 class TensorReader:
@@ -108,7 +122,10 @@ class TensorReader:
             try:
                 with path.open("rb") as file:
                     for name, run in by_file[path][part::parts]:
-                        self._read_run(file, name, run, targets[name].view(-1))
+                        if run.block:
+                            self._read_block(file, name, run, targets[name])
+                        else:
+                            self._read_run(file, name, run, targets[name].view(-1))
             except OSError as error:
                 raise self._damaged(f"{path.name} cannot be read ({error})") from error
 
@@ -137,24 +154,56 @@ class TensorReader:
             if known != (shape, dtype):
                 raise ValueError(f"another file gives {name} another shape or type")
             length = (end - first) // dtype.itemsize
-            run = _Run(place["offset"], length, place.get("crc32"), path, start + first)
+            block = tuple(tuple(map(tuple, ranges)) for ranges in place.get("block", ()))
+            if block and (len(block) != len(shape) or math.prod(block_shape(block)) != length):
+                raise ValueError(f"a slice of {name} does not fill its block")
+            offset = 0 if block else place["offset"]
+            run = _Run(offset, length, place.get("crc32"), path, start + first, block)
             self._runs[name].append(run)
 
     def _check_coverage(self, name: str) -> None:
         """Each number must come from exactly one place."""
         runs = self._runs[name]
         if self._sliced:  # replicas may write the very same slice
-            runs = list({(run.offset, run.length, run.crc): run for run in runs}.values())
+            runs = list({(r.offset, r.length, r.block, r.crc): r for r in runs}.values())
         runs = self._runs[name] = sorted(runs)
+        if all(run.block for run in runs):
+            self._check_blocks(name, [run.block for run in runs])
+            return
         filled = 0
         for before, run in zip([runs[0], *runs], runs, strict=False):
-            if run.offset < filled:
+            if run.offset < filled or run.block:
                 raise self._damaged(f"{before.path.name} and {run.path.name} overlap in {name}")
             if run.offset > filled:
                 break
             filled += run.length
         if filled != (size := math.prod(self.shapes[name])):
             raise self._damaged(f"part of {name} is {'missing' if filled < size else 'surplus'}")
+
+    def _check_blocks(self, name: str, blocks: Sequence[Block]) -> None:
+        """Counts the blocks over each cell of the grid that their edges make."""
+        grid = []
+        for size, *in_blocks in zip(self.shapes[name], *blocks, strict=True):
+            edges = {0, size, *(edge for ranges in in_blocks for own in ranges for edge in own)}
+            if (min(edges), max(edges)) != (0, size):
+                raise self._damaged(f"part of {name} is surplus")
+            grid.append({edge: cell for cell, edge in enumerate(sorted(edges))})
+        counts = np.zeros([len(cells) - 1 for cells in grid], dtype=int)
+        for box in (box for block in blocks for box in product(*block)):
+            counts[tuple(slice(c[a], c[b]) for c, (a, b) in zip(grid, box, strict=True))] += 1
+        if (counts > 1).any():
+            raise self._damaged(f"two slices overlap in {name}")
+        if not counts.all():
+            raise self._damaged(f"part of {name} is missing")
+
+    def _read_block(self, file: BinaryIO, name: str, run: _Run, target: torch.Tensor) -> None:
+        stored = torch.empty(block_shape(run.block), dtype=self.dtypes[name])
+        self._read_run(file, name, run, stored.view(-1))
+        in_target = [[slice(*own) for own in ranges] for ranges in run.block]
+        ends = [accumulate((b - a for a, b in ranges), initial=0) for ranges in run.block]
+        in_stored = [[slice(*own) for own in pairwise(edges)] for edges in ends]
+        for to, source in zip(product(*in_target), product(*in_stored), strict=True):
+            target.view(self.shapes[name])[to] = stored[source]
 
     def _read_run(self, file: BinaryIO, name: str, run: _Run, flat: torch.Tensor) -> None:
         dtype, crc, finite = self.dtypes[name], 0, True

@@ -26,14 +26,15 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training import exporter
 from aptbench_callback.training.distributed import Ranks
-from aptbench_callback.weights.shards import find_shards
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if GPU else torch.device("cpu")
@@ -68,7 +69,8 @@ def model(kind="llama", **changes):
 
 
 def loss_of(wrapped, micro_step):
-    generator = torch.Generator().manual_seed(micro_step * 10 + RANKS.rank)
+    batch = getattr(wrapped, "batch", RANKS.rank)  # tensor-parallel ranks share theirs
+    generator = torch.Generator().manual_seed(micro_step * 10 + batch)
     tokens = torch.randint(500, (2, 16), generator=generator).to(DEVICE)
     return wrapped(input_ids=tokens, labels=tokens, use_cache=False).loss
 
@@ -80,7 +82,7 @@ def with_torch(wrapped, *, schedule_free=False):
         optimizer = AdamWScheduleFree(wrapped.parameters(), lr=0.01, foreach=False)
         optimizer.train()
     else:
-        optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1, momentum=0.5)
+        optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1, momentum=0.5, foreach=False)
 
     def train():
         for micro_step in range(4):
@@ -147,6 +149,26 @@ def with_fsdp2(*shape, schedule_free=False, **options):
     return with_torch(plain, schedule_free=schedule_free)
 
 
+def with_tensor_parallelism(fsdp=True):
+    """As torchtitan does it. The embeddings and the MLP are cut unevenly, twice over."""
+    plain = model(tie_word_embeddings=False)
+    devices = init_device_mesh(DEVICE.type, REPLICAS, mesh_dim_names=("data", "tensor"))
+    plan = {
+        "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+        "model.layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
+        "model.layers.*.self_attn.o_proj": RowwiseParallel(),
+        "model.layers.*.mlp.gate_proj": ColwiseParallel(use_local_output=False),
+        "model.layers.*.mlp.up_proj": ColwiseParallel(use_local_output=False),
+        "model.layers.*.mlp.down_proj": RowwiseParallel(),
+        "lm_head": ColwiseParallel(output_layouts=Replicate()),
+    }
+    parallelize_module(plain, devices["tensor"], plan)
+    for module in (*plain.model.layers, plain) if fsdp else ():
+        fully_shard(module, mesh=devices["data"])
+    plain.batch = devices["data"].get_local_rank() if fsdp else 0
+    return with_torch(plain)
+
+
 FIRST = {}  # the weights of the newest model, before it was wrapped
 HALF = max(1, RANKS.world // 2)
 REPLICAS = (RANKS.world // HALF, HALF)
@@ -184,22 +206,24 @@ LAYOUTS = {
     "fsdp2-replicated": lambda: with_fsdp2(*REPLICAS),
     "fsdp2-resharded": lambda: with_fsdp2(reshard_after_forward=HALF),
     "fsdp2-schedule-free": lambda: with_fsdp2(schedule_free=True),
-    "fsdp2-unfamiliar": lambda: with_fsdp2(shard_placement_fn=lambda p: Shard(p.dim() - 1)),
+    "fsdp2-columns": lambda: with_fsdp2(shard_placement_fn=lambda p: Shard(p.dim() - 1)),
+    "fsdp2-tensor-parallel": with_tensor_parallelism,
+    "tensor-parallel": lambda: with_tensor_parallelism(fsdp=False),
 }
 
 
 def export(job, folder, dtype=None):
-    shards = find_shards(job.model, RANKS.rank, RANKS.world)
     for way, gathers in {"copied": False, "gathered": True}.items():
-        if gathers or all(shard.local is not None for shard in shards):
-            exporting = exporter.Exporter(
-                job.model, RANKS, gathers=gathers, optimizer=job.optimizer, dtype=dtype
-            )
+        exporting = exporter.Exporter(
+            job.model, RANKS, gathers=gathers, optimizer=job.optimizer, dtype=dtype
+        )
+        with CommDebugMode() as collectives:
             exporting.export(
                 Snapshot(2, 1, folder / way), Checkpoint(step=2, attempt=1), time.monotonic()
             )
-            exporting.close(timeout_s=60)
-            assert (failure := exporting.take_failure()) is None, failure
+        exporting.close(timeout_s=60)
+        assert (failure := exporting.take_failure()) is None, failure
+        assert RANKS.world == 1 or bool(collectives.get_total_counts()) == gathers
 
 
 def save(tensors, path):
