@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from aptbench_callback.backends.gpus import find_gpus, visible_devices
@@ -14,8 +15,9 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.processes import child_environment
 from aptbench_callback.config.settings import Settings
 
-# Earlier versions cannot score a continuation after a cached prompt on a GPU.
-OLDEST_VLLM = "0.34"
+# Earlier versions cannot score a continuation after a cached prompt on a GPU. Later ones are
+# untested, and may load weights in another way.
+VLLM_VERSIONS = ">=0.34,<0.36"
 
 _VLLM_VERSION = """
 import importlib.metadata, importlib.util, json
@@ -66,14 +68,14 @@ def _has_vllm(settings: Settings, python: str) -> bool:
     version = _vllm_version(python)
     if version is None and (settings.backend == "vllm" or settings.sidecar.python):
         raise UsageError(
-            f"{setting}: {python} has no vLLM. Run `pip install vllm` in an environment of its "
-            "own, and set sidecar.python to that environment's interpreter."
+            f"{setting}: {python} has no vLLM. Run `pip install 'vllm{VLLM_VERSIONS}'` in an "
+            "environment of its own, and set sidecar.python to that environment's interpreter."
         )
-    known = version and version != "unknown" and Version(version).release
-    if known and known < Version(OLDEST_VLLM).release:
-        upgrade = shlex.join([python, "-m", "pip", "install", "--upgrade", f"vllm>={OLDEST_VLLM}"])
+    known = version and version != "unknown" and Version(version).base_version
+    if known and known not in SpecifierSet(VLLM_VERSIONS):
+        install = shlex.join([python, "-m", "pip", "install", f"vllm{VLLM_VERSIONS}"])
         raise UsageError(
-            f"{setting}: vLLM {version} is too old. Run `{upgrade}`, which may upgrade torch too. "
+            f"{setting}: vLLM {version} is not supported. Run `{install}`, which may change torch. "
             "Or set sidecar.python to another environment's interpreter, or backend=transformers."
         )
     return version is not None
