@@ -282,6 +282,11 @@ class Settings(_Group):
         return self.control or {}
 
     @property
+    def scores_after_full_window(self) -> bool:
+        """Whether a request may score one token after a full window, as lm-eval's do."""
+        return bool(self.lm_eval_tasks)
+
+    @property
     def blocks(self) -> bool:
         return self.mode == "blocking" or self.sidecar.share is not None
 
