@@ -71,25 +71,24 @@ def agent_fields(record):
 
 
 def assert_accounted(tmp_path, record, path, owner, key):
-    """Plants a line in one field. Returns whether the run could still be read."""
+    """Plants a line in one field. Only in a label may that cost the run."""
     before = owner[key]
     owner[key] = f"{before}\n{PLANTED}"
     run = read(tmp_path, record)
     owner[key] = before
     if isinstance(run, Unreadable):
-        return False
-    if not any(PLANTED in text for text in transcribe(run).texts()):
+        assert key in ("role", "source", "type"), (path, run.cause)
+    elif not any(PLANTED in text for text in transcribe(run).texts()):
         counts = left_out(run)
         field = ".".join(path[1:])
         own = (counts.of_agent + counts.other).items()
         assert sum(n for name, n in own if name.endswith(f"].{field}")) >= len(PLANTED), path
-    return True
 
 
 @pytest.mark.slow
 def test_text_planted_in_any_field_of_any_sample_is_kept_or_counted(tmp_path):
     """Every field of each folder's format once, and a random field of every other file."""
-    folder, rng, tried, readable = outside("trajectories"), Random(0), set(), []
+    folder, rng, tried = outside("trajectories"), Random(0), set()
     for file, name in find_files([folder], list(folder.glob("swe-verified/sb-cli-reports/*"))):
         for number, run in enumerate(read_runs(file)):
             fields = agent_fields(run.record)
@@ -97,9 +96,8 @@ def test_text_planted_in_any_field_of_any_sample_is_kept_or_counted(tmp_path):
             tried.update((name.partition("/")[0], path) for path in paths)
             for path in paths or [rng.choice(list(fields))] * (number % 20 == 0):
                 owner, key = rng.choice(fields[path])
-                readable.append(assert_accounted(tmp_path, run.record, path, owner, key))
+                assert_accounted(tmp_path, run.record, path, owner, key)
     assert len(tried) > 100
-    assert sum(readable) > 0.95 * len(readable)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -214,7 +212,19 @@ def test_a_folder_of_parquet_with_outcomes_builds_the_items_of_its_json(tmp_path
 def test_a_file_or_a_field_that_is_not_what_it_looks_like_is_named(tmp_path):
     (path := tmp_path / "runs.parquet").write_text("version 1 of a pointer to a large file")
     assert "cannot be read as Parquet" in next(read_runs(path)).cause
+    assert "no `name`" in read(tmp_path, [TASK, call(None, {})]).cause
     assert "`messages` is a string" in read(tmp_path, {"messages": str([TASK])}).cause
+
+
+@pytest.mark.parametrize("name", ["openai-chat", "mini-swe-agent", "swe-agent", "atif"])
+def test_a_run_is_refused_whichever_message_has_an_unknown_role(tmp_path, name):
+    record = FORMATS[name](RUN)
+    [turns] = (own for own in record.values() if isinstance(own, list))
+    field = "source" if name == "atif" else "role"
+    for turn in turns:
+        role, turn[field] = turn[field], "critic"
+        assert "role `critic`" in read(tmp_path, record).cause
+        turn[field] = role
 
 
 def test_a_shorter_run_is_no_earlier_copy_of_a_longer_one(tmp_path):

@@ -29,7 +29,7 @@ def read(record: Record) -> Trajectory:
             common.add_user_message(steps[-1], message)
         elif common.speaker(entry) == "user":
             requests.append(message)
-        elif common.speaker(entry) == "agent":
+        elif common.is_agents(entry, "agent"):
             own = _steps(entry, message, messages_are_thoughts)
             for step in own:
                 step.copied = bool(entry.get("is_copied_context"))

@@ -11,6 +11,7 @@ from aptbench_callback.items.trajectories.trajectory import Step
 
 Record = dict[str, Any]
 
+_OTHER_ROLES = {"system", "developer", "user", "tool", "exit"}
 _SHELLS = {"bash", "shell", "sh", "execute_bash", "bash_command", "run", "run_command", "terminal"}
 _NOT_ARGUMENTS = {"security_risk", "thought"}
 _ENDINGS = {"finish", "final_answer", "submit", "submit_answer", "answer", "done"}
@@ -131,6 +132,14 @@ def _first_id(values: Iterable[Any]) -> str:
 
 def speaker(entry: Record) -> str:
     return text(entry.get("role") or entry.get("from") or entry.get("source")).strip().lower()
+
+
+def is_agents(message: Record, agent: str = "assistant") -> bool:
+    """Refuses an unknown role: that may be the agent, the user with the task, or a tool."""
+    role = speaker(message)
+    if role != agent and role not in _OTHER_ROLES and not message.get("call_id"):
+        raise ValueError(f"a message has the unknown role `{role[:40]}`")
+    return role == agent
 
 
 def first_user_text(messages: Sequence[Record]) -> str:

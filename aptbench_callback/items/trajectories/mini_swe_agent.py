@@ -40,7 +40,7 @@ def read(record: Record) -> Trajectory:
     waiting: list[tuple[Any, Step]] = []
     for saved in record["messages"]:
         message = messages.response_as_openai(saved) if messages.is_response(saved) else saved
-        if common.speaker(message) == "assistant" or within(message, "extra", "actions"):
+        if within(message, "extra", "actions") or common.is_agents(message):
             waiting = _calls(message)
             steps += [step for _, step in waiting]
         elif step := common.pair_results(waiting, message):

@@ -97,7 +97,7 @@ def _calls(message: Record) -> list[tuple[Any, str, Any]]:
     calls = []
     for call in message.get("tool_calls") or legacy:
         tool = call.get("function") or call.get("custom") or call
-        if "name" not in tool:
+        if not tool.get("name"):
             raise UnreadCallsError("`tool_calls` with no `name`")
         other = tool.get("input", tool.get("args"))
         calls.append((call.get("id"), tool["name"], tool.get("arguments", other)))

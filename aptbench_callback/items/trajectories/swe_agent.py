@@ -41,7 +41,7 @@ def read(record: Record) -> Trajectory:
 def _from_history(history: list[Record]) -> list[Step]:
     steps: list[Step] = []
     for message in history:
-        if common.speaker(message) == "assistant":
+        if common.is_agents(message):
             action, thought = text(message.get("action")), text(message.get("thought"))
             steps.append(Step(action, thought, reasoning=common.reasoning(message)))
         elif steps:
