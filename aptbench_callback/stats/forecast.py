@@ -255,8 +255,8 @@ def history_of(curve: Curve, key: str, rates: Sequence[tuple[int, float]] = ()) 
     ceiling = None if info.lower_is_better else info.bounds[1]
     if ceiling == math.inf or info.bounds[0] != 0:
         raise NoForecastError(f"{key} is neither a loss nor an accuracy.")
-    start = curve.evaluations[0].step
-    earlier = [e.step for e in curve.run.evaluations() if e.method and e.step < start]
+    start = scored[0].step if scored else 0
+    earlier = [e.step for e in curve.run.evaluations() if key in e.scores and e.step < start]
     return History(
         key,
         steps=[evaluation.step for evaluation in scored],

@@ -1,9 +1,10 @@
 """Bits per byte of fixed texts, which tell an agentic gain from a general one."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from copy import copy
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from aptbench_callback.backends.base import Request
 from aptbench_callback.base.errors import UsageError
@@ -60,6 +61,18 @@ class ControlSuite(Suite):
             for task, passages in self._passages.items()
         }
         self.warnings = counter.warnings(self.name)
+
+    @classmethod
+    def task_of(cls, name: str) -> str:
+        return name
+
+    def tasks(self) -> list[str]:
+        return list(self._passages)
+
+    def only(self, tasks: Collection[str]) -> Self:
+        part = copy(self)
+        part._passages = {task: own for task, own in self._passages.items() if task in tasks}
+        return part
 
     def summary(self) -> str:
         return f"the control has {len(self.requests()):,} passages"

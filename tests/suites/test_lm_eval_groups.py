@@ -101,11 +101,18 @@ def random_group(draw, folder, name, depth=2):
     return write_group(folder, name, members, averages or None)
 
 
-def ours(folder, group):
+def suite_for(folder, group):
     settings = load_settings({"items": "none", "lm_eval_tasks": [str(folder / f"{group}.yaml")]})
-    suite = HarnessSuite(tiny_tokenizer(), settings, WINDOW)
+    return HarnessSuite(tiny_tokenizer(), settings, WINDOW)
+
+
+def answered(suite):
     records = suite.run(lambda requests: [Response([70], []) for _ in requests])
     return suite.scores(records), records, suite.warnings
+
+
+def ours(folder, group):
+    return answered(suite_for(folder, group))
 
 
 def theirs(folder, group):
@@ -149,6 +156,17 @@ def test_random_groups_give_the_harnesss_figures_and_their_items_agree(tmp_path)
             if "group:" in (folder / f"{key_info(name).task.split('/')[-1]}.yaml").read_text():
                 with_items.append(value is not None)
     assert sum(with_items) > 40 and not all(with_items)
+
+
+def test_random_groups_scored_apart_give_what_they_give_together(tmp_path):
+    members = [random_group(random.Random(seed), tmp_path, f"g{seed}_") for seed in range(6)]
+    suite = suite_for(tmp_path, write_group(tmp_path, "all", members, None))
+    apart = {task: answered(suite.only([task]))[0] for task in suite.tasks()}
+    assert len(apart) > len(members)
+    assert {name: s for own in apart.values() for name, s in own.items()} == answered(suite)[0]
+    for task, own in apart.items():
+        parts = [part for name, score in own.items() for part in score.parts or [name]]
+        assert all(suite.task_of(key_info(part).task) == task for part in parts)
 
 
 def test_a_task_weighs_as_much_as_its_rows_that_have_a_value(tmp_path):

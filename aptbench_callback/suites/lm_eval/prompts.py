@@ -1,9 +1,10 @@
 """Turns the harness's requests into tokens as its own `hf` model does, and reads the responses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
@@ -12,7 +13,7 @@ from aptbench_callback.backends.base import Request, Response, Stop, Tokens, as_
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.suites.base import Ask
 from aptbench_callback.suites.codec import Codec
-from aptbench_callback.suites.lm_eval.tasks import generation_options
+from aptbench_callback.suites.lm_eval.tasks import Task, generation_options
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,10 +43,10 @@ class Prompts:
             raise UsageError("lm_eval_tasks: the harness needs a tokenizer with a BOS or an EOS.")
         self._start, self._start_text = starts[0], tokenizer.decode(starts[0])
         self._stops: dict[tuple[str, ...], Stop] = {}
-        self._calls: list[_Call] = []
+        self._calls: dict[Task, list[_Call]] = {}
         self.requests: list[Request] = []
 
-    def add(self, instances: Sequence[Any], *, reads_greedy: bool) -> Row:
+    def add(self, task: Task, instances: Sequence[Any]) -> Row:
         """One row's requests. Choices that have the same prompt become one request."""
         first, truncated, split = len(self.requests), False, False
         places: dict[bytes, int] = {}
@@ -65,7 +66,7 @@ class Prompts:
                 prompt, continuation = self._pair(instance, tokens)
                 room = self._window + 1 - len(continuation)  # the last token is only predicted
                 truncated |= len(prompt) > room
-                call = _Call(kind, [place(prompt[-room:], continuation, int(reads_greedy))])
+                call = _Call(kind, [place(prompt[-room:], continuation, int(task.reads_greedy))])
             elif kind == "loglikelihood_rolling":
                 spans = get_rolling_token_windows(tokens[0].tolist(), self._start, self._window, 1)
                 call = _Call(kind, [])
@@ -84,15 +85,26 @@ class Prompts:
                 self.requests.append(
                     Request(prompt, (), options["max_gen_toks"], self._stop(until))
                 )
-            self._calls.append(call)
+            self._calls.setdefault(task, []).append(call)
         longest = max((len(request.prompt) for request in self.requests[first:]), default=0)
         return Row(longest, truncated, truncated or split)
+
+    def only(self, tasks: Collection[Task]) -> Self:
+        part, kept = copy(self), {task: self._calls[task] for task in tasks}
+        used = sorted({i for calls in kept.values() for call in calls for i, _ in call.places})
+        moved = {index: place for place, index in enumerate(used)}
+        part.requests = [self.requests[index] for index in used]
+        part._calls = {
+            task: [c._replace(places=[(moved[i], j) for i, j in c.places]) for c in calls]
+            for task, calls in kept.items()
+        }
+        return part
 
     def answers(self, ask: Ask) -> list[Any]:
         """What the harness's model would return, for each request in the order of adding."""
         responses = ask(self.requests)
         greedy, answers = self._greedy(ask, responses), list[Any]()
-        for kind, places, until in self._calls:
+        for kind, places, until in (call for calls in self._calls.values() for call in calls):
             if kind == "generate_until":
                 text = self._codec.decode(responses[places[0][0]].generated)
                 answers.append(postprocess_generated_text(text, list(until), None))

@@ -4,11 +4,12 @@ import inspect
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import islice
 from numbers import Real
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,6 +32,12 @@ class Scorer:
         self._tasks, self._groups = tasks, groups
         with isolated():
             self._asked = {task.name: [*_asked(task, rows[task.name], window)] for task in tasks}
+
+    def only(self, tasks: Sequence[Task]) -> Self:
+        part = copy(self)
+        part._tasks, part._asked = tasks, {task.name: self._asked[task.name] for task in tasks}
+        part._groups = [group for group in self._groups if set(group.tasks) <= set(tasks)]
+        return part
 
     def identity(self) -> Iterator[bytes]:
         for name, records in self._asked.items():
@@ -156,9 +163,9 @@ def _group_scores(
         if not average.by_size:
             found[name] = _with_interval(plain, name, [*parts.values()], members, totals)
         elif all(count == task.size for task, count in counts.items()):
-            for copy, record in zip(pooled, members, strict=True):
+            for twin, record in zip(pooled, members, strict=True):
                 if key.metric in record.metrics:
-                    copy.metrics |= {
+                    twin.metrics |= {
                         n: v for n, v in record.metrics.items() if n in (key.metric, "chance")
                     }
             records[group.name] = pooled

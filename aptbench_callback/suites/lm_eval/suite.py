@@ -3,9 +3,10 @@
 import json
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from copy import copy
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from aptbench_callback.backends.base import Request
 from aptbench_callback.base.errors import EvaluationError, UsageError
@@ -75,10 +76,7 @@ class HarnessSuite(Suite):
         from aptbench_callback.suites.lm_eval.tasks import load_tasks
 
         (self._tasks, groups), self._prompts = load_tasks(settings), Prompts(tokenizer, window)
-        rows = {
-            task.name: [self._prompts.add(row, reads_greedy=task.reads_greedy) for row in task]
-            for task in self._tasks
-        }
+        rows = {task.name: [self._prompts.add(task, row) for row in task] for task in self._tasks}
         self._scorer = Scorer(self._tasks, groups, rows, window)
         self._scores: dict[str, Score] = {}
         cut = {name: sum(row.truncated for row in own) for name, own in rows.items()}
@@ -89,6 +87,23 @@ class HarnessSuite(Suite):
                 f"Prompts that do not fit {window:,} tokens lose their start, as in the harness: "
                 f"{', '.join(counts[:5])}{more}."
             ]
+
+    @classmethod
+    def task_of(cls, name: str) -> str:
+        """A group counts as one task, with all that is named under it."""
+        return "/".join(name.split("/")[:2])
+
+    def tasks(self) -> list[str]:
+        return list(dict.fromkeys(self.task_of(task.name) for task in self._tasks))
+
+    def only(self, tasks: Collection[str]) -> Self:
+        part = copy(self)
+        part._tasks = own = [task for task in self._tasks if self.task_of(task.name) in tasks]
+        part._prompts, part._scorer = self._prompts.only(own), self._scorer.only(own)
+        return part
+
+    def rescore(self, records: Sequence[ItemRecord], scores: dict[str, Score]) -> dict[str, Score]:
+        return scores
 
     def summary(self) -> str:
         rows, tasks = sum(len(task.rows) for task in self._tasks), len(self._tasks)
