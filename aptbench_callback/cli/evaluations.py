@@ -30,8 +30,8 @@ def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bo
         key if plain_keys else evaluation.curve_name(key): score
         for key, score in evaluation.scores.items()
     }
-    is_whole = not scores or run.has_items(evaluation)
-    lost = [] if is_whole else ["The file with its items is missing or damaged."]
+    items = run.items_unless_damaged(evaluation)
+    lost = ["The file with its items is missing or damaged."] if scores and not items else []
     hidden = {
         "format",
         "scores",
@@ -49,7 +49,7 @@ def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bo
             "item_set": evaluation.method and evaluation.method.items,
             "scores": {key: score.value for key, score in scores.items()},
             "details": {key: _details_json(score) for key, score in scores.items()},
-            "items": [_item_json(item) for item in run.items(evaluation)] if is_whole else [],
+            "items": [_item_json(item) for item in items],
         }
     )
 

@@ -33,7 +33,7 @@ class EarlierResults:
         ]
         if any(suites == ours.suites for _, suites in same):  # asked for again, with nothing new
             return {}
-        return dict(task for e, _ in same if self._run.has_items(e) for task in self._shared(e))
+        return dict(task for e, _ in same for task in self._shared(e))
 
     def suffixes(self, evaluation: Evaluation) -> dict[str, str]:
         """Where tasks were only added or taken away, each key that is unchanged keeps its name."""
@@ -65,14 +65,14 @@ class EarlierResults:
         )
 
     def _shared(self, earlier: Evaluation) -> Iterator[tuple[str, ScoredTask]]:
-        theirs, records = self._tasks(earlier), self._run.items(earlier)
+        theirs, records = self._tasks(earlier), self._run.items_unless_damaged(earlier)
         behind = {key: tasks_behind(key, earlier) for key in earlier.scores}
         for suite in self._plan.suites:
             for task in suite.tasks():
                 if theirs.get(task) != self._plan.task_fingerprints[task]:
                     continue
                 own = [r for r in records if (r.suite, suite.task_of(r.task)) == (suite.name, task)]
-                if not suite.lacks(task, own):
+                if own and not suite.lacks(task, own):
                     scores = {k: s for k, s in earlier.scores.items() if behind[k] == {task}}
                     yield task, ScoredTask(own, scores)
 
@@ -80,13 +80,13 @@ class EarlierResults:
         return earlier.model_copy(update={"tasks": self._tasks(earlier)})
 
     def _tasks(self, earlier: Evaluation) -> dict[str, str]:
-        """Each task's fingerprint. A result may hold only those of its whole suites."""
+        """Each task's fingerprint. Formats 1 and 2 hold only those of whole suites."""
         assert earlier.method is not None
         if earlier.tasks:
             return earlier.tasks
         suites = tuple(earlier.method.suites.items())
-        if suites not in self._derived and self._run.has_items(earlier):
-            self._derived[suites] = self._derive(earlier.method, self._run.items(earlier))
+        if suites not in self._derived and (records := self._run.items_unless_damaged(earlier)):
+            self._derived[suites] = self._derive(earlier.method, records)
         return self._derived.get(suites, {})
 
     def _derive(self, method: Method, records: Sequence[ItemRecord]) -> dict[str, str]:

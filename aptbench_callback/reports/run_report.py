@@ -173,9 +173,7 @@ class _Items:
         self._names = [name + verdicts.at_step(e) for name, e in zip(names, latest, strict=True)]
         self._questions = read_questions(curves[0].run, latest[0])
         self.records = [
-            {(record.task, record.row): record for record in curve.run.items(evaluation)}
-            if curve.run.has_items(evaluation)
-            else {}
+            {(r.task, r.row): r for r in curve.run.items_unless_damaged(evaluation)}
             for curve, evaluation in zip(curves, latest, strict=True)
         ]
 

@@ -111,7 +111,9 @@ def require_items(stem: Path) -> None:
         read_items(stem)
         return
     with _readable(path):
-        _read_index(_asked_file(path, _open(path)))
+        asked = _asked_file(path, _open(path))
+    with _readable(asked):
+        _open(asked)
 
 
 def _metric_columns(records: Sequence[ItemRecord]) -> dict[str, NDArray[np.float64]]:

@@ -17,7 +17,7 @@ Schedule = dict[str, str]  # the settings that decide the learning rate at each 
 class Attempt(Stored):
     """One launch of the job, or of a command that adds results."""
 
-    format: int = 2
+    format: int = 3  # adds `never_trained`
     number: int
     start_step: int | None  # where training started; none for a command
     parent: int | None = None  # the attempt whose checkpoint it resumed

@@ -137,7 +137,7 @@ class Checkpoint(BaseModel):
 
 
 class Evaluation(Stored, Checkpoint):
-    format: int = 2  # its items are in Parquet
+    format: int = 3  # 2 has its items in Parquet; 3 adds `suffixes` and `tasks`
     status: Literal["ok", "failed", "skipped"]
     reason: str | None = None
     method: Method | None = None

@@ -185,7 +185,7 @@ class RunFolder:
     def take_back(self, attempt: int) -> None:
         """Makes this the run's newest launch again. The caller holds the training lock."""
         for later in self._trainings_after(attempt):
-            self._write_attempt(later.model_copy(update={"never_trained": True}))
+            self._write_attempt(later.model_copy(update={"format": 3, "never_trained": True}))
             for snapshot in (s for s in snapshots(self.spool) if s.attempt == later.number):
                 snapshot.remove()
 
@@ -199,14 +199,16 @@ class RunFolder:
     def items(self, evaluation: Evaluation) -> list[ItemRecord]:
         return read_items(self._results / evaluation.name) if evaluation.status == "ok" else []
 
+    def items_unless_damaged(self, evaluation: Evaluation) -> list[ItemRecord]:
+        with _unless_damaged():
+            return self.items(evaluation)
+        return []
+
     def has_items(self, evaluation: Evaluation) -> bool:
-        """If not, a warning names the file. The scores are in another, and stand."""
-        try:
+        with _unless_damaged():
             require_items(self._results / evaluation.name)
-        except UsageError as error:
-            warn_once(f"{error} The items in it are left out.")
-            return False
-        return True
+            return True
+        return False
 
     def item_columns(self, evaluation: Evaluation) -> ItemColumns:
         return read_columns(self._results / evaluation.name)
@@ -380,6 +382,15 @@ def claim_folder(
                 )
             break
     return RunFolder(folder), lock
+
+
+@contextmanager
+def _unless_damaged() -> Iterator[None]:
+    """A result's scores are in a file of their own, and stand without its items."""
+    try:
+        yield
+    except UsageError as error:
+        warn_once(f"{error} The items in it are left out.")
 
 
 @contextmanager

@@ -6,6 +6,8 @@ import pytest
 from support import FEW_ITEMS, at_step, show, tiny_trainer, wait_for
 
 from aptbench_callback import APTBenchCallback
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.sidecar.outputs import LogTo, Outputs
 from aptbench_callback.store.results import Evaluation, Score
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.trackers import mlflow as tracker_module
@@ -53,6 +55,30 @@ def test_each_point_is_at_its_own_step_and_a_resume_doubles_none(mlflow, tmp_pat
         assert curve(mlflow, run_id, name) == [(s["step"], s["scores"][key]) for s in scored]
     mlflow.flush_async_logging()
     assert [step for step, _ in curve(mlflow, run_id, "loss")] == [1, 2, 3, 4]
+
+
+def test_watch_logs_to_its_own_run_and_to_tensorboard_once_across_restarts(
+    mlflow, tmp_path, monkeypatch
+):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = RunFolder(tmp_path / "run")
+    run.write(result(1))
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")  # so that it is put back
+    for step in (2, 3):
+        monkeypatch.setenv("MLFLOW_RUN_ID", "the-trainers")
+        outputs = Outputs(run, print, LogTo(None, tmp_path / "board", "watched"))
+        outputs.begin(Settings()), outputs.begin(Settings())
+        run.write(result(step))
+        outputs.add(result(step))
+        outputs.close()
+    [own] = mlflow.search_runs(experiment_names=["watched"], output_format="list")
+    expected = [(step, pytest.approx(step / 3)) for step in (1, 2, 3)]
+    assert curve(mlflow, own.info.run_id, "aptbench/overall") == expected
+    assert own.info.status == "FINISHED"
+    points = EventAccumulator(str(tmp_path / "board/aptbench")).Reload().Scalars("aptbench/overall")
+    assert [(point.step, point.value) for point in points] == expected
 
 
 def test_a_new_run_gets_earlier_results_and_a_resumed_one_what_it_lacks(mlflow, tmp_path):

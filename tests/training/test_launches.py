@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import threading
 
 import pytest
 import wandb
@@ -20,6 +21,7 @@ from support import (
 )
 
 from aptbench_callback import APTBenchCallback, APTBenchMonitor
+from aptbench_callback.config.settings import Settings
 from aptbench_callback.sidecar import supervisor
 from aptbench_callback.store.lineage import Progress
 from aptbench_callback.store.lock import Lock
@@ -147,6 +149,31 @@ def test_a_launch_that_loses_its_folder_says_so(tmp_path, no_model_check, caplog
         patch.setattr(Lock, "held", False)
         loop.step(2)
     assert "now belongs to another launch, so training goes on" in caplog.text
+
+
+@pytest.mark.parametrize("other_step", [0, 1])
+def test_a_job_that_stood_still_gets_its_folder_back_unless_the_other_trained(
+    other_step, tmp_path, no_model_check, caplog, monkeypatch
+):
+    monkeypatch.setattr("aptbench_callback.store.lock._TOUCH_EVERY_S", 0.02)
+    caplog.set_level(logging.INFO)
+    run, other = RunFolder(tmp_path), Lock(tmp_path, "training")
+    other.next_number = lambda: 2  # as if it had waited for the silent holder
+    with monitor(tmp_path) as loop:
+        wait_for(lambda: not is_writing())
+        assert other.try_acquire()
+        wait_for(lambda: (tmp_path / "locks/training.1").read_text() == "free")
+        number = run.begin_attempt(Settings(), 512, start_step=0).number
+        run.write(Evaluation(step=0, attempt=number, status="failed", reason="It was stopped."))
+        run.note_progress(number, Progress(step=other_step))
+        other.release()
+        if other_step:
+            wait_for(lambda: all(thread.name != "aptbench" for thread in threading.enumerate()))
+        else:
+            wait_for(lambda: "evaluations go on" in caplog.text)
+        loop.step(2)
+    expected = (2, [0], {0: "failed"}) if other_step else (1, [0, 2], {})
+    assert (run.last_training().number, exported(tmp_path), statuses(tmp_path)) == expected
 
 
 def test_no_amount_of_free_space_that_is_asked_for_raises(tmp_path, no_model_check):
