@@ -20,6 +20,11 @@ def streamed_model(weights: Weights, dtype: torch.dtype, progress: Progress) -> 
         return weights.new_model(dtype, None, progress)
     with init_empty_weights(include_buffers=False):  # rotary tables are computed, and not stored
         model = weights.model_class._from_config(copy.deepcopy(weights.config), dtype=dtype)
+        if type(head := model.get_output_embeddings()) is torch.nn.Linear:
+            has_bias = head.bias is not None
+            model.set_output_embeddings(
+                _HeadInPieces(head.in_features, head.out_features, has_bias, "meta", dtype)
+            )
     precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     blanks = {}
     for name, tensor in model.state_dict().items():
@@ -49,9 +54,6 @@ def streamed_model(weights: Weights, dtype: torch.dtype, progress: Progress) -> 
         module = model.get_submodule(layer_of(names[0]).removesuffix("."))
         module.register_forward_pre_hook(partial(fill, names))
         module.register_forward_hook(partial(empty, names))
-    head: Any = model.get_output_embeddings()
-    if type(head) is torch.nn.Linear:
-        head.forward = partial(_logits_in_pieces, head)
     return model.eval()
 
 
@@ -62,7 +64,9 @@ def _own_pages(shape: tuple[int, ...], *, dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=dtype)[:count].view(shape)
 
 
-def _logits_in_pieces(head: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+class _HeadInPieces(torch.nn.Linear):
     """A CPU's bfloat16 kernel copies the whole matrix that it is given."""
-    logits = torch.cat([hidden @ rows.T for rows in head.weight.split(_HEAD_ROWS)], dim=-1)
-    return logits if head.bias is None else logits + head.bias
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits = torch.cat([hidden @ rows.T for rows in self.weight.split(_HEAD_ROWS)], dim=-1)
+        return logits if self.bias is None else logits + self.bias
