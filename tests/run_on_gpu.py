@@ -59,7 +59,8 @@ def stages(given, scratch):
     """Each one's name, and its arguments to Python."""
     from gpu_machine import GPUS, LEFT_OUT, VLLM_PYTHON
 
-    yield "tests", ["-m", "pytest", "-v", "-m", "gpu", ROOT / "tests/test_gpu.py"]
+    files = [ROOT / "tests/test_gpu.py", ROOT / "tests/backends/test_vllm_gpu.py"]
+    yield "tests", ["-m", "pytest", "-v", "-m", "gpu", *files]
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     pause = [*torchrun, f"--nproc-per-node={min(2, GPUS)}", ROOT / "benchmarks/pause.py"]
     for layout in ["fsdp2"] if "deepspeed" in LEFT_OUT else ["fsdp2", "zero3"]:

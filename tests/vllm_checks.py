@@ -17,9 +17,9 @@ from aptbench_callback.weights.sources import SavedWeights
 FAULTY = {"worker_cls": "faulty_vllm.FaultyWorker"}
 FAULTS = {
     "skip layers.1.post_attention_layernorm": "post_attention_layernorm.weight was not loaded",
-    "skip layers.0.self_attn.k_proj": r"only part of \S+qkv_proj.weight was loaded",
+    "skip layers.0.self_attn.k_proj": r"only part of \S+qkv_proj was loaded",
     "head": "lm_head.weight does not hold the bits that were sent",
-    "earlier": "was (not )?loaded",
+    "earlier": "was loaded from other weights",
     "keep model.embed_tokens.weight": "embed_tokens.weight does not hold the bits that were sent",
     "cache": "kept the prefix cache",
 }
@@ -52,8 +52,12 @@ def ask(backend, requests):
     return [responses[index] for index in range(len(requests))]
 
 
+def set_fault(server, fault):
+    server.post("/collective_rpc", {"method": "set_fault", "kwargs": {"fault": fault}})
+
+
 def starts(logs):
-    return (logs / "vllm.log").read_text(errors="replace").count("Application startup complete")
+    return (logs / "vllm.log").read_text(errors="replace").count("non-default args")
 
 
 def take_a_small_step(model):
@@ -78,29 +82,24 @@ def assert_bad_swaps_are_caught(backend, model, folder):
         swap_weights(server, partial(weights.layers, torch.bfloat16), lambda: None)
 
     for number, (fault, message) in enumerate(FAULTS.items()):
-        server.call_workers("set_fault", fault=fault)
+        set_fault(server, fault)
         with pytest.raises(BackendError, match=message):
             swap(2 * number)
-        server.call_workers("set_fault", fault="")
+        set_fault(server, "")
         swap(2 * number + 1)  # and rounding trips nothing
 
     def cached_tokens():
         details = server.generate([7] * 300, 0)["usage"]["prompt_tokens_details"]
         return details["cached_tokens"] if details else 0
 
-    server.call_workers("set_fault", fault="silent-cache")
+    set_fault(server, "silent-cache")
     cached_tokens()
     assert cached_tokens() > 0
     swap("last")
     assert cached_tokens() == 0, "a reset that only claims success must do no harm"
 
-    post = server.post
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            server,
-            "post",
-            lambda route, body, **how: post(route, body | {"cache_salt": None}, **how),
-        )
+        patch.setattr(server, "renew_cache_salt", lambda: None)  # as if vLLM ignored the new one
         with pytest.raises(BackendError, match="ignores cache_salt"):
             check_cache_salt(server)
 

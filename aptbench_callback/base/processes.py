@@ -19,9 +19,7 @@ _OF_THE_LAUNCHER = re.compile(
     r"|(TORCHELASTIC|PET|ACCELERATE|FSDP|DEEPSPEED|DS|OMPI|PMIX?|WANDB)_.*"
 )
 _ERROR_LINE = re.compile(r"\w*(Error|Exception|error): .*")
-_LOG_PREFIX = re.compile(r"\(\S+ pid=(\d+)\) ([^]]*)")
-_AT_WORK = re.compile(r" INFO (?!.*(shut|exit|terminat|throughput))", re.IGNORECASE)
-_HARMLESS_HEADING = re.compile(r"was found but failed to import|Exception ignored")
+_QUOTED_ERRORS = 4  # vLLM's processes add up to three of their own to the cause
 _EXIT_WAIT_S = 15
 _MOST_SPARE_CORES = 16  # a GPU's host needs no more
 _LOG_TAIL_BYTES = 1 << 18
@@ -99,11 +97,12 @@ class TetheredProcess:
         return advanced
 
     def last_words(self) -> str:
-        """The lines of its log that best say why it ended."""
+        """The last errors in its log, and how it ended."""
         lines = self._log_tail()
         endings = [line for line in lines[-3:] if line.startswith("The process ended")]
-        cause = [f"{error.rstrip('. ')}."] if (error := fatal_error(lines)) else []
-        return " ".join([*cause, *endings, f"See {self._log}."])
+        found = (_ERROR_LINE.search(line) for line in lines if " WARNING " not in line)
+        errors = dict.fromkeys(f"{error[0][:400].rstrip('. ')}." for error in found if error)
+        return " ".join([*list(errors)[-_QUOTED_ERRORS:], *endings, f"See {self._log}."])
 
     def _log_tail(self) -> list[str]:
         with suppress(OSError), self._log.open("rb") as log:
@@ -129,25 +128,6 @@ class TetheredProcess:
         deadline = time.monotonic() + _EXIT_WAIT_S
         while (self.alive or any(map(_runs, family))) and time.monotonic() < deadline:
             time.sleep(0.02)
-
-
-def fatal_error(lines: Sequence[str]) -> str | None:
-    """The end of the first traceback whose process logged no more work. Later ones follow it."""
-    errors: dict[tuple[str, str], str] = {}  # by process and log record, where lines name them
-    harmless = False
-    for line in lines:
-        process, record = named.groups() if (named := _LOG_PREFIX.match(line)) else ("", "")
-        if _AT_WORK.search(line):
-            errors = {key: error for key, error in errors.items() if key[0] not in (process, "")}
-        elif " WARNING " in line:  # these quote errors too
-            continue
-        elif found := _ERROR_LINE.search(line):
-            if not harmless:
-                errors[process, record] = found[0][:400]
-            harmless = False
-        elif _HARMLESS_HEADING.search(line):
-            harmless = True
-    return next(iter(errors.values()), None)
 
 
 def _runs(process: psutil.Process) -> bool:

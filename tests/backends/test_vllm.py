@@ -4,9 +4,11 @@ import os
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
+import torch
 from example_checks import assert_example_scores_its_checkpoints
 from families import FAMILIES, WINDOW, family_model
 from harness_checks import assert_harness_metrics
@@ -31,6 +33,7 @@ from vllm_checks import (
     computed_tokens,
     load,
     saved,
+    set_fault,
     starts,
     vllm_backend,
 )
@@ -39,6 +42,7 @@ from aptbench_callback import APTBenchCallback
 from aptbench_callback.backends.base import Request, Stop, added_tokens, as_tokens
 from aptbench_callback.backends.hf.unshared import run_plainly
 from aptbench_callback.backends.probe import TOLERANCE, distance
+from aptbench_callback.backends.vllm.transfer import swap_weights
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.processes import TetheredProcess
 from aptbench_callback.config.loading import load_settings
@@ -135,6 +139,8 @@ def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
     two = {"memory_gb": 0.01, "vllm_args": {"block_size": 16, "data_parallel_size": 2}}
     with vllm_backend(vllm_python, model.config, tmp_path / "two", **two) as backend:
         computed, again = measure(backend)
+        assert (tmp_path / "two/vllm.log").read_text().count("Application startup complete") == 2
+        assert backend.server.cache_tokens > 5000, "read from several API servers' metrics"
         prompt = as_tokens(tokens(504))
         generated = tuple(run_plainly(model, Request(prompt, (), 8)).generated)
         full = [  # here, since lm_eval_tasks gives the other server a token to spare
@@ -150,16 +156,12 @@ def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
         assert first == second
 
 
-def test_bad_swaps_are_caught_in_bfloat16_and_end_in_a_restart(tmp_path, vllm_python, caplog):
-    model = tiny_model(vocab_size=520)  # which vLLM pads
+def test_bad_swaps_are_caught_in_bfloat16(tmp_path, vllm_python):
+    model = tiny_model(vocab_size=520, attention_bias=True)  # vLLM pads this vocabulary
     options = {"dtype": "bfloat16", "vllm_args": FAULTY}
     with vllm_backend(vllm_python, model.config, tmp_path, **options) as backend:
         assert_bad_swaps_are_caught(backend, model, tmp_path)
-        assert starts(tmp_path) == 1
-        backend.server.call_workers("set_fault", fault="earlier")
-        load(backend, model, tmp_path / "again")
-    assert "Restarting vLLM after a failed swap" in caplog.text
-    assert starts(tmp_path) == 2
+    assert starts(tmp_path) == 1
 
 
 def test_a_model_that_vllm_computes_differently_is_refused(tmp_path, vllm_python):
@@ -203,12 +205,16 @@ def test_a_family_gives_the_answers_of_transformers(family, tmp_path, vllm_pytho
 def test_latent_attention_passes_the_checks_of_a_load_and_a_swap(tmp_path, vllm_python):
     """vLLM derives parameters that no snapshot holds."""
     config, options = family_model("deepseek-moe").config, {"window": WINDOW, "memory_gb": 0.1}
-    with vllm_backend(vllm_python, config, tmp_path, **options) as backend:
+    with vllm_backend(vllm_python, config, tmp_path, vllm_args=FAULTY, **options) as backend:
         backend._compare_with_transformers = lambda *_: None
         answers = []
         for seed in (0, 1):
             load(backend, family_model("deepseek-moe", seed), tmp_path / str(seed))
             answers.append(ask(backend, [Request(as_tokens(tokens(8)), ((7,),))]))
+        set_fault(backend.server, "skip e_score_correction_bias")  # which vLLM does not count
+        layers = partial(saved(family_model("deepseek-moe"), tmp_path / "2").layers, torch.float32)
+        with pytest.raises(BackendError, match="e_score_correction_bias was not loaded"):
+            swap_weights(backend.server, layers, lambda: None)
     assert distance(*answers) > 0.01
     assert starts(tmp_path) == 1
 
@@ -241,26 +247,31 @@ def test_a_model_is_streamed_to_two_nodes(tmp_path, vllm_python):
             node.stop()
 
 
-def test_a_run_goes_on_when_vllm_crashes_and_then_never_starts(tmp_path, vllm_python):
-    """A swap that meets a dead server starts a new one, which this wrapper then refuses."""
-    wrapper, family = tmp_path / "python", []
+def test_a_shared_vllm_sleeps_between_evaluations_and_a_run_outlives_it(tmp_path, vllm_python):
+    """On a CPU, sleep stops the scheduler and frees nothing. `test_vllm_gpu.py` tests the rest.
+
+    After three evaluations it crashes. The sidecar starts a new one, which the wrapper refuses.
+    """
+    wrapper, log = tmp_path / "python", tmp_path / "aptbench/logs/vllm.log"
     refuse = f"test $1 = -m -a -e {tmp_path}/broken && echo 'RuntimeError: no device' && exit 1"
     wrapper.write_text(f'#!/bin/sh\n{refuse}\nexec {vllm_python} "$@"\n')
     wrapper.chmod(0o755)
+    family, calls = [], []
 
     def crash(model, control):
+        calls.append(log.read_text().count("sleep mode is not supported"))
         [server] = descendants(SERVER)
         family.extend(server.children(recursive=True))
         (tmp_path / "broken").touch()
         server.kill()
 
-    sidecar = {"python": wrapper, "restarts": 0}
-    callback = APTBenchCallback(
-        FEW_ITEMS, every_steps=1, mode="blocking", likelihood_only=True, sidecar=sidecar
-    )
-    assert tiny_trainer(tmp_path, [at_step(1, crash), callback], steps=2).train().global_step == 2
+    sidecar = {"python": wrapper, "share": 0.2, "restarts": 0}
+    callback = APTBenchCallback(FEW_ITEMS, every_steps=1, likelihood_only=True, sidecar=sidecar)
+    assert tiny_trainer(tmp_path, [at_step(3, crash), callback], steps=4).train().global_step == 4
     results = show(tmp_path)
-    assert [result["status"] for result in results] == ["ok", "failed", "failed"]
-    assert "vLLM ended while starting. RuntimeError: no device" in results[1]["reason"]
+    assert [result["status"] for result in results] == ["ok"] * 3 + ["failed"] * 2
+    assert starts(log.parent) == 1
+    assert calls == [5], "three sleeps and two wakings, all before training went on"
+    assert "vLLM ended while starting. RuntimeError: no device" in results[3]["reason"]
     assert family
     assert not any(map(is_alive, family))

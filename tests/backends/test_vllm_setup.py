@@ -11,15 +11,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tiny_model
-from transformers import LlamaConfig, Qwen3MoeConfig
+from transformers import AutoConfig, LlamaConfig, Qwen3MoeConfig
 
 from aptbench_callback import UsageError
-from aptbench_callback.backends.base import Request, added_tokens, as_tokens
-from aptbench_callback.backends.runtime import Runtime, choose_runtime, gpu_uuids
-from aptbench_callback.backends.vllm.client import answer_all, split_by_prefix
+from aptbench_callback.backends.base import Request, added_tokens, as_tokens, split_by_prefix
+from aptbench_callback.backends.runtime import Runtime, choose_runtime
+from aptbench_callback.backends.vllm.client import answer_all
 from aptbench_callback.backends.vllm.server import VllmServer, serve_options
 from aptbench_callback.base.errors import BackendError
-from aptbench_callback.base.processes import fatal_error
 from aptbench_callback.config.loading import load_settings
 
 
@@ -67,25 +66,40 @@ def test_settings_become_flags():
     assert found["load-format"] == "dummy"  # there is no checkpoint to read
 
 
+@pytest.mark.parametrize(
+    ("model_type", "sequences"),
+    [
+        *[(plain, 256) for plain in ("llama", "gemma3", "qwen3_moe", "deepseek_v3", "gpt_oss")],
+        *[(hybrid, 64) for hybrid in ("qwen3_5", "qwen3_next", "nemotron_h", "falcon_h1", "lfm2")],
+    ],
+)
+def test_vllm_sizes_its_batches_and_a_hybrid_model_gets_fewer_sequences(model_type, sequences):
+    found = options(AutoConfig.for_model(model_type), 1)
+    assert found["max-num-seqs"] == sequences
+    assert found.keys().isdisjoint({"max-num-batched-tokens", "enable-sleep-mode"})
+
+
 def test_a_cpus_cache_holds_a_long_window():
     assert options(LLAMA_8B, 0, window=131_072)["kv-cache-memory-bytes"] >= 131_072 * 131_072
 
 
-@pytest.mark.parametrize("version", ["0.11.2", "0.33.1+cu130", "0.34.0rc1", "0.100.0", None])
-def test_an_old_vllm_is_refused_with_the_command_that_upgrades_it(version, tmp_path):
+@pytest.mark.parametrize(
+    "version", ["0.11.2", "0.33.1+cu130", "0.34.0rc1", "0.35.2+cpu", "0.36.0rc1", "0.100.0", None]
+)
+def test_another_vllm_is_refused_with_the_command_that_replaces_it(version, tmp_path):
     venv.create(tmp_path, symlinks=True)
     [packages], python = tmp_path.glob("lib/*/site-packages"), tmp_path / "bin/python"
     if version:
         (info := packages / f"vllm-{version}.dist-info").mkdir()
         (info / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
     settings = load_settings({"sidecar": {"python": str(python)}})
-    if version in ("0.34.0rc1", "0.100.0"):
+    if version in ("0.34.0rc1", "0.35.2+cpu"):
         assert choose_runtime(settings, 0).backend == "vllm"
         return
     with pytest.raises(UsageError) as refusal:
         choose_runtime(settings, 0)
-    remedy = f"{python} -m pip install --upgrade 'vllm>=0.34'" if version else "pip install vllm"
-    assert remedy in str(refusal.value)
+    remedy = f"{python} -m pip install" if version else "pip install"
+    assert f"{remedy} 'vllm>=0.34,<0.36'" in str(refusal.value)
 
 
 @pytest.mark.parametrize("python", ["/no/such/python", "/bin/true"])
@@ -108,55 +122,24 @@ finally:
     assert "names 2 GPUs, but the NVIDIA driver finds 0" in said.splitlines()[-1]
 
 
-DRIVER = """
-#include <string.h>
-int cuInit(unsigned flags) { return 0; }
-int cuDeviceGetCount(int *count) { *count = 2; return 0; }
-int cuDeviceTotalMem_v2(size_t *size, int device) { *size = (80UL - device) << 30; return 0; }
-int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, 0xa0 + device, 16); return 0; }
-"""
-
-
-@pytest.mark.deepspeed  # for its compiler
-def test_the_driver_is_asked_for_each_gpus_memory_and_uuid(tmp_path, monkeypatch):
-    """A stand-in library, with the signatures of NVIDIA's."""
-    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(command, input=DRIVER, text=True, check=True)
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
-    assert choose_runtime(load_settings({}), 2).gpu_bytes == 79 << 30
-    assert gpu_uuids(["0", "1"])[1] == "a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1"
-    with pytest.raises(UsageError, match="names 3 GPUs, but the NVIDIA driver finds 2"):
-        choose_runtime(load_settings({}), 3)
-
-
-HARMLESS = """Module torchcodec.decoders was found but failed to import
-Traceback (most recent call last):
-ModuleNotFoundError: No module named 'torchcodec'
-"""
-AT_WORK = "(Worker pid=3) INFO 12-26 12:06:31 [model_runner.py:461] Model loading took 1 GiB\n"
-CAUSE = "(Worker pid=3) ERROR 12-26 [multiproc_executor.py:1235] ValueError: No room\n"
-AFTERMATH = """(Worker pid=3) INFO 12-26 [multiproc_executor.py:979] Parent process exited
+FAILED_START = """(APIServer pid=1) WARNING 12-26 [a.py:1] OSError: ignored
+(Worker pid=3) ERROR 12-26 [multiproc_executor.py:1235] ValueError: No room
+(Worker pid=4) ERROR 12-26 [multiproc_executor.py:1235] ValueError: No room
 (EngineCore pid=2) ERROR 12-26 [core.py:1808] RuntimeError: Worker failed
 (APIServer pid=1) INFO 12-26 [utils.py:741] [shutdown] Process manager: send sigterm
-RuntimeError: Engine core initialization failed. See root cause above.
+RuntimeError: See root cause above.
 """
 
 
-@pytest.mark.parametrize(
-    ("log", "expected"),
-    [
-        (HARMLESS + AT_WORK + CAUSE + AFTERMATH, "ValueError: No room"),
-        (HARMLESS + CAUSE + AFTERMATH, "ValueError: No room"),
-        (CAUSE + AT_WORK.replace("pid=3", "pid=4") + AFTERMATH, "ValueError: No room"),
-        (CAUSE.replace("No room", "in subprocess") + CAUSE + AFTERMATH, "ValueError: No room"),
-        (CAUSE + AT_WORK + "MemoryError: later", "MemoryError: later"),
-        ("ImportError: optional\n" + AT_WORK + CAUSE + AFTERMATH, "ValueError: No room"),
-        (" WARNING [a.py:1] OSError: ignored\nmain.py: error: no such flag", "error: no such flag"),
-        (AT_WORK + HARMLESS, None),  # and then it was killed
-    ],
-)
-def test_the_error_that_killed_it_is_reported(log, expected):
-    assert fatal_error(log.splitlines()) == expected
+def test_a_failed_start_quotes_each_error_once(tmp_path):
+    (tmp_path / "vllm.log").write_text("KeyError: of an earlier start\n")
+    with pytest.raises(BackendError) as failure:
+        start(f"echo '{FAILED_START}'; exit 3", tmp_path, lambda: None)
+    assert str(failure.value) == (
+        "vLLM ended while starting. ValueError: No room. RuntimeError: Worker failed. "
+        "RuntimeError: See root cause above. The process ended with exit code 3. "
+        f"See {tmp_path / 'vllm.log'}."
+    )
 
 
 def start(script, folder, progress):

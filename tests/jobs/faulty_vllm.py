@@ -21,23 +21,36 @@ class FaultyWorker(Worker):
         self.fault = fault
         BlockPool.reset_prefix_cache = RESETS.get(fault, RESET)  # a lone worker is in its process
 
-    def reload_weights(self, weights_iterator):
-        model, sent = self.model_runner.get_model(), list(weights_iterator)
+    def start_weight_update(self):
+        model = self.model_runner.get_model()
+        if isinstance(model.lm_head.quant_method, Packed):
+            model.lm_head.quant_method = model.lm_head.quant_method.method
+        self.before = {n: p.clone() for n, p in model.named_parameters(remove_duplicate=False)}
+        self.sent = []
+        model.load_weights = self.load_weights
+        model.process_weights_after_loading = self.spoil  # the last thing that an update calls
+        super().start_weight_update()
+
+    def load_weights(self, weights):
+        model, layer = self.model_runner.get_model(), list(weights)
         kind, _, name = self.fault.partition(" ")
-        head = model.lm_head
-        if isinstance(head.quant_method, Packed):
-            head.quant_method = head.quant_method.method
-        tied, before = head.weight, {n: p.clone() for n, p in model.named_parameters()}
+        self.sent.append(layer)  # held beyond the call, so these must not change
         if kind == "skip":
-            sent = [pair for pair in sent if name not in pair[0]]
-        super().reload_weights(iter(self.earlier if kind == "earlier" else sent))
+            layer = [pair for pair in layer if name not in pair[0]]
+        if kind == "earlier":
+            layer = self.earlier[len(self.sent) - 1]
+        return type(model).load_weights(model, layer)
+
+    def spoil(self):
+        model = self.model_runner.get_model()
+        kind, _, name = self.fault.partition(" ")
         if kind == "head":  # as a kernel that keeps a packed copy of its weights does
-            stale = next(before[n] for n, p in model.named_parameters() if p is tied)
-            head.quant_method = Packed(head.quant_method, stale)
+            head = model.lm_head
+            head.quant_method = Packed(head.quant_method, self.before["lm_head.weight"])
         if kind == "keep":
-            model.get_parameter(name).data.copy_(before[name])
+            model.get_parameter(name).data.copy_(self.before[name])
         if not kind:
-            self.earlier = sent
+            self.earlier = self.sent
 
 
 class Packed:

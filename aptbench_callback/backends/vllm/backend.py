@@ -52,8 +52,14 @@ class VllmBackend:
         return answer_all(self.server, requests)
 
     def sleep(self) -> bool:
+        try:
+            if self.server and self.server.can_sleep:
+                self.server.sleep()
+                return True
+        except BackendError as error:
+            logger.warning(f"Ending vLLM to free its GPU, since it did not go to sleep: {error}")
         self.close()
-        return True
+        return True  # this process itself holds nothing there
 
     def close(self) -> None:
         if self.server:
@@ -64,6 +70,8 @@ class VllmBackend:
         layers = partial(weights.layers, getattr(torch, self.dtype))
         if self.server:
             try:
+                if self._settings.sidecar.share:
+                    self.server.post("/wake_up")  # with blank weights
                 return swap_weights(self.server, layers, progress)
             except BackendError as error:
                 logger.warning(f"Restarting vLLM after a failed swap of weights: {error}")

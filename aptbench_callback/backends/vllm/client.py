@@ -3,7 +3,8 @@
 import base64
 import io
 import math
-from collections import defaultdict, deque
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -11,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from aptbench_callback.backends.base import Request, Response, added_tokens
-from aptbench_callback.backends.vllm.server import MAX_LOGPROBS, VllmServer
+from aptbench_callback.backends.base import Request, Response, added_tokens, split_by_prefix
+from aptbench_callback.backends.vllm.server import MAX_LOGPROBS, MAX_SEQUENCES, VllmServer
 from aptbench_callback.base.errors import BackendError
 
 _NOT_FINITE = -9999.0  # vLLM's stand-in for NaN and infinity
-_IN_FLIGHT = 256  # requests, on each replica
+_MOST_IN_FLIGHT = 1024  # requests on all replicas: each takes a thread and a socket
 
 
 def answer_all(server: VllmServer, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
@@ -25,12 +26,14 @@ def answer_all(server: VllmServer, requests: Sequence[Request]) -> Iterator[tupl
     flying: dict[Future[Response], tuple[int, int]] = {}
     # A request takes several calls. With a fuller cache, its prompt could be dropped between them.
     room = server.cache_tokens // 2
-    pool = ThreadPoolExecutor(_IN_FLIGHT * server.replicas)
+    sockets = min(_MOST_IN_FLIGHT, os.sysconf("SC_OPEN_MAX") * 3 // 4)
+    most = min(MAX_SEQUENCES, max(1, sockets // server.replicas))
+    pool = ThreadPoolExecutor(most * server.replicas)
     try:
         while flying or any(queues):
             for replica, waiting in enumerate(queues):
                 sizes = [added[index] for owner, index in flying.values() if owner == replica]
-                while waiting and len(sizes) < _IN_FLIGHT:
+                while waiting and len(sizes) < most:
                     if sizes and sum(sizes) + added[waiting[0]] > room:
                         break
                     sizes.append(added[index := waiting.popleft()])
@@ -44,16 +47,6 @@ def answer_all(server: VllmServer, requests: Sequence[Request]) -> Iterator[tupl
                 yield flying.pop(future)[1], future.result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def split_by_prefix(added: dict[int, int], replicas: int) -> list[deque[int]]:
-    """Cuts the prefix order into runs of equal cost, so only a cut recomputes a shared prefix."""
-    queues: list[deque[int]] = [deque() for _ in range(replicas)]
-    total, before = sum(added.values()) + 1, 0
-    for index, tokens in added.items():
-        queues[(before + tokens // 2) * replicas // total].append(index)
-        before += tokens
-    return queues
 
 
 def _answer(server: VllmServer, request: Request, replica: int) -> Response:

@@ -1,25 +1,30 @@
 """One `vllm serve` process, on a Unix socket that only this user can open."""
 
+import errno
+import hashlib
 import json
 import math
 import os
 import re
 import shlex
 import shutil
+import socket
 import tempfile
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
-import httpx
+import platformdirs
 import torch
 
 from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.backends.vllm import parallel
 from aptbench_callback.base.errors import BackendError
+from aptbench_callback.base.files import write_atomically
 from aptbench_callback.base.log import logger
 from aptbench_callback.base.processes import TetheredProcess, child_environment
 from aptbench_callback.config.settings import Settings
@@ -27,6 +32,12 @@ from aptbench_callback.weights.model_config import count_parameters
 from aptbench_callback.weights.sources import Weights
 
 MAX_LOGPROBS = 128
+MAX_SEQUENCES = 256  # on each replica
+# vLLM will not start unless its cache holds a recurrent state for each sequence.
+_MAX_RECURRENT_SEQUENCES = 64
+_RECURRENT = re.compile("mamba|ssm|linear_(attn|conv)|conv_(kernel|L_cache)")
+_LONGEST_SLEEP_S = 60  # to fall asleep, while training waits
+_JSON = {"Content-Type": "application/json"}
 _EXTENSION = "aptbench_worker_extension"
 # transformers has these in its code and leaves them out of a new config, where vLLM looks for them.
 _IMPLIED_BY_TYPE = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
@@ -48,6 +59,7 @@ class VllmServer:
         options = serve_options(settings, runtime, weights.config, window)
         self.window, self.timeout_s = window, settings.sidecar.timeout_s
         self.replicas = int(options.get("data-parallel-size") or 1)
+        self.can_sleep = options.get("enable-sleep-mode") or not runtime.gpus
         self.renew_cache_salt()
         with ExitStack() as stack:
             short_enough = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
@@ -55,27 +67,19 @@ class VllmServer:
             private = _folder(stack, None if short_enough else Path("/tmp"))
             many_nodes = int(options.get("nnodes") or 1) > 1
             self.shared_folder = _folder(stack, logs.absolute()) if many_nodes else None
-            model = self.shared_folder or private
-            command, environment = _launch(weights, model, runtime, options)
+            command, environment = _launch(weights, self.shared_folder or private, runtime, options)
             if many_nodes:
                 _write_node_script(script := logs / "vllm-node.sh", command, environment)
                 stack.callback(script.unlink, missing_ok=True)
             else:
                 environment |= {"VLLM_HOST_IP": "127.0.0.1"}
                 environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-            socket = str(private / "vllm.sock")
-            # A kept connection could be reused just as the server drops it. New ones are cheap.
-            limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-            self._client = httpx.Client(
-                transport=httpx.HTTPTransport(uds=socket, limits=limits),
-                base_url="http://localhost",
-                timeout=self.timeout_s,
-                trust_env=False,
-            )
-            stack.callback(self._client.close)
+            self._socket = str(private / "vllm.sock")
+            for name in ("VLLM_RPC_BASE_PATH", "PROMETHEUS_MULTIPROC_DIR"):
+                environment[name] = str(private)
             self._process = TetheredProcess(
-                [*command, "--uds", socket, "--api-server-count=1"],
-                _inherited(runtime) | environment | {"VLLM_RPC_BASE_PATH": str(private)},
+                [*command, "--uds", self._socket],
+                _inherited(runtime) | environment,
                 logs / "vllm.log",
                 piped=False,
             )
@@ -93,9 +97,13 @@ class VllmServer:
         """A `queued` call may wait long for its turn, so its caller sets the time limit."""
         greedy = {"temperature": 0, "max_tokens": 1, "ignore_eos": True, "detokenize": False}
         body = {"token_ids": tokens, "sampling_params": greedy | sampling, "cache_salt": self._salt}
-        pinned = {"X-data-parallel-rank": str(replica)} if self.replicas > 1 else None
-        timeout = None if queued else self.timeout_s
-        return self.post("/inference/v1/generate", body, headers=pinned, timeout=timeout)
+        pinned = {"X-data-parallel-rank": str(replica)} if self.replicas > 1 else {}
+        timeout_s = None if queued else self.timeout_s
+        return json.loads(self._call("POST", "/inference/v1/generate", body, timeout_s, pinned))
+
+    def sleep(self) -> None:
+        """Returns once the weights and the cache have left the GPUs. Level 2 keeps no copy."""
+        self._call("POST", "/sleep?level=2", None, min(_LONGEST_SLEEP_S, self.timeout_s / 2))
 
     def clear_cache(self) -> None:
         self.renew_cache_salt()  # which also hides what a reset leaves, such as an offloaded cache
@@ -106,41 +114,47 @@ class VllmServer:
         """vLLM hashes the salt with each prefix, so later requests find nothing cached so far."""
         self._salt = uuid.uuid4().hex
 
-    def call_workers(self, method: str, **arguments: Any) -> None:
-        self.post("/collective_rpc", {"method": method, "kwargs": arguments})
-
-    def post(self, route: str, body: Any = None, **options: Any) -> Any:
-        try:
-            response = self._client.post(route, json=body, **options)
-        except httpx.HTTPError as error:
-            raise self.failure(f"stopped answering ({type(error).__name__})") from error
-        if response.is_server_error:  # the reply says only that something failed
-            raise self.failure("failed")
-        if response.is_error:
-            raise BackendError(
-                f"vLLM answered {route} with HTTP {response.status_code}: {response.text[:300]}"
-            )
-        return response.json() if response.content else None
+    def post(self, route: str, body: Any = None) -> Any:
+        return json.loads(self._call("POST", route, body, self.timeout_s) or "null")
 
     def metrics(self) -> str:
         """In Prometheus's text format."""
-        return self._client.get("/metrics").text
-
-    def mark(self) -> None:
-        """vLLM works, so no error that it has logged so far is the cause of a later failure."""
-        self._process.mark()
+        return self._call("GET", "/metrics", None, self.timeout_s)
 
     def failure(self, what: str) -> BackendError:
         return BackendError(f"vLLM {what}. {self._process.last_words()}")
+
+    def _call(
+        self, method: str, route: str, body: Any, timeout_s: float | None, headers: Any = ()
+    ) -> str:
+        """On a connection of its own. A pool costs more than that, with hundreds in use."""
+        try:
+            with closing(HTTPConnection("localhost")) as connection:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(timeout_s)
+                connection.sock.connect(self._socket)
+                content = None if body is None else json.dumps(body).encode()
+                connection.request(method, route, content, _JSON | dict(headers))
+                response = connection.getresponse()
+                text = response.read().decode()
+        except (OSError, HTTPException) as error:
+            if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+                raise BackendError("The sidecar ran out of files. Raise `ulimit -n`.") from error
+            raise self.failure(f"stopped answering ({type(error).__name__})") from error
+        if response.status >= 500:  # the reply says only that something failed
+            raise self.failure("failed")
+        if response.status >= 400:
+            raise BackendError(f"vLLM answered {route} with HTTP {response.status}: {text[:300]}")
+        return text
 
     def _wait_until_ready(self, progress: Callable[[], None]) -> None:
         advanced = time.monotonic()
         while time.monotonic() < advanced + self.timeout_s:
             if not self._process.alive:
                 raise self.failure("ended while starting")
-            with suppress(httpx.TransportError):
-                if self._client.get("/health", timeout=5).is_success:
-                    return self.mark()
+            with suppress(BackendError):
+                self._call("GET", "/health", None, 5)
+                return self._process.mark()  # no error so far is the cause of a later failure
             if self._process.has_advanced():
                 advanced = time.monotonic()
                 progress()
@@ -154,8 +168,7 @@ def serve_options(settings: Settings, runtime: Runtime, config: Any, window: int
     given = {k.lstrip("-").replace("_", "-"): v for k, v in (sidecar.vllm_args or {}).items()}
     options: dict[str, Any] = {
         "dtype": runtime.dtype,
-        # The harness scores the token after a full window. vLLM counts it, but never reads it.
-        "max-model-len": window + bool(settings.lm_eval_tasks),
+        "max-model-len": window + settings.scores_after_full_window,  # counted, but never read
         "generation-config": "vllm",  # the checkpoint's could add sampling or penalties
         "skip-tokenizer-init": True,
         "language-model-only": True,
@@ -163,18 +176,24 @@ def serve_options(settings: Settings, runtime: Runtime, config: Any, window: int
         "enable-prompt-tokens-details": True,
         "disable-uvicorn-access-log": True,
         "max-logprobs": MAX_LOGPROBS,
-        "max-num-batched-tokens": 2048,
         "trust-remote-code": settings.trust_remote_code or None,
     }
     if runtime.gpus:
         options["gpu-memory-utilization"] = sidecar.share or parallel.GPU_SHARE
+        options["enable-sleep-mode"] = bool(sidecar.share) or None
+        recurrent = any(map(_RECURRENT.search, vars(config.get_text_config())))
+        options["max-num-seqs"] = _MAX_RECURRENT_SEQUENCES if recurrent else MAX_SEQUENCES
         options |= _parallel_sizes(settings, runtime, config, window, given)
     else:
         cache = max(1 << 30, parallel.cache_bytes(config, 2 * window, itemsize))
         options |= {"enforce-eager": True, "block-size": 32, "kv-cache-memory-bytes": cache}
     if sidecar.memory_gb:  # vLLM's figure is for each GPU
         options["kv-cache-memory-bytes"] = int(sidecar.memory_gb * 1e9 / max(1, runtime.gpus))
-    ours = {"load-format": "dummy", "worker-extension-cls": f"{_EXTENSION}.WeightReceiver"}
+    ours = {
+        "load-format": "dummy",
+        "worker-extension-cls": f"{_EXTENSION}.Extension",
+        "weight-transfer-config": {"backend": "aptbench"},
+    }
     return {name: value for name, value in (options | given | ours).items() if value is not None}
 
 
@@ -203,16 +222,25 @@ def _parallel_sizes(
     return {"tensor-parallel-size": size, "data-parallel-size": replicas}
 
 
+def _model_folder(weights: Weights, parent: Path | None) -> Path:
+    """The config and the model's own code, named by content: the compile cache's key holds it."""
+    config = json.loads(weights.config.to_json_string())
+    config |= _IMPLIED_BY_TYPE.get(weights.config.model_type, {})
+    files = {file.name: file.read_bytes() for file in sorted(weights.folder.glob("*.py"))}
+    files["config.json"] = json.dumps(config, sort_keys=True).encode()
+    digest = hashlib.sha256(repr((os.getuid(), files)).encode()).hexdigest()[:16]
+    cache = os.environ.get("VLLM_CACHE_ROOT") or platformdirs.user_cache_dir("vllm")
+    folder = (parent or Path(cache).expanduser().absolute()) / f"aptbench-model-{digest}"
+    for name, content in files.items():
+        write_atomically(folder / name, content)  # another job may be reading it
+    return folder
+
+
 def _launch(
     weights: Weights, folder: Path, runtime: Runtime, options: dict[str, Any]
 ) -> tuple[list[str], dict[str, str]]:
-    """The command and variables that every node needs. `folder` gets the files that they name."""
-    (model := folder / "model").mkdir()
-    config = json.loads(weights.config.to_json_string())
-    config |= _IMPLIED_BY_TYPE.get(weights.config.model_type, {})
-    (model / "config.json").write_text(json.dumps(config), encoding="utf-8")
-    for file in weights.folder.glob("*.py"):
-        shutil.copyfile(file, model / file.name)
+    """The command and variables that every node needs. `folder` gets the worker's extension."""
+    model = _model_folder(weights, folder.parent if int(options.get("nnodes") or 1) > 1 else None)
     shutil.copyfile(Path(__file__).with_name("worker_extension.py"), folder / f"{_EXTENSION}.py")
     command = [runtime.python, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     return [*command, *(_flag(name, value) for name, value in options.items())], {
@@ -224,6 +252,7 @@ def _launch(
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # by one token at most: see `serve_options`
         "VLLM_MAX_STOP_TOKEN_IDS": str(weights.config.get_text_config().vocab_size),
+        "VLLM_RELOAD_MODE": "layerwise",  # the one mode that takes any model, on any device
         "VLLM_ENGINE_READY_TIMEOUT_S": str(24 * 3600),  # `_wait_until_ready` decides that
     }
 
@@ -232,7 +261,10 @@ def _inherited(runtime: Runtime) -> dict[str, str]:
     # Training's allocator settings, such as expandable_segments, can break tensor parallelism.
     unwanted = ("VLLM_API_KEY", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
     environment = {k: v for k, v in child_environment(devices=None).items() if k not in unwanted}
-    return environment if runtime.gpus else {"VLLM_CPU_OMP_THREADS_BIND": "nobind"} | environment
+    if not runtime.gpus:
+        return {"VLLM_CPU_OMP_THREADS_BIND": "nobind"} | environment
+    environment.pop("OMP_NUM_THREADS", None)  # with it, vLLM keeps idle threads spinning
+    return environment
 
 
 def _write_node_script(path: Path, command: list[str], environment: dict[str, str]) -> None:

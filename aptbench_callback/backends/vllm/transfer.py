@@ -1,10 +1,13 @@
 """Streams weights into a running vLLM, and returns once it serves them and nothing older."""
 
+import math
 import mmap
 import os
 import tempfile
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -14,22 +17,27 @@ import torch
 from aptbench_callback.backends.vllm.server import VllmServer
 from aptbench_callback.base.errors import BackendError
 
-_MAPPINGS = 64  # each holds a file descriptor, and a layer can have a thousand experts' tensors
-
 Layers = Callable[[Callable[..., torch.Tensor]], Iterable[dict[str, torch.Tensor]]]
 
 
 def swap_weights(server: VllmServer, layers: Layers, progress: Callable[[], None]) -> None:
-    """`layers` takes a stand-in for `torch.empty`, whose tensors reach vLLM without a copy."""
-    with closing(_LayerFile(server.shared_folder)) as file:
-        server.call_workers("aptbench_begin")
-        for layer in layers(file.empty):
-            tensors = [file.add(name, layer.pop(name)) for name in list(layer)]
-            if tensors:
-                server.call_workers("aptbench_layer", path=file.path, tensors=tensors)
-            file.renew()
+    """Reads each layer into one file while vLLM loads the layer before from another.
+
+    `layers` takes a stand-in for `torch.empty`, whose tensors reach vLLM without a copy.
+    """
+    files = deque(_LayerFile(server.shared_folder) for _ in range(2))
+    with closing(files[0]), closing(files[1]), ThreadPoolExecutor(1) as sender:
+        loading = sender.submit(server.post, "/start_weight_update")
+        for layer in filter(None, layers(lambda size, dtype: files[0].empty(size, dtype))):
+            tensors = [files[0].add(name, layer.pop(name)) for name in list(layer)]
+            update = {"update_info": {"path": files[0].path, "tensors": tensors}}
+            loading.result()
+            loading = sender.submit(server.post, "/update_weights", update)
+            files.rotate()
+            files[0].clear()
             progress()
-    server.call_workers("aptbench_finish")
+        loading.result()
+    server.post("/finish_weight_update")
     server.clear_cache()
 
 
@@ -44,31 +52,30 @@ def check_cache_salt(server: VllmServer) -> None:
 
 
 class _LayerFile:
-    """One layer in shared memory, or in `folder` when other nodes must read it.
-
-    Each layer gets a new file, since vLLM may still hold tensors of the one before.
-    """
+    """One layer at a time, in shared memory, or in `folder` when other nodes must read it."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+        self._folder, self._used = folder, 0
+        self._in_memory = not folder and hasattr(os, "memfd_create")
+        self._mappings = [torch.empty(0, dtype=torch.uint8)]  # each from the file's start
         self._open()
 
-    def empty(self, size: Any, *, dtype: torch.dtype) -> torch.Tensor:
-        shape = torch.empty(size, dtype=dtype, device="meta")
-        if self._folder or not shape.numel() or len(self._mapped) >= _MAPPINGS:
+    def empty(self, size: Any, dtype: torch.dtype) -> torch.Tensor:
+        if not (self._in_memory and (count := math.prod(size) * dtype.itemsize)):
             return torch.empty(size, dtype=dtype)
-        start = self._reserve(shape.nbytes)
-        memory = mmap.mmap(self._file.fileno(), shape.nbytes, offset=start)
-        tensor = torch.frombuffer(memory, dtype=dtype).view(shape.shape)
-        self._mapped[tensor.data_ptr()] = start, memory
-        return tensor
+        start = self._reserve(count)
+        if self._used > len(self._mappings[-1]):  # pages that nobody writes take no memory
+            self._file.truncate(length := 2 * self._used)
+            mapping = mmap.mmap(self._file.fileno(), length)
+            self._mappings.append(torch.frombuffer(mapping, dtype=torch.uint8))
+        return self._mappings[-1][start : start + count].view(dtype).view(size)
 
     def add(self, name: str, tensor: torch.Tensor) -> dict[str, Any]:
         """Returns where the tensor lies in the file, and copies it there if it lies elsewhere."""
         entry = {"name": name, "dtype": str(tensor.dtype).split(".")[1], "shape": tensor.shape}
         base = tensor.untyped_storage().data_ptr()
-        if base in self._mapped and tensor.is_contiguous():
-            start = self._mapped[base][0] + tensor.data_ptr() - base
+        if tensor.is_contiguous() and any(base == m.data_ptr() for m in self._mappings):
+            start = tensor.data_ptr() - base
         else:
             data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
             self._file.seek(start := self._reserve(tensor.nbytes))
@@ -79,26 +86,26 @@ class _LayerFile:
                 entry["crc32"] = zlib.crc32(data)
         return entry | {"start": start, "end": start + tensor.nbytes}
 
-    def renew(self) -> None:
-        self.close()
-        self._open()
+    def clear(self) -> None:
+        """Keeps its memory, since new pages cost more than filling them does."""
+        self._used, self._mappings = 0, self._mappings[-1:]
+        if not self._in_memory:  # another node may have cached the old content
+            self.close()
+            self._open()
 
     def close(self) -> None:
         self._file.close()
 
     def _open(self) -> None:
-        self._size = 0
-        self._mapped: dict[int, tuple[int, mmap.mmap]] = {}
         self._file: Any
-        if self._folder or not hasattr(os, "memfd_create"):
-            self._file = tempfile.NamedTemporaryFile(prefix="layer-", dir=self._folder)  # noqa: SIM115
-            self.path = self._file.name
-        else:  # unlike /dev/shm, this has no small quota in containers, and a kill leaks nothing
+        if self._in_memory:  # unlike /dev/shm, it has no small quota, and a kill leaks nothing
             self._file = os.fdopen(os.memfd_create("aptbench-layer"), "r+b")
             self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        else:
+            self._file = tempfile.NamedTemporaryFile(prefix="layer-", dir=self._folder)  # noqa: SIM115
+            self.path = self._file.name
 
     def _reserve(self, count: int) -> int:
-        start = self._size
-        self._size += count + -count % mmap.ALLOCATIONGRANULARITY
-        self._file.truncate(self._size)
+        start = self._used
+        self._used += count + -count % mmap.ALLOCATIONGRANULARITY
         return start

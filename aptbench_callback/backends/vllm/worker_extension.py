@@ -1,15 +1,15 @@
-"""Runs inside vLLM's workers: loads weights a layer at a time, and checks what is then served.
+"""A weight-transfer engine for vLLM: loads weights a layer at a time, and checks what is served.
 
 The server gets a copy of this file on its PYTHONPATH, so it imports only torch and vLLM.
 """
 
 import mmap
-import os
-import queue
+import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,65 +17,39 @@ from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_parameter_registration_hook,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
-_COLUMNS = 16  # of each matrix are compared, in every row
+_COLUMNS = 8  # at each end of every row of a matrix are compared
 _CHUNK = 1 << 22
 
 Place = tuple[Any, str]  # a module, and the name of a tensor in it
 
 
-class WeightReceiver:
-    """vLLM adds these methods to its worker. They raise, since only one replica's reply is sent."""
-
-    model_runner: Any
-    device: Any
-    reload_weights: Any
-    _aptbench: "_Loader | None" = None
-
-    def aptbench_begin(self) -> None:
-        self._aptbench = self._aptbench or _Loader(self)
-        self._aptbench.begin()
-
-    def aptbench_layer(self, path: str, tensors: list[dict[str, Any]]) -> None:
-        assert self._aptbench
-        self._aptbench.put(_read_layer(path, tensors))
-
-    def aptbench_finish(self) -> None:
-        assert self._aptbench
-        self._aptbench.finish()
+class Extension:
+    """Naming it makes each worker import this file, which registers the engine."""
 
 
-def _read_layer(path: str, tensors: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    with open(path, "rb") as file:  # noqa: PTH123
-        if "crc32" in tensors[0]:  # on a disk, and deleted while vLLM may still hold a tensor
-            data: Any = bytearray(os.fstat(file.fileno()).st_size)
-            file.readinto(data)
-        else:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    raw, layer = torch.frombuffer(data, dtype=torch.uint8), {}
-    for entry in tensors:
-        part = raw[entry["start"] : entry["end"]]
-        if "crc32" in entry and zlib.crc32(part.numpy()) != entry["crc32"]:
-            raise RuntimeError(f"{entry['name']} was damaged on its way through {path}")
-        layer[entry["name"]] = part.view(getattr(torch, entry["dtype"])).view(entry["shape"])
-    return layer
+class LayerEngine(WeightTransferEngine):  # type: ignore[misc]
+    """Its checks raise, since only one replica's reply is sent.
 
+    During an update a module's tensors are on the meta device. Once all their parts have come,
+    vLLM loads them into fresh tensors, and then moves those to where its kernels read.
+    """
 
-class _Loader:
-    """`reload_weights` pulls from an iterator and calls push, so it runs on a thread."""
+    init_info_cls = update_info_cls = dict
 
-    def __init__(self, worker: WeightReceiver) -> None:
-        self._worker, self._model = worker, worker.model_runner.get_model()
-        self._thread = ThreadPoolExecutor(1)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._places = {
-            f"{prefix}.{name}".lstrip("."): (module, name)
-            for prefix, module in self._model.named_modules()
-            for name, tensor in (module._parameters | module._buffers).items()
-            if tensor is not None and name not in module._non_persistent_buffers_set
+            name: (self.model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name in self.model.state_dict()
         }
         # A tied head has no tensor of its own in the stream. It must serve the embeddings.
         tied = defaultdict(list)
@@ -85,135 +59,149 @@ class _Loader:
         for module, name in self._places.values():  # latent attention derives these from a weight
             if name.startswith("W_") and hasattr(module, "kv_b_proj"):
                 self._same[module, name] = [(module.kv_b_proj, "weight")]
-        self._quantized = worker.model_runner.vllm_config.quant_config is not None
-        # By name, as the last load left them. Before the first, vLLM serves random weights.
+        self._quantized = self.vllm_config.quant_config is not None
+        # By name, as the last update left them. Before the first, vLLM serves random weights.
         self._served = {name: _served(*place) for name, place in self._places.items()}
-        self._written: dict[str, int] = {}
-        self._counts: dict[str, int] = {}
-        self._exact: set[str] = set()
+        self._loaded: dict[str, int] = {}
+        self._padding: dict[str, int] | None = None
+        self._loaded_as_sent: set[str] = set()
+        self._served_as_loaded: set[str] = set()
 
-    def begin(self) -> None:
-        self._layers: queue.SimpleQueue[dict[str, torch.Tensor] | None] = queue.SimpleQueue()
-        self._taken: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._writes = _Writes(list(self._places.values()))
-        self._loading = self._thread.submit(self._load)
-        self._loading.add_done_callback(self._taken.put)
+    def init_transfer_engine(self, init_info: Any) -> None:
+        pass
 
-    def put(self, layer: dict[str, torch.Tensor]) -> None:
-        self._layers.put(layer)
-        if self._taken.get() is self._loading:
-            self._loading.result()
-            raise RuntimeError("it stopped reading the weights before their end")
+    def shutdown(self) -> None:
+        pass
 
-    def finish(self) -> None:
-        self._layers.put(None)
-        self._loading.result()
-        self._check()
-
-    def _load(self) -> None:
-        on_gpu = self._worker.device.type != "cpu"
-        if on_gpu:
-            torch.accelerator.set_device_index(self._worker.device.index)
-        else:  # vLLM packs experts for its CPU kernel only when it builds that kernel
-            for module in self._model.modules():
+    def start_weight_update(self) -> None:
+        self._sent: set[int] = set()
+        self._fresh: dict[Place, torch.Tensor] = {}
+        self._checksums: dict[Place, int] = {}
+        if self.device.type == "cpu":  # vLLM packs experts for its kernel only as it builds that
+            for module in self.model.modules():
                 if hasattr(getattr(module, "quant_method", None), "moe_kernel"):
                     module.quant_method.moe_kernel = None
+        start_reload(self.model)
+        # Biases are loaded where they lie. No snapshot holds NaN, so it marks what is left out.
+        self._in_place = [p for p in self.model.parameters() if not p.is_meta]
+        for tensor in filter(torch.is_floating_point, self._in_place):
+            tensor.data.fill_(torch.nan)
+
+    @torch.no_grad()
+    def receive_weights(self, update_info: dict[str, Any]) -> None:
+        with _mapped(**update_info) as layer, self._watching():
+            self._sent.update(  # vLLM may round a float32 tensor
+                _checksum(tensor.to(dtype))
+                for tensor in layer.values()
+                for dtype in {tensor.dtype, self.model_config.dtype}
+                if tensor.ndim < 3
+            )
+            self.model.load_weights(layer.items())
+
+    @torch.no_grad()
+    def finish_weight_update(self) -> None:
+        lacking = {name: _lacking(module) for name, module in self.model.named_modules()}
+        with self._watching():
+            finish_reload(self.model, self.model_config, self.device)
+        self._check_whole(lacking)
+        self._check_bits()
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Takes a checksum of each fresh tensor, once vLLM has gone on to another module."""
+
+        def settle() -> None:
+            self._checksums |= {place: _checksum(fresh) for place, fresh in self._fresh.items()}
+            self._fresh.clear()
+
+        def watch(module: Any, name: str, tensor: torch.Tensor | None) -> None:
+            was_meta = getattr(getattr(module, name, None), "is_meta", False)
+            if was_meta and tensor is not None and not tensor.is_meta:
+                if any(other is not module for other, _ in self._fresh):
+                    settle()
+                self._fresh[module, name] = tensor.data
+
         with (
-            register_module_parameter_registration_hook(self._writes.watch),
-            register_module_buffer_registration_hook(self._writes.watch),
-            torch.no_grad(),
-            self._writes,
+            register_module_parameter_registration_hook(watch),
+            register_module_buffer_registration_hook(watch),
         ):
-            self._worker.reload_weights(weights_iterator=self._stream())
-        self._writes.settle()
-        if on_gpu:
-            torch.accelerator.synchronize()
+            yield
+        settle()
 
-    def _stream(self) -> Iterator[tuple[str, torch.Tensor]]:
-        while (layer := self._layers.get()) is not None:
-            self._writes.sent.update(filter(None, map(_address, layer.values())))
-            for name in list(layer):
-                yield name, layer.pop(name)
-            self._writes.settle()
-            self._taken.put(None)
-
-    def _check(self) -> None:
-        served, written, counts, writes = {}, {}, {}, self._writes
-        for name, place in self._places.items():
-            source = next((p for p in self._same[place] if p in writes.checksums), None)
-            if source is None:
-                required = place[1] in place[0]._parameters and not self._quantized
-                if required or name in self._counts:
-                    raise RuntimeError(f"{name} was not loaded")
-                continue
-            counts[name] = sum(writes.regions[source].values())
-            # Stacked experts and quantized weights may be padded: the first load sets their count.
-            least = 1 if self._quantized else writes.sizes[source]
-            if counts[name] < self._counts.get(name, least):
+    def _check_whole(self, lacking: dict[str, int]) -> None:
+        if self._padding is None:  # only the first update tells how much of these is padding
+            self._padding = {
+                name: lacking[name]
+                for name, module in self.model.named_modules()
+                if self._quantized or any(p.ndim > 2 for p in module.parameters(recurse=False))
+            }
+        for name, count in lacking.items():
+            if count > self._padding.get(name, 0):
                 raise RuntimeError(f"only part of {name} was loaded")
-            served[name], written[name] = _served(*place), writes.checksums[source]
-            if served[name] in (None, written[name]):
+        in_place = {id(tensor) for tensor in self._in_place}
+        for name, place in self._places.items():
+            if id(tensor := getattr(*place)) in in_place:
+                missing = bool(tensor.isnan().any())
+            else:
+                learned = isinstance(tensor, torch.nn.Parameter) and not self._quantized
+                required = learned or name in self._loaded
+                missing = required and self._checksums.keys().isdisjoint(self._same[place])
+            if missing:
+                raise RuntimeError(f"{name} was not loaded")
+
+    def _check_bits(self) -> None:
+        loaded = {
+            name: self._checksums[source]
+            for name, place in self._places.items()
+            for source in reversed(self._same[place])
+            if source in self._checksums
+        }
+        served = {name: _served(*self._places[name]) for name in loaded}
+        for name, checksum in loaded.items():
+            if name in self._loaded_as_sent and checksum not in self._sent:
+                raise RuntimeError(f"{name} was loaded from other weights than those sent")
+            if served[name] in (None, checksum):
                 continue
             # vLLM quantizes or converts this one. Its bits must change when the snapshot's do.
-            stale = served[name] == self._served[name] and written[name] != self._written.get(name)
-            if stale or name in self._exact:
+            stale = served[name] == self._served[name] and checksum != self._loaded.get(name)
+            if stale or name in self._served_as_loaded:
                 raise RuntimeError(f"{name} does not hold the bits that were sent")
-        self._exact = {name for name in served if served[name] == written[name]}
-        self._served, self._written, self._counts = self._served | served, written, counts
+        self._loaded_as_sent = {name for name in loaded if loaded[name] in self._sent - {0}}
+        self._served_as_loaded = {name for name in loaded if served[name] == loaded[name]}
+        self._served, self._loaded = self._served | served, loaded
 
 
-class _Writes(TorchDispatchMode):
-    """Records what vLLM's loaders write of the sent tensors, once sharded and fused.
-
-    vLLM loads a module into fresh tensors, and then moves them to where its kernels read. Only
-    writes to the tensor that a module holds at that moment count, which leaves that move out.
-    """
-
-    def __init__(self, places: list[Place]) -> None:
-        super().__init__()
-        self.regions: defaultdict[Place, dict[Any, int]] = defaultdict(dict)
-        self.checksums: dict[Place, int] = {}
-        self.sizes: dict[Place, int] = {}
-        self.sent: set[int] = set()  # addresses of this load's tensors, and of what is made of them
-        self._owners: defaultdict[int, list[Place]] = defaultdict(list)
-        self._unsettled: dict[Place, torch.Tensor] = {}
-        for place in places:
-            self.watch(*place, getattr(*place))
-
-    def watch(self, module: Any, name: str, tensor: torch.Tensor | None) -> None:
-        if address := _address(tensor):
-            self._owners[address].append((module, name))
-
-    def settle(self) -> None:
-        while self._unsettled:
-            place, tensor = self._unsettled.popitem()
-            self.checksums[place] = _checksum(_columns(tensor) if tensor.ndim == 2 else tensor)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = [_address(value) for value in tree_leaves(args) if isinstance(value, torch.Tensor)]
-        if func._schema.is_mutable and inputs and (address := _address(args[0])):
-            owners = (p for p in self._owners[address] if _address(getattr(*p, None)) == address)
-            sources = set(inputs[1:])  # none, where it fills padding
-            is_new = not sources or not self.sent.isdisjoint(sources - {address})
-            if is_new and (place := next(owners, None)):
-                self._record(place, args[0])
-        result = func(*args, **kwargs or {})
-        if not self.sent.isdisjoint(inputs):
-            self.sent.update(filter(None, map(_address, tree_leaves(result))))
-        return result
-
-    def _record(self, place: Place, part: torch.Tensor) -> None:
-        if any(module is not place[0] for module, _ in self._unsettled):
-            self.settle()
-        self._unsettled[place] = whole = getattr(*place).data
-        self.regions[place][part.storage_offset(), part.shape] = part.numel()
-        unpadded = getattr(getattr(*place), "weight_loader_numel", whole.numel())
-        self.sizes[place] = unpadded if whole.ndim <= 2 else 1
+@contextmanager
+def _mapped(path: str, tensors: list[dict[str, Any]]) -> Iterator[dict[str, torch.Tensor]]:
+    """A layer's tensors, without a copy. The sender then uses the file for another layer."""
+    if "crc32" in tensors[0]:  # on a disk, and deleted while vLLM may still hold a tensor
+        data: Any = bytearray(Path(path).read_bytes())
+    else:
+        with Path(path).open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    layer, parts = {}, []
+    for entry in tensors:
+        part = memoryview(data)[entry["start"] : entry["end"]]
+        if "crc32" in entry and zlib.crc32(part) != entry["crc32"]:
+            raise RuntimeError(f"{entry['name']} was damaged on its way through {path}")
+        dtype = getattr(torch, entry["dtype"])
+        flat = torch.frombuffer(part, dtype=dtype) if part else torch.empty(0, dtype=dtype)
+        layer[entry["name"]] = flat.view(entry["shape"])
+        parts.append(weakref.ref(part))
+    del part, flat
+    yield layer
+    layer.clear()
+    for held in filter(None, (alive() for alive in parts)):
+        held[:] = bytes(held)  # vLLM loads it later. A write gives this process its own pages.
 
 
-def _address(tensor: Any) -> int:
-    real = isinstance(tensor, torch.Tensor) and not tensor.is_meta and tensor.numel()
-    return tensor.untyped_storage().data_ptr() if real else 0
+def _lacking(module: Any) -> int:
+    """How many of its numbers have not come, if some have."""
+    arrived = get_layerwise_info(module).load_numel
+    if not arrived or isinstance(module, VocabParallelEmbedding):  # one tensor, and padding
+        return 0
+    sizes = (getattr(p, "weight_loader_numel", p.numel()) for p in module.parameters(recurse=False))
+    return int(max(0, sum(sizes) - arrived))
 
 
 @torch.no_grad()
@@ -226,20 +214,21 @@ def _served(module: Any, name: str) -> int | None:
         width = width or getattr(module, "input_size", None) or module.embedding_dim
         picked = _columns(torch.arange(width, device=tensor.device)[None])[0]
         one_hot = torch.nn.functional.one_hot(picked, width).to(module.params_dtype)
-        return _checksum(module.quant_method.apply(module, one_hot, None))
-    if not tensor.numel():
-        return None
-    return _checksum(_columns(tensor) if tensor.ndim == 2 else tensor)
+        return _checksum(module.quant_method.apply(module, one_hot, None).reshape(-1))
+    return _checksum(tensor) if tensor.numel() else None
 
 
 def _columns(matrix: torch.Tensor) -> torch.Tensor:
-    return matrix[:, :: max(1, matrix.shape[1] // _COLUMNS)]
+    return torch.cat([matrix[:, :_COLUMNS], matrix[:, -_COLUMNS:]], dim=1)
 
 
 def _checksum(tensor: torch.Tensor) -> int:
     """Of the values' bits. Their order, zero padding and a wider dtype leave it as it is."""
     total = 0
-    for chunk in tensor.reshape(-1).split(_CHUNK):
+    for chunk in (_columns(tensor) if tensor.ndim == 2 else tensor).reshape(-1).split(_CHUNK):
         bits = (chunk.float() + 0.0).view(torch.int32).long()  # adding turns -0 into 0
         total += int((bits * bits).sum())
     return total % (1 << 64)
+
+
+WeightTransferEngineFactory.register_engine("aptbench", LayerEngine)
