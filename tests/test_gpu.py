@@ -40,8 +40,9 @@ from vllm_checks import (
 )
 
 from aptbench_callback import APTBenchCallback, UsageError
+from aptbench_callback.backends.gpus import find_gpus
 from aptbench_callback.backends.hf import backend as in_process
-from aptbench_callback.backends.runtime import Runtime, choose_runtime, gpu_uuids
+from aptbench_callback.backends.runtime import Runtime, choose_runtime
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
@@ -230,8 +231,8 @@ def test_the_driver_and_torch_agree_on_the_gpus():
     settings = load_settings({"backend": "transformers"})
     memory = min(torch.cuda.get_device_properties(n).total_memory for n in range(GPUS))
     assert choose_runtime(settings, GPUS).gpu_bytes == pytest.approx(memory, rel=0.02)
-    uuids = [str(torch.cuda.get_device_properties(n).uuid) for n in range(GPUS)]
-    assert gpu_uuids([f"GPU-{uuid}" for uuid in uuids]) == uuids
+    uuids = list(visible_gpus().values())
+    assert [gpu.uuid for gpu in find_gpus(uuids)] == uuids
     with pytest.raises(UsageError, match=f"finds {GPUS} of them"):
         choose_runtime(settings, GPUS + 1)
 
