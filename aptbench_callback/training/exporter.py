@@ -13,6 +13,7 @@ from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot, SnapshotManifest
 from aptbench_callback.training.distributed import Ranks
 from aptbench_callback.weights.averaging import Average, averages
+from aptbench_callback.weights.derived import DERIVED_FILE, Derived
 from aptbench_callback.weights.shards import Shard, find_shards, shard_of, stored_dtype, unwrap
 from aptbench_callback.weights.slices import Slice, write_slices
 
@@ -55,12 +56,14 @@ class Exporter:
         if self._ranks.rank >= writers:
             return
         with self._recording_failure():
-            config = unwrap(self._model).config.to_json_string() if self._ranks.rank == 0 else None
+            described = None
+            if self._ranks.rank == 0:
+                described = unwrap(self._model).config.to_json_string(), Derived.of(self._model)
             pause_s = time.monotonic() - paused_at
             manifest = SnapshotManifest(checkpoint=checkpoint, writers=writers, pause_s=pause_s)
             self._writer = threading.Thread(
                 target=self._write,
-                args=(snapshot, slices, manifest, config),
+                args=(snapshot, slices, manifest, described),
                 name="aptbench-writer",
                 daemon=True,
             )
@@ -145,12 +148,14 @@ class Exporter:
         snapshot: Snapshot,
         slices: list[Slice],
         manifest: SnapshotManifest,
-        config: str | None,
+        described: tuple[str, Derived] | None,
     ) -> None:
         rank = self._ranks.rank
         with self._recording_failure():
             snapshot.path.mkdir(parents=True, exist_ok=True)
-            if config:
+            if described:
+                config, derived = described
+                derived.write(snapshot.path / DERIVED_FILE)
                 snapshot.write_manifest(manifest, config)
             if slices:
                 write_slices(snapshot.slices_file(rank, 0), slices)

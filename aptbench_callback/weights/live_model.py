@@ -12,6 +12,7 @@ from aptbench_callback.base.files import write_atomically
 from aptbench_callback.base.log import logger
 from aptbench_callback.store.versioned import Stored
 from aptbench_callback.weights.averaging import warning_for
+from aptbench_callback.weights.derived import DERIVED_FILE, Derived, derived_problem
 from aptbench_callback.weights.model_config import load_config
 from aptbench_callback.weights.shards import Shard
 from aptbench_callback.weights.sources import choose_model, layout_problem
@@ -30,6 +31,7 @@ def describe_model(
 ) -> None:
     shapes = {shard.name: shard.shape for shard in shards}
     Layout(model_class=type(model).__name__, shapes=shapes).write(folder / "layout.json")
+    Derived.of(model).write(folder / DERIVED_FILE)
     config = copy.deepcopy(model.config)
     for owner in (model, config):
         if getattr(owner, "_auto_class", None):  # it has code of its own
@@ -58,6 +60,8 @@ def _check_layout(path: Path, config: Any, trust_remote_code: bool) -> list[str]
             "language model from its config, so adapters, added heads, and pipeline or expert "
             "parallelism are not supported. Save checkpoints, and run `aptbench watch` on them."
         )
+    if problem := derived_problem(path.parent, model):
+        raise UsageError(problem)
     if not live.model_class.endswith(built := type(model).__name__):
         return [f"{live.model_class} is scored as a {built}: code that it overrides is not run."]
     return []

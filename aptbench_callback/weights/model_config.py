@@ -1,6 +1,7 @@
 """A model's config, and what follows from it alone: its context length and its tensors."""
 
 import copy
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers import __version__ as transformers_version
 
 from aptbench_callback.base.errors import UsageError, first_line
+from aptbench_callback.base.log import warn_once
 
 _WINDOW_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length")
+_ROPE_NAMES = ("rope_theta", "partial_rotary_factor")
 # Training may set these otherwise. They change what a forward pass returns, and no logit.
 _SCORING_CONFIG = {
     "output_router_logits": False,
@@ -29,12 +33,39 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     if not (folder / "config.json").is_file():
         raise UsageError(f"{folder} holds no config.json.")
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot load the model's config: {first_line(error)} "
             "A model with its own code needs trust_remote_code."
         ) from error
+    _check_rope(config, folder / "config.json")
+    return config
+
+
+def _check_rope(config: Any, path: Path) -> None:
+    """A file can give these in several places. transformers takes one, and drops the others."""
+    written, text = json.loads(path.read_bytes()), config.get_text_config()
+    if text is not config:
+        written = written.get("text_config") or written
+    # Version 4 has them as attributes, and never reads rope_parameters.
+    taken = vars(text)
+    if not transformers_version.startswith("4."):
+        taken = taken.get("rope_parameters") or {}
+    if taken.get("rope_type", "default") != "default" and taken.get("rope_theta") is None:
+        raise UsageError(
+            f"The config's rope_parameters, {taken}, have lost their rope_theta. Give it beside "
+            "the scaling, before the model is built."
+        )
+    for name in taken.keys() & _ROPE_NAMES:
+        used = f"transformers {transformers_version} takes {taken[name]}"
+        if (trained := (written.get("rope_parameters") or {}).get(name)) not in (None, taken[name]):
+            raise UsageError(
+                f"{path} gives {name} as {trained} in rope_parameters, but {used}, so another "
+                f"model would be scored. Give the same {name} at the top level too."
+            )
+        if written.get(name) not in (None, taken[name]):
+            warn_once(f"{path} gives {name} as {written[name]} at the top level, but {used}.")
 
 
 def model_window(config: Any) -> int | None:

@@ -50,14 +50,19 @@ def unwrap(model: Any) -> Any:
         model = inner[0]
 
 
-def find_shards(model: Any, rank: int, world: int) -> list[Shard]:
-    """The same names in the same order on every rank. A tied tensor comes once."""
-    prefixes = {
+def module_prefixes(model: Any) -> dict[Any, str]:
+    """What the names of each module's tensors start with, without any wrapper's part."""
+    return {
         module: "".join(
             f"{part}." for part in name.split(".") if part and part not in _WRAPPER_NAMES
         )
         for name, module in unwrap(model).named_modules()
     }
+
+
+def find_shards(model: Any, rank: int, world: int) -> list[Shard]:
+    """The same names in the same order on every rank. A tied tensor comes once."""
+    prefixes = module_prefixes(model)
     shards: list[Shard] = []
     seen: set[int] = set()
     flattened: set[tuple[Any, str]] = set()

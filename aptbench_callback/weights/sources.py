@@ -21,6 +21,7 @@ from transformers.utils import logging as transformers_logging
 
 from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.store.spool import Snapshot
+from aptbench_callback.weights.derived import derived_problem
 from aptbench_callback.weights.hf_folder import weight_files
 from aptbench_callback.weights.model_config import load_config, skeletons
 from aptbench_callback.weights.shards import keeps_precision
@@ -210,6 +211,8 @@ def snapshot_weights(
     model, problem = choose_model(config, trust_remote_code, reader.shapes, layout_problem)
     if problem:
         raise EvaluationError(f"The snapshot is torn: {problem}.")
+    if problem := derived_problem(snapshot.path, model):
+        raise EvaluationError(problem)
     snapshot.model.mkdir(exist_ok=True)
     model.config.to_json_file(snapshot.model / "config.json")
     for file in described.glob("*.py"):
