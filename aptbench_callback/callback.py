@@ -40,13 +40,15 @@ class APTBenchCallback(TrainerCallback):
         self._origin_key = str(position)
         saved = state.stateful_callbacks.get(_STATE_KEY, {}).get(self._origin_key)
         forecasts = self._settings.forecast or self._settings.early_stop.rule == "forecast"
-        rates = planned_rates(kwargs.get("lr_scheduler"), state.max_steps, wanted=forecasts)
+        scheduler = kwargs.get("lr_scheduler")
+        rates, why_unread = planned_rates(scheduler, state.max_steps, wanted=forecasts)
         trainer = trainer_info(
             args,
             state,
             optimizer=kwargs.get("optimizer"),
             origin=Origin(*saved) if saved and state.global_step else None,
             planned_rates=rates,
+            why_no_rates=why_unread,
             position=position,
         )
         self._session = Session.start(

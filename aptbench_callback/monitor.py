@@ -6,7 +6,7 @@ from typing import Any, Self
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.loading import Config, load_settings
 from aptbench_callback.store.lineage import Origin
-from aptbench_callback.training.learning_rates import sample_rates
+from aptbench_callback.training.learning_rates import listed_rates
 from aptbench_callback.training.session import Session
 from aptbench_callback.training.trainer_info import TrainerInfo
 
@@ -46,12 +46,13 @@ class APTBenchMonitor:
         self._settings = load_settings(config, overrides)
         if self._settings.output_dir is None:
             raise UsageError("output_dir: the monitor needs a run folder.")
-        rates = [] if learning_rates is None else list(learning_rates)
+        rates, why_unread = listed_rates(learning_rates)
         self._start = (model, tokenizer, start_step, start_tokens)
         self._trainer = TrainerInfo(
             optimizer=optimizer,
             origin=Origin(resumed_launch, start_step) if resumed_launch and start_step else None,
-            planned_rates=sample_rates(rates.__getitem__, len(rates) - 1) if rates else (),
+            planned_rates=rates,
+            why_no_rates=why_unread,
         )
         self._session: Session | None = None
         self.launch_id: str | None = None

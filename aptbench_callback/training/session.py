@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.log import logger
@@ -111,6 +112,7 @@ class Session:
         if self._coordinator:
             step, tokens = self._schedule.step, self._schedule.tokens
             with suppress(ValueError):  # another callback may have made the entries into anything
+                loss, learning_rate = _on_this_rank(loss), _on_this_rank(learning_rate)
                 row = LogRow(step=step, tokens=tokens, loss=loss, learning_rate=learning_rate)
                 self._coordinator.note(row)
 
@@ -228,3 +230,11 @@ class Session:
         finally:
             self._spent += time.monotonic() - entered
             self._entered = None
+
+
+def _on_this_rank(number: Any) -> Any:
+    """Reading a DTensor may start a collective, which no other rank would join."""
+    if isinstance(number, DTensor):
+        is_whole = all(placed.is_replicate() for placed in number.placements)
+        number = number.to_local() if is_whole else None
+    return number.detach() if isinstance(number, torch.Tensor) else number

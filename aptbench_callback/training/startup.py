@@ -203,7 +203,10 @@ def _check_stop_rule(
     settings: Settings, run: RunFolder, trainer: TrainerInfo, previous: Attempt | None
 ) -> None:
     rule, problem = settings.early_stop, None
-    if (settings.forecast or rule.rule == "forecast") and not trainer.planned_rates:
+    forecasts = settings.forecast or rule.rule == "forecast"
+    if forecasts and trainer.why_no_rates:
+        logger.warning(f"There will be no forecast, since {trainer.why_no_rates}")
+    elif forecasts and not trainer.planned_rates:
         problem = (
             "A forecast needs the learning-rate schedule, and this one cannot be read ahead. "
             "Use a LambdaLR scheduler, or give the monitor learning_rates."

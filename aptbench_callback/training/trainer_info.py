@@ -3,13 +3,11 @@
 import inspect
 import json
 import os
-import sys
-import threading
-import time
+import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from aptbench_callback.store.lineage import Origin, Schedule
@@ -23,6 +21,7 @@ class TrainerInfo:
     origin: Origin | None = None  # of the checkpoint that it resumes
     stamps: bool = False  # whether it saves an origin in each checkpoint
     planned_rates: Sequence[tuple[int, float]] = ()
+    why_no_rates: str | None = None  # if reading them might have changed training
     position: int = 0  # among the callbacks of one Trainer, or the monitors of one loop
     reports_to: Sequence[str] = ()
     tensorboard: Path | None = None
@@ -67,22 +66,17 @@ def _schedule(args: Any, steps: int) -> Schedule:
 
 
 def _while_in_train() -> Callable[[], bool]:
-    """Tells another thread whether `Trainer.train` still runs on this one.
+    """Tells another thread whether the call of `Trainer.train` that led here is still under way.
 
     After an exception, Trainer calls no callback, and a notebook's process lives on.
     """
-    thread = threading.get_ident()
-
-    def in_train(frame: FrameType | None) -> bool:
-        while frame and frame.f_code.co_qualname != "Trainer.train":
-            frame = frame.f_back
-        return frame is not None
+    callers = traceback.walk_stack(inspect.currentframe())
+    calls = [f for f, _ in callers if f.f_code.co_qualname == "Trainer.train"]
 
     def is_training() -> bool:
-        for _ in range(10):  # a generator that yields in mid-walk cuts the stack short
-            if in_train(sys._current_frames().get(thread)):
-                return True
-            time.sleep(0.02)
-        return False
+        with suppress(RuntimeError):  # Python refuses to clear a call that has not ended
+            calls[0].clear()
+            return False
+        return True
 
-    return is_training if in_train(inspect.currentframe()) else lambda: True
+    return is_training if calls else lambda: True
