@@ -1,7 +1,7 @@
 """Snapshots on their way from the training ranks to the sidecar."""
 
 import re
-import subprocess
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,8 +74,7 @@ class Snapshot:
         return manifest is not None and failure is None and done >= manifest.writers
 
     def remove(self) -> None:
-        # Two files a rank: the process that trains should not be the one to unlink them all.
-        subprocess.run(["rm", "-rf", "--", self.path], stderr=subprocess.DEVNULL, check=False)
+        shutil.rmtree(self.path, ignore_errors=True)
 
 
 def snapshots(spool: Path) -> list[Snapshot]:
