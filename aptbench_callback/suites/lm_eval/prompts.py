@@ -172,7 +172,8 @@ class Prompts:
         return self._stops[until]
 
     def _has_any(self, marks: Sequence[str], generated: Sequence[int]) -> bool:
-        text = self._codec.spelled(generated)
+        size = len(self._codec.vocabulary)  # padded embeddings can write ids beyond it
+        text = self._tokenizer.decode([token for token in generated if token < size])
         return any(mark in text for mark in marks)
 
     def _plain(self, text: str) -> Tokens:

@@ -15,7 +15,6 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import datasets
 import numpy as np
@@ -176,18 +175,21 @@ class Group(NamedTuple):
 def isolated() -> Iterator[None]:
     """Seeds as the `lm_eval` command does, and leaves the caller's random state as it was."""
     states = random.getstate(), np.random.get_state()
+    runs_code = os.environ.pop("HF_ALLOW_CODE_EVAL", None)
+    counts_downloads = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
-        with (
-            redirect_stdout(sys.stderr),  # tasks print, and our output may be JSON
-            mock.patch.dict(os.environ, HF_ALLOW_CODE_EVAL="0"),
-            mock.patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
-        ):
+        with redirect_stdout(sys.stderr):  # tasks print, and our output may be JSON
             yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts_downloads
+        os.environ.pop("HF_ALLOW_CODE_EVAL", None)  # a task may have set it
+        if runs_code is not None:
+            os.environ["HF_ALLOW_CODE_EVAL"] = runs_code
 
 
 def load_tasks(settings: Settings) -> tuple[list[Task], list[Group]]:
