@@ -33,6 +33,7 @@ GresTypes=gpu
 NodeName={host} NodeAddr=127.0.0.1 CPUs=80 RealMemory=100000 Gres=gpu:4
 PartitionName=all Nodes=ALL Default=YES
 """
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY")
 OWN_JOB, FIRST_NODE = re.findall(r"(?s)```sh\n(#!.*?)```", (ROOT / "docs/slurm.md").read_text())
 
 
@@ -91,8 +92,7 @@ class Slurm:
             fields = dict(re.findall(r"(\w+)=(\S+)", self.run("scontrol", "show", "job", job)))
             if condition(fields):
                 return fields
-            is_alive = fields["JobState"] in ("PENDING", "RUNNING", "COMPLETING")
-            assert is_alive, Path(fields["StdOut"]).read_text()
+            assert fields["JobState"] not in ENDED, (fields, Path(fields["StdOut"]).read_text())
             time.sleep(0.1)
 
     def reach_the_time_limit(self, job):
@@ -100,7 +100,7 @@ class Slurm:
         started = time.mktime(time.strptime(before["StartTime"], "%Y-%m-%dT%H:%M:%S"))
         minutes = int(time.time() - started) // 60 + 2
         self.run("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
-        self.wait(job, lambda fields: fields["Restarts"] != before["Restarts"])
+        self.wait(job, lambda fields: (fields["Restarts"], fields["JobState"]) == ("1", "PENDING"))
         self.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
 
     def restarts_at_the_end(self, job):
@@ -112,7 +112,7 @@ class Slurm:
             self.daemons.append(subprocess.Popen(own, env=self.environment, stdout=log, stderr=log))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def slurm(tmp_path_factory):
     if os.geteuid() or not shutil.which("slurmctld"):
         missing("root and slurm-wlm")
