@@ -175,11 +175,11 @@ class Group(NamedTuple):
 def isolated() -> Iterator[None]:
     """Seeds as the `lm_eval` command does, and leaves the caller's random state as it was."""
     states = random.getstate(), np.random.get_state()
-    runs_code = os.environ.pop("HF_ALLOW_CODE_EVAL", None)
+    runs_code = os.environ.get("HF_ALLOW_CODE_EVAL", "0")
     counts_downloads = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    os.environ["HF_ALLOW_CODE_EVAL"], datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = "0", False
     try:
         with redirect_stdout(sys.stderr):  # tasks print, and our output may be JSON
             yield
@@ -187,9 +187,7 @@ def isolated() -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts_downloads
-        os.environ.pop("HF_ALLOW_CODE_EVAL", None)  # a task may have set it
-        if runs_code is not None:
-            os.environ["HF_ALLOW_CODE_EVAL"] = runs_code
+        os.environ["HF_ALLOW_CODE_EVAL"] = runs_code  # a task may have set it
 
 
 def load_tasks(settings: Settings) -> tuple[list[Task], list[Group]]:
