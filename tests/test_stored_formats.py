@@ -43,6 +43,15 @@ def test_a_resumed_run_opens_whole(sample):
     assert "Case " in Path("report.html").read_text(encoding="utf-8")
 
 
+def test_a_run_with_an_added_task_and_a_launch_that_never_trained_opens_whole(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent / "samples/format-3")
+    lines = show("amended")
+    assert holds(lines, printed("amended"))
+    assert [(line["step"], line["attempt"]) for line in lines] == [(0, 1), (2, 3), (3, 3)]
+    assert {"agent/next_action_bpb", "overall" + lines[1]["series"]} <= lines[1]["scores"].keys()
+    assert RunFolder(Path("amended")).attempts()[1].never_trained
+
+
 @pytest.mark.slow
 def test_its_snapshot_is_scored_as_its_release_scored_it_and_continues_its_curves(sample):
     [scored] = aptbench("watch", "run", "--once", "--backend=transformers", "--json").lines

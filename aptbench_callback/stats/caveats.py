@@ -56,8 +56,10 @@ def _evaluations_left_out(curves: Sequence[Curve], points: int) -> Iterator[str]
     for curve in curves:
         everything = curve.run.evaluations()
         scored = sum(evaluation.status == "ok" for evaluation in everything)
+        whole = len(curve.with_items().evaluations)
         counts = {
-            "with no counterpart": len(curve.evaluations) - points,
+            "with no counterpart": whole - points,
+            "with damaged items": len(curve.evaluations) - whole,
             "of another series": scored - len(curve.evaluations),
             "failed or skipped": len(everything) - scored,
         }
