@@ -205,14 +205,15 @@ def test_a_family_gives_the_answers_of_transformers(family, tmp_path, vllm_pytho
 def test_latent_attention_passes_the_checks_of_a_load_and_a_swap(tmp_path, vllm_python):
     """vLLM derives parameters that no snapshot holds."""
     config, options = family_model("deepseek-moe").config, {"window": WINDOW, "memory_gb": 0.1}
-    with vllm_backend(vllm_python, config, tmp_path, vllm_args=FAULTY, **options) as backend:
+    options |= {"dtype": "bfloat16", "vllm_args": FAULTY}  # its kernel for AMX takes no float32
+    with vllm_backend(vllm_python, config, tmp_path, **options) as backend:
         backend._compare_with_transformers = lambda *_: None
         answers = []
         for seed in (0, 1):
             load(backend, family_model("deepseek-moe", seed), tmp_path / str(seed))
             answers.append(ask(backend, [Request(as_tokens(tokens(8)), ((7,),))]))
         set_fault(backend.server, "skip e_score_correction_bias")  # which vLLM does not count
-        layers = partial(saved(family_model("deepseek-moe"), tmp_path / "2").layers, torch.float32)
+        layers = partial(saved(family_model("deepseek-moe"), tmp_path / "2").layers, torch.bfloat16)
         with pytest.raises(BackendError, match="e_score_correction_bias was not loaded"):
             swap_weights(backend.server, layers, lambda: None)
     assert distance(*answers) > 0.01
