@@ -32,7 +32,7 @@ def evaluate(
     convert: str | None = None,
     **overrides: Any,
 ) -> Results:
-    """Scores a checkpoint folder, a hub model, or a transformers model in memory.
+    """Scores a checkpoint's folder or URL, a hub model, or a transformers model in memory.
 
     `config` and `overrides` are those of `APTBenchCallback`. A model in memory needs a `tokenizer`.
     With `output_dir`, the result is also stored in that run folder, at `step`.

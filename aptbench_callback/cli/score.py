@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from aptbench_callback.store.run_folder import RunFolder
 
 app = typer.Typer()
-Model = Annotated[str, typer.Argument(help="A checkpoint folder or hub model.")]
+Model = Annotated[str, typer.Argument(help="A checkpoint's folder or URL, or a hub model.")]
 Step = Annotated[int | None, typer.Option(min=0, help="Default: the checkpoint's own, or else 0.")]
 
 
@@ -33,6 +33,9 @@ def evaluate(
     layers: Layers,
     output_dir: Annotated[Path | None, typer.Option(help="The run folder.")] = None,
     step: Step = None,
+    revision: Annotated[
+        str | None, typer.Option(help="A hub model's branch, tag or commit.")
+    ] = None,
     tokenizer: Tokenizer = None,
     model_config: ModelConfig = None,
     convert: Convert = None,
@@ -46,7 +49,7 @@ def evaluate(
     if settings.output_dir is None:
         raise UsageError("output_dir: name a run folder with --output-dir.")
     run, evaluation = score_model(
-        model, Path(settings.output_dir), settings, tokenizer, step, model_config, convert
+        model, Path(settings.output_dir), settings, tokenizer, step, model_config, convert, revision
     )
     if as_json:
         print_evaluation_json(run, evaluation, plain_keys=True)
@@ -64,6 +67,7 @@ def score_model(
     step: int | None,
     model_config: str | None = None,
     convert: str | None = None,
+    revision: str | None = None,
 ) -> tuple["RunFolder", "Evaluation"]:
     from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
     from aptbench_callback.store.run_folder import RunFolder
@@ -83,4 +87,5 @@ def score_model(
             progress=progress,
             model_config=model_config,
             convert=convert,
+            revision=revision,
         )

@@ -1,119 +1,42 @@
-"""Jobs on checkpoints that are already saved: how they are read, and scoring one of them."""
+"""Scores one checkpoint that is already saved."""
 
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+import shlex
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 
-from aptbench_callback.base.errors import EvaluationError, UsageError, describe
+from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import choose_window
 from aptbench_callback.config.settings import Settings
+from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
 from aptbench_callback.evaluation.evaluator import Evaluator
 from aptbench_callback.evaluation.request_runner import Progress
-from aptbench_callback.items.tasks import short_hash
-from aptbench_callback.store.results import Checkpoint, Evaluation
+from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.weights.checkpoint_formats import HUGGING_FACE
+from aptbench_callback.weights.checkpoint_sources import Location, open_location
+from aptbench_callback.weights.checkpoint_steps import (
+    CONVERTED,
+    COUNTS_SAVES,
+    counts_saves,
+    step_in_name,
+    step_of,
+)
 from aptbench_callback.weights.checkpoints import (
     SavedCheckpoint,
     children,
-    find_checkpoint,
-    has_config,
-    progress_of,
-    step_folder,
+    has_step,
+    holds_weights,
 )
-from aptbench_callback.weights.convert import Converter
 from aptbench_callback.weights.hf_folder import locate
 from aptbench_callback.weights.model_config import load_config, model_window
-from aptbench_callback.weights.tokenizer import has_tokenizer, load_tokenizer
 
-
-class CheckpointReader:
-    """Applies --tokenizer, --model-config and --convert, for `eval` and `watch` alike."""
-
-    def __init__(
-        self,
-        run: RunFolder,
-        settings: Settings,
-        tokenizer: str | None = None,
-        model_config: str | None = None,
-        convert: str | None = None,
-    ) -> None:
-        self._settings = settings
-        self._tokenizer = locate(tokenizer, weights=False) if tokenizer else None
-        self.model_config = _config_folder(model_config) if model_config else None
-        self.converter = Converter(convert, settings.sidecar, run.logs) if convert else None
-
-    def find(self, path: Path) -> SavedCheckpoint:
-        return find_checkpoint(path, self.model_config, can_convert=self.converter is not None)
-
-    def describe(self, saved: SavedCheckpoint | Path, attempt: int, step: int | None) -> Checkpoint:
-        """A path stands for a checkpoint that cannot be read."""
-        folders = [saved] if isinstance(saved, Path) else saved.folders
-        known = (progress_of(path) for path in (step_folder(folders[-1]), *folders))
-        own_step, tokens = next((pair for pair in known if pair[0] is not None), (0, None))
-        step = step if step is not None else own_step or 0
-        if self._settings.tokens_per_step:
-            tokens = step * self._settings.tokens_per_step
-        weights_id = None if isinstance(saved, Path) else self.weights_id(saved)
-        return Checkpoint(
-            step=step, attempt=attempt, tokens=tokens, source=str(folders[0]), weights_id=weights_id
-        )
-
-    def weights_id(self, saved: SavedCheckpoint) -> str | None:
-        """From sizes and dates, since hashing large weights takes minutes."""
-        with suppress(OSError):
-            files, facts = saved.files, list[object]()
-            if saved.config in saved.folders:
-                files = [saved.config / "config.json", *files]
-            elif self.model_config:
-                facts.append((self.model_config / "config.json").read_bytes())
-            if self.converter and saved.format == "other":
-                facts.append(self.converter.command)
-            stats = map(Path.stat, files)
-            return short_hash(ascii(facts + [(stat.st_size, stat.st_mtime_ns) for stat in stats]))
-        return None
-
-    @contextmanager
-    def converted(self, saved: SavedCheckpoint, output: Path) -> Iterator[SavedCheckpoint]:
-        """The converter's product, which is deleted afterwards, or else the checkpoint itself."""
-        if not (self.converter and saved.format == "other"):
-            yield saved
-            return
-        try:
-            before = self.weights_id(saved)
-            self.converter.run(saved.root, output)
-            if self.weights_id(saved) != before:
-                raise EvaluationError(f"{saved.root} changed while it was being converted.")
-            try:
-                product = find_checkpoint(output, self.model_config, converted=True)
-                product.require_whole()
-            except UsageError as error:
-                raise EvaluationError(f"The converter's output cannot be read. {error}") from error
-            yield product
-        finally:
-            shutil.rmtree(output, ignore_errors=True)
-
-    def tokenizer(self, *folders: Path) -> Any:
-        """That of --tokenizer, or else the first one in these folders or beside --model-config."""
-        places = [*folders, *filter(None, [self.model_config])]
-        chosen = self._tokenizer or next(filter(has_tokenizer, places), folders[-1])
-        return load_tokenizer(chosen, self._settings.trust_remote_code)
-
-
-def _config_folder(name: str) -> Path:
-    path = Path(name)
-    folder = locate(
-        str(path.absolute().parent) if path.name == "config.json" else name, weights=False
-    )
-    if not has_config(folder):
-        raise UsageError(f"--model-config: {folder} holds no config.json with a model_type.")
-    return folder
+# Folders that trainers make inside a step's folder.
+_INNER = re.compile(r"hf(_\w+)?|huggingface|consolidated|model(_and_optim)?|pytorch_model_fsdp_0")
 
 
 def evaluate_saved(
@@ -126,16 +49,17 @@ def evaluate_saved(
     progress: Progress,
     model_config: str | None = None,
     convert: str | None = None,
+    revision: str | None = None,
 ) -> Evaluation:
     """The caller has made `sidecar.devices` the visible GPUs."""
     devices = settings.sidecar.devices
-    reader = CheckpointReader(run, settings, tokenizer, model_config, convert)
-    path = Path(model).absolute() if Path(model).is_file() else locate(model, weights=True)
-    saved = _find_here_or_beside(reader, path)
     gpus = len(devices) if devices else min(1, torch.cuda.device_count())
-    checkpoint = reader.describe(saved, attempt=0, step=step)
-    if saved.folder != path:
-        logger.info(f"Scoring the {saved.format} weights in {saved.folder}.")
+    reader = CheckpointReader(run, settings, tokenizer, model_config, convert)
+    location = _open(model, revision)
+    saved = _find_here_or_beside(reader, location)
+    checkpoint = reader.describe(saved, attempt=0, step=_step(saved) if step is None else step)
+    if saved.format and saved.folder != location:
+        logger.info(f"Scoring the {saved.format.name} weights in {saved.folder}.")
     for earlier in run.evaluations():
         if (
             earlier.step == checkpoint.step
@@ -146,40 +70,70 @@ def evaluate_saved(
                 f"{run.path} already holds step {earlier.step} of "
                 f"{earlier.source or 'a training run'}. Give another --output-dir or --step."
             )
-    with ExitStack() as stack:
-        folder, ready = saved.folder, saved
-        if (saved.format, saved.config) != ("Hugging Face", folder):
-            if saved.format != "Hugging Face":
-                saved.require_whole()
-            run.unfinished.mkdir(parents=True, exist_ok=True)
-            scratch = Path(stack.enter_context(TemporaryDirectory(dir=run.unfinished))).absolute()
-            ready = stack.enter_context(reader.converted(saved, scratch / "converted"))
-            ready.link_into(folder := scratch / "model", outlast=False)
+    if saved.format is not HUGGING_FACE:  # whose faults are found as it is opened
+        saved.require_whole()
+    try:
+        run.unfinished.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"output_dir: cannot write {run.path}: {error.strerror}.") from error
+    with TemporaryDirectory(dir=run.unfinished) as scratch:
+        reader.fetch(saved, folder := Path(scratch, "model").absolute(), outlast=False)
         config = load_config(folder, settings.trust_remote_code)
         window = choose_window(settings, model_window(config))
-        loaded = reader.tokenizer(*ready.folders, *saved.folders)
-        evaluator = Evaluator(run, settings, window, loaded, config, gpus)
-        stack.enter_context(closing(evaluator))
-        logger.info(evaluator.summary)
-        for warning in evaluator.warnings:
-            logger.warning(warning)
-        checkpoint.attempt = run.begin_attempt(settings, window, start_step=None).number
-        try:
-            return evaluator.evaluate_resumably(folder, checkpoint, progress)
-        except UsageError:
-            raise
-        except Exception as error:  # a bad checkpoint can make transformers raise anything
-            failure = Evaluation.of(checkpoint, status="failed", reason=describe(error))
-            run.write(failure)
-            return failure
+        loaded = reader.tokenizer(folder)
+        with closing(Evaluator(run, settings, window, loaded, config, gpus)) as evaluator:
+            logger.info(evaluator.summary)
+            for warning in evaluator.warnings:
+                logger.warning(warning)
+            checkpoint.attempt = run.begin_attempt(settings, window, start_step=None).number
+            try:
+                return evaluator.evaluate_resumably(folder, checkpoint, progress)
+            except UsageError:
+                raise
+            except Exception as error:  # a bad checkpoint can make transformers raise anything
+                failure = Evaluation.of(checkpoint, status="failed", reason=describe(error))
+                run.write(failure)
+                return failure
 
 
-def _find_here_or_beside(reader: CheckpointReader, path: Path) -> SavedCheckpoint:
+def _open(model: str, revision: str | None) -> Location:
+    if model.startswith("hf://") and "@" not in model:
+        revision = revision or "main"
+    if not (revision or "://" in model or Path(model).is_file()):
+        return open_location(locate(model, weights=True))
+    location = open_location(model, revision)
+    if not location.entries():
+        raise UsageError(f"Nothing is at {location}, or your credentials do not show it.")
+    return location
+
+
+def _find_here_or_beside(reader: CheckpointReader, root: Location) -> SavedCheckpoint:
     """A trainer's own folder may lie beside its conversion: step1000 and step1000-hf."""
+    names = root.entries()
+    is_one = "latest" in names or has_step(root) or holds_weights(root / name for name in names)
+    if inner := [] if is_one else [child for child in children(root) if has_step(child)]:
+        raise UsageError(
+            f"{root} holds checkpoints, such as {inner[-1].name}. Name one of them, or score them "
+            f"all with `aptbench watch {shlex.quote(str(root))} --once`."
+        )
     try:
-        return reader.find(path)
+        return reader.find(root)
     except UsageError:
-        for other in children(path.parent) if progress_of(path)[0] is not None else []:
-            if re.fullmatch(rf"{re.escape(path.name)}[-_.](hf|huggingface)", other.name, re.I):
+        for other in children(root.parent) if step_in_name(root.name) is not None else []:
+            if other != root and CONVERTED.sub("", other.name) == root.name:
                 return reader.find(other)
         raise
+
+
+def _step(saved: SavedCheckpoint) -> int:
+    """`iter_0001000/hf` has the step of `iter_0001000`."""
+    outer = saved.root
+    while _INNER.fullmatch(outer.name):
+        outer = outer.parent
+    if counts_saves(outer.name, saved.listing):
+        logger.warning(f"{outer} {COUNTS_SAVES} It is stored as step 0 unless you give --step.")
+        return 0
+    inner = [] if saved.folder == saved.root else [saved.folder, saved.folder.parent]
+    folders = [saved.root, *inner, *([] if outer.name.isdigit() else [outer])]
+    steps = (step_of(folder, folder.entries()) for folder in folders)
+    return next((step for step in steps if step is not None), 0)

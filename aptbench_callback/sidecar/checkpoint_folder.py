@@ -1,182 +1,285 @@
 """Brings checkpoints into the queue from a folder where a trainer writes and deletes them."""
 
-import json
+import errno
+import os
+import re
 import shlex
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.log import logger
-from aptbench_callback.evaluation.saved_model import CheckpointReader
+from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
+from aptbench_callback.sidecar.whole_saves import WholeSaves
 from aptbench_callback.store.results import Checkpoint, Evaluation, Method
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import Snapshot, SnapshotManifest
+from aptbench_callback.store.training_log import append_log
+from aptbench_callback.weights.checkpoint_formats import HUGGING_FACE
+from aptbench_callback.weights.checkpoint_sources import Location, open_location
+from aptbench_callback.weights.checkpoint_steps import (
+    CONVERTED,
+    COUNTS_SAVES,
+    STATE,
+    TrainerState,
+    counts_saves,
+    fits,
+    require_one_stage,
+    step_in_name,
+    step_of,
+)
 from aptbench_callback.weights.checkpoints import (
-    TORCH_SUFFIXES,
+    Listing,
     SavedCheckpoint,
     children,
     find_checkpoint,
-    is_run_folder,
-    progress_of,
-    step_paths,
-    walk,
+    has_step,
+    holds_weights,
+    list_files,
 )
-from aptbench_callback.weights.hf_folder import weight_files
 
-# How long a checkpoint must stand still to be taken as whole, and as never to be whole. One in a
-# format that we do not know has little else to show it.
-_QUIET_S, _UNKNOWN_FORMAT_QUIET_S, _ABANDONED_S = 1.0, 10.0, 300.0
-_OLD_LISTED_EVERY_S = 60.0  # a long run keeps thousands of files in each of many checkpoints
+# How long a checkpoint must stand still to be taken as whole if only a converter reads it, and to
+# be taken as never to be whole.
+_UNKNOWN_FORMAT_QUIET_S, _ABANDONED_S = 10.0, 300.0
 _SEARCH_DEPTH = 3
-_Listing = frozenset[tuple[Path, int, int]]
+_AVERAGED = re.compile(r"[-_.](merged|ema|avg|averaged|swa)", re.I)
+# A fault in a converter or in the worker reaches us only as text.
+_PASSING = [
+    os.strerror(code)
+    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE, errno.ENOMEM)
+]
+
+
+class Offer(NamedTuple):
+    step: int
+    root: Location
+    outcome: SavedCheckpoint | str  # whole, or why it cannot be scored
 
 
 @dataclass
 class _Seen:
-    """A path with a step, as it has been since `changed_at`."""
+    """A checkpoint as it has been from `since` to `until`, on our own clock."""
 
-    path: Path
-    reader: CheckpointReader
-    step: int
-    listing: _Listing
-    changed_at: float
-    last_whole: _Listing  # its files when it was last found whole
-    is_mixed: bool = False
-    listed_at: float = 0.0
-    date: int | None = None
+    root: Location
+    step: int | None
+    listing: Listing
+    since: float
+    until: float
+    is_deleted: bool = False
+    outcome: SavedCheckpoint | str | None = None  # once it has stood still
 
-    @cached_property
-    def outcome(self) -> SavedCheckpoint | str:
-        """The whole checkpoint, or why it cannot be scored."""
-        if not self.path.exists():
-            return f"{self.path} was deleted before its turn."
-        try:
-            saved = self.reader.find(self.path)
-            saved.require_whole()
-        except (UsageError, OSError) as error:
-            return str(error)
-        self.is_mixed = _is_partly_replaced(saved, self.last_whole, self.listing)
-        if self.is_mixed:
-            return (
-                f"{self.path} is not whole: only some of its files have been written again. "
-                "To score it as it is, start watch again."
-            )
-        self.last_whole = self.listing
-        return saved
-
-    @property
-    def age_s(self) -> float:
-        return time.monotonic() - self.changed_at
-
-    @property
-    def may_grow(self) -> bool:
-        # Trainer writes its state, with the token count, last of all.
-        lacks_state = (self.path / "training_args.bin").exists() and not _has_state(self.path)
-        if isinstance(self.outcome, str) or lacks_state:
-            return self.age_s < _ABANDONED_S and self.path.exists()
-        return self.outcome.format == "other" and self.age_s < _UNKNOWN_FORMAT_QUIET_S
-
-    def rank(self) -> tuple[int, bool]:
-        """Among the paths of one step, such as a trainer's own folder and its conversion."""
-        if isinstance(self.outcome, str):
-            names = (file.name for file, *_ in self.listing)
-            return 2 + (not self.path.exists()), not any(".safetensors" in name for name in names)
-        return self.outcome.format != "Hugging Face", False
+    def rank(self) -> tuple[bool, bool, bool, bool]:
+        """Among those of one step, such as a trainer's own folder and its conversion."""
+        if isinstance(self.outcome, SavedCheckpoint):
+            unread, is_hf = False, self.outcome.format is HUGGING_FACE
+        else:
+            unread, is_hf = True, any(".safetensors" in file.name for file in self.listing)
+        return self.is_deleted, bool(_AVERAGED.search(self.root.name)), unread, not is_hf
 
 
 class CheckpointFolder:
     """Knows a checkpoint by its files, so one that is written again is offered again.
 
-    With `patient`, it waits for those that are still being written. It times that on its own
-    clock, since the files' dates come from another.
+    With `patient`, it waits for those that are still being written, and for a source that is down.
     """
 
-    def __init__(self, path: Path, reader: CheckpointReader, *, patient: bool) -> None:
-        self.path, self.reader, self._patient = path, reader, patient
-        self._seen: dict[Path, _Seen] = {}
-        self._offered: dict[int, list[_Listing]] = {}
+    def __init__(
+        self,
+        location: Location | Path,
+        reader: CheckpointReader,
+        *,
+        patient: bool,
+        pattern: str | None = None,
+    ) -> None:
+        self.location, self.reader = open_location(location), reader
+        self.whole_saves = WholeSaves(reader.run)
+        self._patient, self._pattern = patient, pattern
+        self._seen: dict[Location, _Seen] = {}
+        self._offered: dict[int, list[Listing]] = {}
+        self._retries: dict[int, tuple[float, float]] = {}  # when, and after how long a wait
+        self._said: set[str] = set()
+        self._has_looked = False
 
-    def changes(self) -> Iterator[tuple[int, Path, SavedCheckpoint | str]]:
-        """In step order: each new or changed checkpoint, whole, or why it cannot be scored."""
-        for step, paths in self._look():
-            listings = [seen.listing for seen in paths]
-            if step in self._offered and not (self._patient and any(listings)):
-                continue  # it has had its turn, and perhaps been deleted since
-            if listings == self._offered.get(step):
-                continue
-            if self._patient and any(seen.age_s < _QUIET_S for seen in paths):
-                continue
-            best = min(paths, key=_Seen.rank)
-            if not (self._patient and best.may_grow):
-                self._offered[step] = listings
-                if best.is_mixed:  # the older save keeps its result, so nothing else would say it
-                    logger.warning(best.outcome)
-                yield step, best.path, best.outcome
+    def changes(self) -> Iterator[Offer]:
+        """Each new or changed checkpoint, in step order."""
+        before = None
+        for step, rivals in self._look():
+            best, listings = min(rivals, key=_Seen.rank), [seen.listing for seen in rivals]
+            retry_at, wait_s = self._retries.get(step, (float("inf"), 0))
+            is_news = step not in self._offered or (
+                self._patient
+                and any(listings)  # or it has been deleted since its turn
+                and (listings != self._offered[step] or time.monotonic() >= retry_at)
+            )
+            settled = all(seen.outcome for seen in rivals)
+            if is_news and settled and not (self._patient and _may_grow(best, before)):
+                assert best.outcome is not None
+                self._offered[step], self._retries[step] = listings, (float("inf"), wait_s)
+                self._name_the_others(best, rivals)
+                yield Offer(step, best.root, best.outcome)
+            before = best.outcome if isinstance(best.outcome, SavedCheckpoint) else before
 
-    def problems(self) -> list[str] | None:
-        """What keeps each step from being scored. None while that may be about to change."""
-        steps = [paths for _, paths in self._look()]
-        if self._patient and any(seen.age_s < _QUIET_S for paths in steps for seen in paths):
-            return None
-        outcomes = [min(paths, key=_Seen.rank).outcome for paths in steps]
-        return [o for o in outcomes if isinstance(o, str)] or (None if outcomes else [])
+    def retry(self, step: int) -> None:
+        """After a passing fault. Each wait is twice the last."""
+        wait_s = min(2 * self._retries[step][1] or 2, _ABANDONED_S)
+        self._retries[step] = time.monotonic() + wait_s, wait_s
 
     def offer_again(self) -> None:
         self._offered.clear()
 
+    def problems(self) -> list[str]:
+        """What keeps the checkpoints that have been seen from being scored."""
+        steps = self._by_step()
+        if not steps:
+            among = f" among {self._pattern}" if self._pattern else ""
+            return [
+                f"{self.location} holds no checkpoint folder{among} that is whole and has a step "
+                "in its name, such as checkpoint-500."
+            ]
+        outcomes = (min(rivals, key=_Seen.rank).outcome for _, rivals in steps)
+        return [outcome for outcome in outcomes if isinstance(outcome, str)]
+
     def _look(self) -> list[tuple[int, list[_Seen]]]:
-        if not self._seen:
-            self.path = _holder_of_checkpoints(self.path)
-        now, by_step = time.monotonic(), defaultdict(list)
-        for path in sorted({*self._seen, *children(self.path)}):
-            seen, date = self._seen.get(path), _date(path)
-            old = seen and seen.age_s > _ABANDONED_S and seen.date == date
-            if not (seen and old and now - seen.listed_at < _OLD_LISTED_EVERY_S):
-                step = seen.step if seen and date is None else progress_of(path)[0]
-                if step is None:
-                    continue
-                listing = frozenset((f, stat.st_size, stat.st_mtime_ns) for f, stat in walk(path))
-                if not seen or (listing, date is None) != (seen.listing, seen.date is None):
-                    whole = seen.last_whole if seen else frozenset()
-                    seen = self._seen[path] = _Seen(path, self.reader, step, listing, now, whole)
-                seen.listed_at, seen.date = now, date
-            by_step[seen.step].append(seen)
+        try:
+            self._list()
+            known = self.whole_saves.steps.items()
+            names = {(s, Path(root).name.rpartition("@")[2]) for root, s in known}
+            names |= {(s, seen.root.name) for s, rivals in self._by_step() for seen in rivals}
+            require_one_stage(names)
+            for seen in self._seen.values():
+                still = not self._patient or seen.until - seen.since >= seen.root.source.quiet_s
+                if seen.step is not None and still and not seen.outcome:
+                    seen.outcome = self._examine(seen, seen.step)
+        except OSError as error:
+            if not (self._patient and self._has_looked):
+                raise OSError(f"Cannot follow {self.location}: {error}") from None
+            self._say(f"Cannot follow {self.location}, and will try again: {error}")
+        self._has_looked = True
+        return self._by_step()
+
+    def _list(self) -> None:
+        if not self._by_step():
+            self.location = _holder_of_checkpoints(self.location, self._pattern)
+        present = {child for child in children(self.location) if fits(child.name, self._pattern)}
+        now, longest_s = time.monotonic(), 30 * self.location.source.poll_s
+        for root, seen in self._seen.items():
+            if root not in present and not seen.is_deleted:
+                self._seen[root] = _Seen(root, seen.step, {}, now, now, is_deleted=True)
+            elif root not in present:
+                seen.until = now
+        for root in sorted(present, key=str):
+            old = self._seen.get(root)
+            old = None if old and old.is_deleted else old
+            # A long run keeps thousands of files in each of many checkpoints.
+            if old and now - old.until < min((old.until - old.since) / 5, longest_s):
+                continue
+            is_numbered = step_in_name(root.name, self._pattern) is not None
+            listing, listed_at = list_files(root, 8 if is_numbered else 2), time.monotonic()
+            if old and old.listing == listing:
+                old.until = listed_at
+            else:
+                self._seen[root] = _Seen(root, self._step(root, listing), listing, *[listed_at] * 2)
+
+    def _step(self, root: Location, listing: Listing) -> int | None:
+        if counts_saves(root.name, listing) and "{step}" not in (self._pattern or ""):
+            self._say(
+                f"{root} {COUNTS_SAVES} It is left out. Save to step_N, or, if the number is the "
+                "step, add --pattern 'checkpoint_{step}'."
+            )
+            return None
+        step = step_of(root, [f.name for f in listing if f.parent == root], self._pattern)
+        if step is None and holds_weights(listing):
+            self._say(
+                f"{root} is left out, since it names no step. Score it with `aptbench eval` and "
+                "--step, or mark the step in its name with --pattern, as in 'model_{step}'."
+            )
+        return step
+
+    def _examine(self, seen: _Seen, step: int) -> SavedCheckpoint | str:
+        if seen.is_deleted:
+            return f"{seen.root} was deleted before its turn."
+        try:
+            saved = self.reader.find(seen.root, seen.listing)
+            if self.whole_saves.holds(saved):
+                return saved
+            saved.require_whole()
+        except (UsageError, FileNotFoundError, PermissionError) as error:
+            return str(error)
+        if old := self.whole_saves.left_over(saved):
+            self._say(
+                problem := f"{seen.root} is not whole: some of its files have been written again, "
+                f"but not {old}. If it is meant so, give all its files a new date."
+            )
+            return problem
+        self.whole_saves.note(saved, step)
+        return saved
+
+    def _by_step(self) -> list[tuple[int, list[_Seen]]]:
+        by_step = defaultdict(list)
+        for seen in self._seen.values():
+            if seen.step is not None:
+                by_step[seen.step].append(seen)
         return sorted(by_step.items())
+
+    def _name_the_others(self, best: _Seen, rivals: list[_Seen]) -> None:
+        own = CONVERTED.sub("", best.root.name)
+        for seen in rivals:
+            if CONVERTED.sub("", seen.root.name) != own and not seen.is_deleted:
+                self._say(
+                    f"{seen.root} is left out, since {best.root.name} has the same step. "
+                    "Choose between them with --pattern."
+                )
+
+    def _say(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
+            logger.warning(warning)
+
+
+class Turn(NamedTuple):
+    checkpoint: Checkpoint
+    saved: SavedCheckpoint | None
+    outcome: Path | Unscored  # the local folder to score, or why there is none
+    state: TrainerState | None = None
 
 
 class Conversions:
-    """Keeps one product of the converter at a time, and tries no checkpoint twice."""
+    """Makes a checkpoint, whatever its place and format, into the one local folder that is next."""
 
     def __init__(self, reader: CheckpointReader, run: RunFolder) -> None:
-        self._reader, self.folder = reader, run.spool / "converted"
-        self._outcomes: dict[tuple[Path, str | None], SavedCheckpoint | str] = {}
-        self._stack = ExitStack()
+        self._reader, self._scratch = reader, run.spool / "next"
+        self._held: tuple[str, str] | None = None
+        self._failures: dict[tuple[str, str], str] = {}
 
-    def readable(self, saved: SavedCheckpoint) -> SavedCheckpoint | str:
-        """It is there until the next call, or `close`. A text says why the converter failed."""
-        key = saved.root, self._reader.weights_id(saved)
-        if key not in self._outcomes:
+    def readable(self, saved: SavedCheckpoint) -> Path:
+        """It is there until the next call, or `close`. No converter fails twice on the same."""
+        key, folder = (str(saved.root), self._reader.weights_id(saved)), self._scratch / "model"
+        if key in self._failures:
+            raise EvaluationError(self._failures[key])
+        if key != self._held or not folder.exists():
             self.close()
             try:
-                converted = self._reader.converted(saved, self.folder)
-                self._outcomes[key] = self._stack.enter_context(converted)
-            except (EvaluationError, OSError) as error:
-                self._outcomes[key] = str(error)
-        return self._outcomes[key]
+                self._reader.fetch(saved, folder, outlast=True)
+            except EvaluationError as error:
+                if not _is_passing(str(error)):
+                    self._failures[key] = str(error)
+                raise
+            self._held = key
+        return folder
 
     def close(self) -> None:
-        self._outcomes = {k: v for k, v in self._outcomes.items() if isinstance(v, str)}
-        self._stack.close()
+        self._held = None
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 class Stager:
-    """Links one checkpoint at a time: links to many would keep the space of deleted ones."""
+    """`stage_next` leaves the queue alone, so it may run on a thread while the sidecar scores."""
 
     def __init__(
         self,
@@ -188,79 +291,157 @@ class Stager:
         attempt: int,
     ) -> None:
         self._folder, self._run, self._queue, self._conversions = folder, run, queue, conversions
-        self._begin_attempt, self._attempt = begin_attempt, attempt
-        self._tried: dict[int, Checkpoint] = {}
+        self._begin_attempt, self.attempt = begin_attempt, attempt
+        self._method: Method | None = None
+        self._done: dict[int, Checkpoint] = {}  # scored by that method, or in the queue
+        self._names: set[str] = set()
+        self._logged_step = 0
 
-    def stage_next(self, method: Method | None) -> bool:
-        """`method` is how the sidecar scores. A result that was made otherwise does not count."""
+    def stage_next(self, method: Method) -> list[Turn]:
+        """The turns up to the first checkpoint that had to be fetched. Each is for `submit`."""
+        turns = []
+        for offer in self._folder.changes():
+            if turn := self._turn(offer, method):
+                turns.append(turn)
+                if turn.saved:
+                    break
+        return turns
+
+    def submit(self, turn: Turn, method: Method) -> None:
+        """`method` is that of a sidecar with this checkpoint's tokenizer and config."""
+        checkpoint, outcome = turn.checkpoint, turn.outcome
+        if turn.saved and self._is_done(checkpoint, turn.saved, method):
+            return
         try:
-            return any(self._offer(*change, method) for change in self._folder.changes())
-        finally:
-            self._conversions.close()
+            checkpoint.attempt = self.attempt
+            if checkpoint.name in self._names:  # the queue takes each name once
+                checkpoint.attempt = self.attempt = self._begin_attempt()
+            self._names.add(checkpoint.name)
+            if isinstance(outcome, Path):
+                self._store_rates(turn.state)
+                self._spool(checkpoint, outcome)
+                self._done[checkpoint.step] = checkpoint
+        except OSError as error:
+            outcome = self._try_later(checkpoint, error)
+        self._queue.post(checkpoint, outcome if isinstance(outcome, Unscored) else "due")
 
-    def _offer(
-        self, step: int, path: Path, saved: SavedCheckpoint | str, method: Method | None
-    ) -> bool:
-        unread = isinstance(saved, str)
-        about = path if isinstance(saved, str) else saved
-        checkpoint = self._folder.reader.describe(about, self._attempt, step)
-        results = [e for e in self._run.evaluations() if e.step == step]
-        if any(e.method and (unread or self._covers(e, checkpoint, method)) for e in results):
-            return False
-        if tried := self._tried.get(step):
-            if unread or _identity(tried) == _identity(checkpoint):
-                return False
-            checkpoint.attempt = self._attempt = self._begin_attempt()  # a name of its own
+    def note(self, result: Evaluation) -> None:
+        """Takes what the queue reports."""
+        if result.status == "failed" and result.name in self._names:
+            self._done.pop(result.step, None)
+            if _is_passing(result.reason or ""):
+                self._folder.retry(result.step)
+
+    def _turn(self, offer: Offer, method: Method) -> Turn | None:
+        step, root, saved = offer
+        checkpoint = Checkpoint(step=step, attempt=self.attempt, source=str(root))
         if isinstance(saved, str):
-            change = Unscored("skipped", saved)
-        elif isinstance(ready := self._conversions.readable(saved), str):
-            self._tried[step], change = checkpoint, Unscored("failed", ready)
-        elif problem := self._stage(ready, checkpoint):
-            change = Unscored("skipped", f"{path} could not be read: {problem}")
-        else:
-            self._tried[step] = checkpoint
-            self._queue.post(checkpoint, "due")
-            return True
-        self._queue.post(checkpoint, change)
-        self._queue.tick()  # the next conversion may take long
-        return False
+            unscored = step not in self._scored(method)
+            return Turn(checkpoint, None, Unscored("skipped", saved)) if unscored else None
+        try:
+            checkpoint = self._folder.reader.describe(saved, self.attempt, step)
+            if self._is_done(checkpoint, saved, method):
+                return None
+            state = TrainerState.read(root) if root / STATE in saved.listing else None
+            return Turn(checkpoint, saved, self._fetch(saved, step), state)
+        except EvaluationError as error:
+            outcome = Unscored("failed", str(error))
+        except UsageError as error:
+            outcome = Unscored("skipped", str(error))
+        except FileNotFoundError:
+            outcome = Unscored("skipped", f"{root} was deleted before its turn.")
+        except OSError as error:
+            outcome = self._try_later(checkpoint, error)
+        self._conversions.close()
+        return Turn(checkpoint, saved, outcome)
 
-    def _covers(self, result: Evaluation, checkpoint: Checkpoint, method: Method | None) -> bool:
-        assert result.method is not None and checkpoint.source is not None
-        if method and not method.suites.items() <= result.method.suites.items():
-            return False
-        if method and result.series != self._run.series_for(method):  # that curve would have a gap
-            return False
-        if result.weights_id:
-            return (result.weights_id, result.tokens or checkpoint.tokens) == _identity(checkpoint)
-        # Format 1 kept no identity, which leaves the files' dates.
-        with suppress(OSError, UsageError):
-            written = max(file.stat().st_mtime for file in weight_files(Path(checkpoint.source)))
-            return written <= self._run.stored_at(result)
-        return True
+    def _fetch(self, saved: SavedCheckpoint, step: int) -> Path:
+        folder = self._conversions.readable(saved)
+        if not saved.root.local:
+            try:
+                find_checkpoint(folder, None).require_whole()
+            except UsageError as error:
+                self._folder.whole_saves.note(saved, step, whole=False)
+                raise UsageError(str(error).replace(str(folder), str(saved.folder))) from error
+        return folder
 
-    def _stage(self, saved: SavedCheckpoint, checkpoint: Checkpoint) -> str | None:
+    def _try_later(self, checkpoint: Checkpoint, error: OSError) -> Unscored:
+        self._folder.retry(checkpoint.step)
+        return Unscored("skipped", f"{checkpoint.source} could not be fetched: {error}")
+
+    def _scored(self, method: Method) -> dict[int, Checkpoint]:
+        if method != self._method:
+            self._method, self._done = method, dict(self._run.scored_steps(method))
+        return self._done
+
+    def _is_done(self, checkpoint: Checkpoint, saved: SavedCheckpoint, method: Method) -> bool:
+        done = self._scored(method).get(checkpoint.step)
+        if isinstance(done, Evaluation) and not done.weights_id:  # that leaves the files' dates
+            dates = [saved.listing[file].version for file in saved.weights]
+            stored_ns = self._run.stored_at(done) * 1e9
+            return all(isinstance(date, int) and date <= stored_ns for date in dates)
+        return (
+            done is not None
+            and done.weights_id == checkpoint.weights_id
+            and done.tokens in (None, checkpoint.tokens)
+        )
+
+    def _store_rates(self, state: TrainerState | None) -> None:
+        if state and not self._run.last_training():
+            after = self._logged_step if state.global_step > self._logged_step else 0
+            append_log(self._run, self.attempt, [row for row in state.log() if row.step > after])
+            for stale in self._run.path.glob("attempts/*/rates.json"):  # the schedule may change
+                stale.unlink()
+            self._run.store_planned_rates(self.attempt, state.planned_rates())
+            self._logged_step = state.global_step
+
+    def _spool(self, checkpoint: Checkpoint, folder: Path) -> None:
         snapshot = Snapshot.of(self._run.spool, checkpoint)
         try:
-            saved.link_into(snapshot.model, outlast=True)
-            find_checkpoint(snapshot.model, None, converted=True).require_whole()
+            snapshot.path.mkdir()
+            folder.rename(snapshot.model)
             manifest = SnapshotManifest(checkpoint=checkpoint, writers=0, pause_s=0)
-            snapshot.write_manifest(manifest, (snapshot.model / "config.json").read_text())
-        except (OSError, UsageError) as error:
+            snapshot.write_manifest(manifest, (snapshot.model / "config.json").read_text("utf-8"))
+        except OSError:
             snapshot.remove()
-            return str(error)
-        return None
+            raise
 
 
-def _holder_of_checkpoints(folder: Path) -> Path:
+def _is_passing(reason: str) -> bool:
+    return any(fault in reason for fault in _PASSING)
+
+
+def _may_grow(seen: _Seen, before: SavedCheckpoint | None) -> bool:
+    """`before` is the whole checkpoint of an earlier step, which shows what files to expect."""
+    saved, still_s = seen.outcome, seen.until - seen.since
+    if seen.is_deleted or still_s >= _ABANDONED_S:
+        return False
+    if not isinstance(saved, SavedCheckpoint):
+        return True
+    if not saved.format:
+        return still_s < _UNKNOWN_FORMAT_QUIET_S
+    if not seen.root.source.quiet_s:
+        return False
+    # An upload has no order. On a disk, Trainer writes its state, with the tokens, last of all.
+    expected = {f.name for f in (*before.config, *before.tokenizer)} if before else set()
+    if expected - {file.name for file in (*saved.config, *saved.tokenizer)} and saved.tokenizer:
+        return True
+    return seen.root / "training_args.bin" in seen.listing and not (
+        seen.root / STATE in seen.listing and TrainerState.read(seen.root)
+    )
+
+
+def _holder_of_checkpoints(folder: Location, pattern: str | None) -> Location:
     """The folder itself, or else the only one below it that holds steps with weights."""
-    level, suffixes = [folder], (*TORCH_SUFFIXES, ".safetensors", ".distcp")
-    for _ in range(0 if step_paths(folder) else _SEARCH_DEPTH):
-        level = [c for p in level for c in children(p) if c.is_dir() and not is_run_folder(c)]
+
+    def steps(holder: Location) -> Iterator[Location]:
+        return (c for c in children(holder) if fits(c.name, pattern) and has_step(c, pattern))
+
+    level = [folder]
+    for _ in range(0 if any(steps(folder)) else _SEARCH_DEPTH):
+        level = [c for place in level for c in children(place) if "attempts" not in c.entries()]
         holders = [
-            path
-            for path in level
-            if any(file.suffix in suffixes for s in step_paths(path) for file, _ in walk(s))
+            place for place in level if any(map(holds_weights, map(list_files, steps(place))))
         ]
         if len(holders) > 1:
             first = shlex.quote(str(holders[0]))
@@ -271,31 +452,3 @@ def _holder_of_checkpoints(folder: Path) -> Path:
         if holders:
             return holders[0]
     return folder
-
-
-def _is_partly_replaced(saved: SavedCheckpoint, before: _Listing, now: _Listing) -> bool:
-    """While a save overwrites an older one, each file can be whole, and the old index still fit."""
-    if saved.format == "other":  # we do not know which files are its weights
-        return False
-    kept, replaced = (
-        {file for file, *_ in files}.intersection(saved.files)
-        for files in (before & now, before - now)
-    )
-    # The index is written last, and a launch with more ranks may have left files that it omits.
-    return bool(replaced) and any(file.suffix != ".distcp" for file in kept)
-
-
-def _identity(checkpoint: Checkpoint) -> tuple[str | None, int | None]:
-    return checkpoint.weights_id, checkpoint.tokens
-
-
-def _date(path: Path) -> int | None:
-    with suppress(OSError):
-        return path.stat().st_mtime_ns
-    return None
-
-
-def _has_state(folder: Path) -> bool:
-    with suppress(OSError, ValueError):
-        return bool(json.loads((folder / "trainer_state.json").read_bytes()))
-    return False

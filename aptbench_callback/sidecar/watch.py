@@ -2,29 +2,39 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
+from contextlib import closing
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from aptbench_callback.backends.runtime import choose_runtime
+from aptbench_callback.base.background import in_background
 from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.base.files import list_names
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import Config, choose_window, load_settings
-from aptbench_callback.config.settings import Settings
-from aptbench_callback.evaluation.saved_model import CheckpointReader
-from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager
-from aptbench_callback.sidecar.outputs import Outputs
-from aptbench_callback.sidecar.queue import SnapshotQueue
+from aptbench_callback.config.settings import Settings, walk
+from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
+from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager, Turn
+from aptbench_callback.sidecar.outputs import LogTo, Outputs
+from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
 from aptbench_callback.sidecar.supervisor import Job, Supervisor
 from aptbench_callback.stats.stopping import rule_of
 from aptbench_callback.store.lineage import Attempt
-from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.results import Evaluation, Method
 from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.spool import snapshots
 from aptbench_callback.suites.registry import check_settings
-from aptbench_callback.weights.checkpoints import SavedCheckpoint, step_paths
+from aptbench_callback.weights.checkpoint_formats import matching
+from aptbench_callback.weights.checkpoint_sources import open_location
+from aptbench_callback.weights.checkpoint_steps import STATE
+from aptbench_callback.weights.checkpoints import CONFIG_FILES, SavedCheckpoint, children, has_step
 from aptbench_callback.weights.model_config import count_parameters, load_config, model_window
 from aptbench_callback.weights.sizing import Sizing
-from aptbench_callback.weights.tokenizer import save_tokenizer
+from aptbench_callback.weights.tokenizer import TOKENIZER_FILES, save_tokenizer
 
 _BUSY_POLL_S, _IDLE_POLL_S = 0.1, 2.0
 # These belong to the training job's own machine and mode.
@@ -32,45 +42,72 @@ _NOT_INHERITED = {"mode": "async", "sidecar": {"devices": None, "share": None}}
 
 
 def watch_folder(
-    folder: Path,
+    folder: str,
     output_dir: Path | None,
     layers: Sequence[Config],
     show: Callable[[RunFolder, Evaluation], None],
     reading: Mapping[str, str | None],
-    wandb_project: str | None,
+    log_to: LogTo,
+    *,
+    once: bool,
+    pattern: str | None = None,
+) -> None:
+    """`reading` holds the options of a CheckpointReader."""
+    location = open_location(folder)
+    if location.local and not location.local.is_dir():
+        raise UsageError(f"{folder} is not a folder.")
+    run = RunFolder.find(location.local) if location.local else None
+    if run and (training := run.last_training()):
+        beside = location.name != "spool" and any(map(has_step, children(location)))
+        if not (output_dir and beside):
+            _watch_spool(run, output_dir, layers, show, reading, log_to, once=once)
+            if not beside:
+                return
+            if not (run.progress(training.number).ended and _asks_for_more(training, layers)):
+                logger.info(f"To score the checkpoints in {folder} too, give an --output-dir.")
+                return
+            logger.info(f"Other items were asked for, so the checkpoints in {folder} are scored.")
+            output_dir, layers, once = run.path, [training.settings, _NOT_INHERITED, *layers], True
+    settings = load_settings(*layers)
+    output = output_dir or settings.output_dir or (location.local and location.local / "aptbench")
+    if not output:
+        raise UsageError(f"The results of {location} need a local folder. Give an --output-dir.")
+    run = RunFolder(Path(output).absolute())
+    _check(settings)
+    reader = CheckpointReader(run, settings, **reading)
+    checkpoints = CheckpointFolder(location, reader, patient=not once, pattern=pattern)
+    with (
+        closing(Outputs(run, show, log_to)) as outputs,
+        closing(CheckpointWatch(checkpoints, run, settings, outputs)) as watch,
+    ):
+        watch.start(once=once)
+        while (scored := watch.take_turns()) or not once:
+            time.sleep(0 if scored else location.source.poll_s)
+
+
+def _watch_spool(
+    run: RunFolder,
+    output_dir: Path | None,
+    layers: Sequence[Config],
+    show: Callable[[RunFolder, Evaluation], None],
+    reading: Mapping[str, str | None],
+    log_to: LogTo,
     *,
     once: bool,
 ) -> None:
-    """`reading` holds the options of a CheckpointReader."""
-    if not folder.is_dir():
-        raise UsageError(f"{folder} is not a folder.")
-    run = RunFolder.find(folder)
-    holds_checkpoints = folder.name != "spool" and step_paths(folder)
-    if run and run.last_training() and not (output_dir and holds_checkpoints):
-        if output_dir and output_dir.absolute() != run.path:
-            raise UsageError(
-                f"--output-dir is for checkpoints. This spool's results go to {run.path}."
-            )
-        if reading["convert"] or reading["model_config"]:
-            raise UsageError(
-                f"{run.path} is a callback's run folder, whose snapshots need no --convert or "
-                "--model-config. To score saved checkpoints, give an --output-dir of their own."
-            )
-        with closing(Outputs(run, show, wandb_project)) as outputs:
-            # A new launch may have other settings, or another tokenizer.
-            while (training := run.last_training()) and not _watch_launch(
-                run, training, layers, outputs, once=once
-            ):
-                logger.info("Training was launched again, so the sidecar starts again.")
-        return
-    settings = load_settings(*layers)
-    run = RunFolder(Path(output_dir or settings.output_dir or folder / "aptbench").absolute())
-    _check(settings)
-    _check_stop_rule(settings, run)
-    reader = CheckpointReader(run, settings, **reading)
-    checkpoints = CheckpointFolder(folder.absolute(), reader, patient=not once)
-    with closing(Outputs(run, show, wandb_project)) as outputs:
-        _watch_checkpoints(checkpoints, run, settings, outputs, once=once)
+    if output_dir and output_dir.absolute() != run.path:
+        raise UsageError(f"--output-dir is for checkpoints. This spool's results go to {run.path}.")
+    if reading["convert"] or reading["model_config"]:
+        raise UsageError(
+            f"{run.path} is a callback's run folder, whose snapshots need no --convert or "
+            "--model-config. To score saved checkpoints, give an --output-dir of their own."
+        )
+    with closing(Outputs(run, show, log_to)) as outputs:
+        # A new launch may have other settings, or another tokenizer.
+        while (training := run.last_training()) and not _watch_launch(
+            run, training, layers, outputs, once=once
+        ):
+            logger.info("Training was launched again, so the sidecar starts again.")
 
 
 def _watch_launch(
@@ -85,7 +122,10 @@ def _watch_launch(
     window = choose_window(settings, model_window(config), training.window)
     run.begin_attempt(settings, window, start_step=None)
     queue = SnapshotQueue(run, outputs.add, "all", settings.sidecar.timeout_s)
-    with closing(queue), _sidecar(run, settings, training.number, window, queue) as supervisor:
+    with (
+        closing(queue),
+        closing(_start_sidecar(run, settings, training.number, window, queue)) as supervisor,
+    ):
         queue.training_attempt = training.number
         outputs.begin(own)
         while True:
@@ -99,42 +139,127 @@ def _watch_launch(
             time.sleep(_IDLE_POLL_S)
 
 
-def _watch_checkpoints(
-    folder: CheckpointFolder, run: RunFolder, settings: Settings, outputs: Outputs, *, once: bool
-) -> None:
-    queue = SnapshotQueue(run, outputs.add, "all", settings.sidecar.timeout_s)
-    with closing(queue), closing(Conversions(folder.reader, run)) as conversions:
-        if folder.reader.converter or run.attempts():
-            _take_lock(run, queue)
-            shutil.rmtree(conversions.folder, ignore_errors=True)  # left by a job that was killed
-            outputs.begin(settings)  # at once, so that a job script finds no stale STOP
-        described, others = _first_model(folder, run, conversions, once=once)
-        trusted = settings.trust_remote_code
+class CheckpointWatch:
+    """Scores a folder's checkpoints, on a sidecar that has each one's own tokenizer and config."""
+
+    def __init__(
+        self, folder: CheckpointFolder, run: RunFolder, settings: Settings, outputs: Outputs
+    ) -> None:
+        self._folder, self._run, self._settings, self._outputs = folder, run, settings, outputs
+        self._queue = SnapshotQueue(run, self._report, "all", settings.sidecar.timeout_s)
+        self._conversions = Conversions(folder.reader, run)
+        self._stager = Stager(folder, run, self._queue, self._conversions, self._begin_attempt, 0)
+        self._description: dict[str, bytes] | None = None  # of the sidecar that is running
+
+    def start(self, *, once: bool) -> None:
+        """Waits for a checkpoint that can be read, and starts the sidecar with its tokenizer."""
+        if self._folder.reader.converter or self._run.attempts():
+            _take_lock(self._run, self._queue)
+            self._outputs.begin(self._settings)  # at once, so that a job script finds no stale STOP
+            for snapshot in snapshots(self._run.spool):
+                if snapshot.checkpoint().source or not self._run.last_training():
+                    snapshot.remove()  # of a job that was killed, and perhaps for another tokenizer
+        told: set[str] = set()
+        while True:
+            failures = []
+            for step, _, saved in self._folder.changes():
+                if isinstance(saved, str):
+                    continue
+                _check_stop_rule(self._settings, self._run, saved)
+                with TemporaryDirectory() as scratch:
+                    try:
+                        described = self._describe(saved, Path(scratch))
+                    except (EvaluationError, UsageError, OSError) as error:
+                        failures.append(str(error))
+                        self._folder.retry(step)
+                        continue
+                    self._sidecar_for(described)
+                self._folder.offer_again()
+                self._outputs.begin(self._settings)
+                return
+            problems = [*failures, *self._folder.problems()]
+            if once:
+                raise (EvaluationError if failures else UsageError)("\n".join(problems))
+            for problem in (problem for problem in problems if problem not in told):
+                logger.info(f"{problem} Waiting.")
+            told.update(problems)
+            time.sleep(self._folder.location.source.poll_s)
+
+    def take_turns(self) -> bool:
+        """Fetches the next checkpoint while the last is scored. False if there was none."""
+        if self._folder.reader.converter:  # which may need the sidecar's GPUs
+            _score_what_is_whole(self._supervisor, self._queue)
+        fetching = in_background(partial(self._stager.stage_next, self._method))
+        while not wait([fetching], _BUSY_POLL_S).done:
+            self._supervisor.tick()
+        _score_what_is_whole(self._supervisor, self._queue)
+        for turn in (turns := fetching.result()):
+            self._submit(turn)
+        self._supervisor.tick()
+        self._outputs.advance()
+        return bool(turns)
+
+    def close(self) -> None:
+        with closing(self._queue):
+            if self._description:
+                self._supervisor.close()
+            if self._queue.scoring:
+                self._conversions.close()
+
+    def _submit(self, turn: Turn) -> None:
+        if isinstance(turn.outcome, Path):
+            try:
+                self._sidecar_for(turn.outcome)
+            except (UsageError, OSError) as error:  # its tokenizer or config is of no use
+                turn = turn._replace(saved=None, outcome=Unscored("failed", str(error)))
+        self._stager.submit(turn, self._method)
+
+    def _describe(self, saved: SavedCheckpoint, scratch: Path) -> Path:
+        """A folder with its config and tokenizer. What has been scored is not converted again."""
+        if saved.format:
+            saved.fetch_description(scratch)
+            return scratch
+        own = self._folder.reader.weights_id(saved)
+        scored = [e.attempt for e in self._run.evaluations() if e.method and e.weights_id == own]
+        earlier = map(self._run.model_folder, range(max(scored, default=0), 0, -1))
+        kept = next((folder for folder in earlier if (folder / "config.json").is_file()), None)
+        return kept or self._conversions.readable(saved)
+
+    def _sidecar_for(self, folder: Path) -> None:
+        """Replaces the one that is running if that has another tokenizer or config."""
+        names = matching(list_names(folder), [*CONFIG_FILES, *TOKENIZER_FILES])
+        description = {name: (folder / name).read_bytes() for name in names}
+        if description == self._description:
+            return
+        run, trusted = self._run, self._settings.trust_remote_code
+        config, tokenizer = load_config(folder, trusted), self._folder.reader.tokenizer(folder)
         kept = next((e.method.window for e in reversed(run.evaluations()) if e.method), None)
-        config = load_config(described, trusted)
-        window = choose_window(settings, model_window(config), kept)
+        window = choose_window(self._settings, model_window(config), kept)
         size = count_parameters(config, trusted)
-        settings = Sizing(size, 2 * size).fill_in(settings)
-        tokenizer = folder.reader.tokenizer(*others)
-
-        def begin_attempt() -> int:
-            return run.begin_attempt(settings, window, start_step=None).number
-
-        attempt = begin_attempt()
+        self._filled_in, self._window = Sizing(size, 2 * size).fill_in(self._settings), window
+        attempt = self._stager.attempt = self._begin_attempt()
         save_tokenizer(tokenizer, run.model_folder(attempt))
-        for file in (*described.glob("*.py"), described / "config.json"):
-            shutil.copy(file, run.model_folder(attempt))
-        with _sidecar(run, settings, attempt, window, queue) as supervisor:
-            outputs.begin(settings)
-            stager, staged = Stager(folder, run, queue, conversions, begin_attempt, attempt), True
-            while True:
-                _score_what_is_whole(supervisor, queue)
-                if once and not staged:
-                    return
-                outputs.advance()
-                time.sleep(0 if staged else _IDLE_POLL_S)
-                ready = supervisor.introduction
-                staged = stager.stage_next(ready.method if ready else None)
+        for name in matching(names, CONFIG_FILES):
+            shutil.copy(folder / name, run.model_folder(attempt))
+        if self._description:
+            logger.info("The tokenizer or the config has changed, so the sidecar starts again.")
+            self._supervisor.close()  # its next tick revives it, should the new one refuse
+        self._supervisor: Supervisor = _start_sidecar(
+            run, self._filled_in, attempt, window, self._queue
+        )
+        self._description = description
+        while not self._supervisor.introduction:  # it may have been restarted
+            _score_what_is_whole(self._supervisor, self._queue)
+            time.sleep(_BUSY_POLL_S)
+        assert self._supervisor.introduction.method is not None
+        self._method: Method = self._supervisor.introduction.method
+
+    def _begin_attempt(self) -> int:
+        return self._run.begin_attempt(self._filled_in, self._window, start_step=None).number
+
+    def _report(self, result: Evaluation) -> None:
+        self._stager.note(result)
+        self._outputs.add(result)
 
 
 def _check(settings: Settings) -> None:
@@ -143,56 +268,19 @@ def _check(settings: Settings) -> None:
     check_settings(settings)  # downloads here, where its progress shows
 
 
-def _check_stop_rule(settings: Settings, run: RunFolder) -> None:
-    if (rule := settings.early_stop.rule) in ("futility", "forecast") and not run.last_training():
+def _check_stop_rule(settings: Settings, run: RunFolder, first: SavedCheckpoint) -> None:
+    has_rates = run.last_training() or first.root / STATE in first.listing
+    if (rule := settings.early_stop.rule) in ("futility", "forecast") and not has_rates:
         raise UsageError(
-            f"early_stop.rule: {rule} needs the run's learning rates, which checkpoints do not "
-            "give. Use plateau or target."
+            f"early_stop.rule: {rule} needs the run's learning rates, which only a checkpoint with "
+            f"{STATE} gives. Use plateau or target."
         )
 
 
-def _first_model(
-    folder: CheckpointFolder, run: RunFolder, conversions: Conversions, *, once: bool
-) -> tuple[Path, list[Path]]:
-    """The folder with the first readable checkpoint's config, and where its tokenizer may be."""
-    told: set[str] = set()
-    while True:
-        failures = []
-        for *_, saved in folder.changes():
-            if isinstance(saved, str):
-                continue
-            if saved.format == "other" and (kept := _described_before(run, folder, saved)):
-                folder.offer_again()
-                return kept, [kept]
-            if isinstance(ready := conversions.readable(saved), str):
-                failures.append(ready)
-                continue
-            assert ready.config is not None
-            folder.offer_again()
-            return ready.config, [*ready.folders, *saved.folders]
-        found = folder.problems()
-        problems = [*failures, *(found or [])]
-        if found == [] and not failures:
-            problems = [
-                f"{folder.path} holds no checkpoint folder that is whole and has a step in its "
-                "name, such as checkpoint-500."
-            ]
-        if once:
-            raise (EvaluationError if failures else UsageError)("\n".join(problems))
-        for problem in (problem for problem in problems if problem not in told):
-            logger.info(f"{problem} Waiting.")
-        told.update(problems)
-        time.sleep(_IDLE_POLL_S)
-
-
-def _described_before(
-    run: RunFolder, folder: CheckpointFolder, saved: SavedCheckpoint
-) -> Path | None:
-    """Spares a restarted job the conversion of a checkpoint that it has scored."""
-    weights_id = folder.reader.weights_id(saved)
-    scored = [e.attempt for e in run.evaluations() if e.method and e.weights_id == weights_id]
-    described = map(run.model_folder, range(max(scored, default=0), 0, -1))
-    return next((path for path in described if (path / "config.json").is_file()), None)
+def _asks_for_more(training: Attempt, layers: Sequence[Config]) -> bool:
+    chosen = attrgetter(*(name for name, f in walk() if f.json_schema_extra == {"scope": "items"}))
+    own, asked = load_settings(training.settings), load_settings(training.settings, *layers)
+    return chosen(own) != chosen(asked)
 
 
 def _take_lock(run: RunFolder, queue: SnapshotQueue) -> None:
@@ -200,10 +288,9 @@ def _take_lock(run: RunFolder, queue: SnapshotQueue) -> None:
         raise UsageError(f"Another job is scoring {run.path}.")
 
 
-@contextmanager
-def _sidecar(
+def _start_sidecar(
     run: RunFolder, settings: Settings, attempt: int, window: int, queue: SnapshotQueue
-) -> Iterator[Supervisor]:
+) -> Supervisor:
     devices = settings.sidecar.devices
     job = Job(
         run=run.path,
@@ -213,9 +300,9 @@ def _sidecar(
         devices=[str(device) for device in devices] if devices else None,
     )
     _take_lock(run, queue)
-    with closing(Supervisor(job, settings, queue)) as supervisor:
-        supervisor.wait_until_ready(settings.sidecar.timeout_s)
-        yield supervisor
+    supervisor = Supervisor(job, settings, queue)
+    supervisor.wait_until_ready(settings.sidecar.timeout_s)
+    return supervisor
 
 
 def _score_what_is_whole(supervisor: Supervisor, queue: SnapshotQueue) -> None:

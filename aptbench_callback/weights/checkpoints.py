@@ -1,301 +1,268 @@
-"""Finds the weights in a checkpoint as a trainer wrote it, or says what would read them."""
+"""Finds the weights in a checkpoint as a trainer wrote it, and brings them to a local folder."""
 
 import json
 import os
 import re
 import shlex
-import shutil
-import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
-from typing import Literal
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.weights.hf_folder import weight_files
-from aptbench_callback.weights.native import native_weights, read_index
-from aptbench_callback.weights.sources import SavedWeights, Weights
+from aptbench_callback.weights.checkpoint_formats import (
+    ANY_CONVERTER,
+    FORMATS,
+    HUGGING_FACE,
+    TORCH_SUFFIXES,
+    Format,
+    matching,
+    refuse_trainers_own,
+    require_whole_files,
+)
+from aptbench_callback.weights.checkpoint_sources import Location, Stamp, open_location, stamp_of
+from aptbench_callback.weights.checkpoint_steps import STATE, step_in_name
+from aptbench_callback.weights.sources import Weights
+from aptbench_callback.weights.tokenizer import TOKENIZER_FILES, TOKENIZER_MARKS
 
-Format = Literal["Hugging Face", "DeepSpeed ZeRO", "torch.distributed", "state dict", "other"]
-# The files that tell each format, the best first. A state dict is taken only from a converter.
-_MARKS: dict[Format, tuple[str, ...]] = {
-    "Hugging Face": ("model.safetensors*", "model-*-of-*.safetensors", "adapter_config.json"),
-    "DeepSpeed ZeRO": ("*mp_rank_*_states.pt",),
-    "torch.distributed": ("*.distcp",),
-    "state dict": ("model.pth", "pytorch_model*.bin"),
-}
-# A file that tells each trainer, and the flags that read its checkpoints.
-_TRAINERS = {
-    "OLMo-core": (
-        "model_and_optim/*",
-        "--convert 'python src/examples/huggingface/convert_checkpoint_to_hf.py "
-        "-i {checkpoint} -o {output}' in a clone of OLMo-core, or see docs/recipes.md",
-    ),
-    "litgpt": (
-        "lit_model.pth",
-        "--convert 'litgpt convert_from_litgpt {checkpoint} {output}' --model-config FOLDER",
-    ),
-    "nanotron": (
-        "checkpoint_metadata.json",
-        "--convert 'torchrun --standalone --nproc-per-node 1 "
-        "examples/llama/convert_nanotron_to_hf.py --checkpoint_path {checkpoint} "
-        "--save_path {output}'",
-    ),
-}
-_ANY_CONVERTER = "--convert 'COMMAND {checkpoint} {output}' (see docs/recipes.md)"
-# The surest first. A number such as 7b, 10k or 1.5 is no step.
-_STEP_IN_NAME = [
-    re.compile(rf"(?:{start})(\d++)(?!\.\d|[kmbt](?![a-z]))", re.I)
-    for start in (
-        r"(?:step|(?<![a-z])iter(?:ation)?)s?[-_=]?",
-        r"(?:checkpoint|ckpt)s?[-_=]?",
-        r"^(?=\d+$)",
-    )
-]
-# Folders that trainers make inside a step's folder.
-_INNER = re.compile(r"hf(_\w+)?|huggingface|consolidated|model(_and_optim)?|pytorch_model_fsdp_0")
-_UNFINISHED = re.compile(r"^(\.|tmp)|[-_.](tmp|temp|partial|unfinished)$")
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+Listing = dict[Location, Stamp]
+CONFIG_FILES = ("config.json", "*.py")
+_STAMPS = "aptbench_stamps.json"
+_UNFINISHED = re.compile(
+    r"^(\.(?!hf_metadata)|tmp|__pycache__)|[-_.](tmp|temp|partial|unfinished)$"
+)
 _DEEPEST = 8  # links may form a loop
 
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
-    root: Path  # as the user or the trainer named it
-    folder: Path  # that of the weights: the root, or one inside it
-    format: Format
-    files: list[Path]
-    config: Path | None  # the folder of config.json; none before a conversion
+    root: Location  # as the user or the trainer named it
+    listing: Listing  # all its files, as they were when it was found
+    folder: Location  # that of the weights: the root, or one inside it
+    format: Format | None  # none if it is left to a converter
+    weights: list[Location]
+    config: list[Location]  # config.json and the model's own code, here or at --model-config
+    tokenizer: list[Location]
 
     @property
-    def folders(self) -> list[Path]:
-        """Where to look for its other files, the nearest first."""
-        return [p for p in (self.folder, *self.folder.parents) if p.is_relative_to(self.root)]
+    def stamps(self) -> Listing:
+        """Of each of its files that scoring reads."""
+        files = (*self.weights, *self._indexes, *self.config, *self.tokenizer)
+        return {file: self.listing[file] for file in files if file in self.listing}
+
+    @property
+    def _indexes(self) -> list[Location]:
+        return [
+            f for f in self.listing if f.name.endswith(".index.json") and f.parent == self.folder
+        ]
 
     def require_whole(self) -> None:
+        """Only files on a disk can tell, so others are checked once they have been fetched."""
+        if not self.root.local:
+            return
         try:
-            if self.config:
-                json.loads((self.config / "config.json").read_bytes())
-            if self.format in ("Hugging Face", "other"):
-                for file in self.files:
-                    _require_whole_file(file)
-            else:
-                read_index(self.files)
+            require_whole_files(_paths([*self.config, *self.tokenizer]))
+            check = self.format.require_whole if self.format else require_whole_files
+            check(_paths(self.weights))
         except EvaluationError as error:
             raise UsageError(f"{self.folder}: {error}") from error
         except (OSError, ValueError, SafetensorError) as error:
             raise UsageError(f"{self.folder} is not whole: {error}") from error
 
-    def link_into(self, folder: Path, *, outlast: bool) -> None:
-        """Makes a folder for `open_weights`. With `outlast`, it survives the original's deletion.
+    def require_as_listed(self) -> None:
+        now = list_files(self.root)
+        if any(now.get(file) != stamp for file, stamp in self.stamps.items()):
+            fate = "changed" if now else "was deleted"
+            raise UsageError(f"{self.root} {fate} while it was being read.")
 
-        Files with optimizer state are too large to copy, so they get at most a link.
-        """
-        assert self.config is not None
+    def fetch_description(self, folder: Path) -> None:
+        """The config and the tokenizer."""
         folder.mkdir(parents=True, exist_ok=True)
-        others = [*self.folder.glob("*.index.json"), *self.config.glob("*.py")]
-        for file in (*self.files, *others, self.config / "config.json"):
-            target, large = folder / file.name, file.name.endswith((".distcp", "_states.pt"))
-            target.unlink(missing_ok=True)
-            if outlast:
-                with suppress(OSError):  # another file system, or another owner
-                    os.link(file.resolve(), target)
-                    continue
-            if outlast and not large:
-                shutil.copyfile(file, target)
+        for file in (*self.tokenizer, *self.config):
+            file.fetch(folder / file.name)
+
+    def link_into(self, folder: Path, *, outlast: bool) -> None:
+        """Makes a folder for `open_weights`. With `outlast`, the original may be deleted."""
+        folder.mkdir(parents=True, exist_ok=True)
+        large, stamps = {*self.weights}, {}
+        for name, file in {f.name: f for f in (*self.stamps, *self.config)}.items():
+            (target := folder / name).unlink(missing_ok=True)
+            if not file.local or (outlast and file not in large):
+                file.fetch(target)
+            elif outlast:
+                _link_or_copy(file, target)
             else:
-                target.symlink_to(file.resolve())
+                target.symlink_to(file.local.resolve())
+            stamps[name] = stamp_of(target)
+            if file in large and stamps[name].size != self.listing[file].size:
+                self.require_as_listed()
+                raise OSError(f"The transfer of {file} was cut short.")
+        self.require_as_listed()  # so these stamps are of the save that was listed
+        (folder / _STAMPS).write_text(json.dumps(stamps))
 
 
 def open_weights(folder: Path, trust_remote_code: bool) -> Weights:
     """`folder` holds the weights and their config side by side."""
-    saved = find_checkpoint(folder, None, converted=True)
-    if saved.format == "Hugging Face":
-        return SavedWeights(folder, trust_remote_code)
-    return native_weights(folder, saved.files, trust_remote_code)
-
-
-def find_checkpoint(
-    root: Path, model_config: Path | None, *, can_convert: bool = False, converted: bool = False
-) -> SavedCheckpoint:
-    """With `can_convert`, all but a Hugging Face model is left to the converter."""
-    plain = has_config(root) and any(root.glob("model*.safetensors"))
-    files = [path for path, _ in walk(root, 1 if plain else _DEEPEST)]
-    found = defaultdict(set)
-    for file in files if root.is_dir() else []:
-        for kind in _MARKS:
-            if _marks(kind, file.name) and (converted or kind != "state dict"):
-                found[kind].add(file.parent)
-    inner = [] if converted or progress_of(root)[0] is not None else step_paths(root)
-    if inner and not any(root in folders for folders in found.values()) and not _latest(root):
-        raise UsageError(
-            f"{root} holds checkpoints, such as {inner[-1].name}. Name one of them, or score them "
-            f"all with `aptbench watch {shlex.quote(str(root))} --once`."
-        )
-    kind = next((kind for kind in _MARKS if found[kind]), "other")
-    if can_convert and not any(map(has_config, found["Hugging Face"])):
-        if not files:
-            raise UsageError(f"{root} is empty.")
-        return SavedCheckpoint(root, root, "other", files, None)
-    if kind != "Hugging Face":
-        _refuse_other_formats(root, kind, files)
-    folder = _choose(root, found[kind])
-    own = SavedCheckpoint(root, folder, kind, _files(folder, kind), None)
-    config = next(filter(has_config, own.folders), model_config)
-    if config is None and kind == "Hugging Face" and (folder / "config.json").is_file():
-        config = folder  # for transformers to say what is wrong with it
-    if config is None:
-        remedy = "Name a folder or hub model that has it with --model-config."
-        if kind == "torch.distributed":
-            remedy += f" If its tensors have the trainer's own names, add {_ANY_CONVERTER}."
-        raise UsageError(f"{folder} holds no config.json for its {kind} weights. {remedy}")
-    return SavedCheckpoint(root, folder, kind, own.files, config)
-
-
-def progress_of(path: Path) -> tuple[int | None, int | None]:
-    """A checkpoint's step and tokens, from Trainer's state or else from its name."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        state = json.loads((path / "trainer_state.json").read_bytes())
-        return state["global_step"], state.get("num_input_tokens_seen") or None
-    found = (pattern.search(path.name) for pattern in _STEP_IN_NAME)
-    return next((int(match[1]) for match in found if match), None), None
-
-
-def step_folder(path: Path) -> Path:
-    """`iter_0001000` for `iter_0001000/hf`. Any other path is its own."""
-    outer = next((p for p in (path, *path.parents) if not _INNER.fullmatch(p.name)), path)
-    return outer if progress_of(path)[0] is None and not outer.name.isdigit() else path
-
-
-def children(folder: Path) -> list[Path]:
-    """The folders and files that could be checkpoints, without saves in progress."""
-    paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [
-        path
-        for path in paths
-        if not _UNFINISHED.search(path.name)
-        and (path.is_dir() or (path.suffix in TORCH_SUFFIXES and "optim" not in path.name))
-    ]
-
-
-def step_paths(folder: Path) -> list[Path]:
-    return [path for path in children(folder) if progress_of(path)[0] is not None]
-
-
-def walk(path: Path, depth: int = _DEEPEST) -> Iterator[tuple[Path, os.stat_result]]:
-    """A checkpoint's files at any depth, without saves in progress or a run folder of ours."""
-    with suppress(OSError):  # it may be deleted meanwhile
-        if not path.is_dir():
-            yield path, path.stat()
-        elif depth:
-            for child in sorted(path.iterdir()):
-                skipped = _UNFINISHED.search(child.name) or child.name == "__pycache__"
-                if not (child.is_dir() and (skipped or is_run_folder(child))):
-                    yield from walk(child, depth - 1)
-
-
-def is_run_folder(path: Path) -> bool:
-    return any((path / name).is_dir() for name in ("attempts", "locks"))
-
-
-def _marks(kind: Format, name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in _MARKS[kind])
-
-
-def has_config(folder: Path) -> bool:
-    """Other trainers call their own settings config.json too."""
-    with suppress(OSError, ValueError, TypeError):
-        return "model_type" in json.loads((folder / "config.json").read_bytes())
-    return False
-
-
-def _latest(root: Path) -> Path | None:
-    """The save that DeepSpeed itself would load."""
-    with suppress(OSError, ValueError):
-        return root / (root / "latest").read_text(encoding="utf-8").strip()
-    return None
-
-
-def _choose(root: Path, folders: set[Path]) -> Path:
-    if (latest := _latest(root)) in folders and root not in folders:
-        return latest
-    # Accelerate saves the optimizer in a folder of its own.
-    models = {f for f in folders if f == root or not f.name.startswith("optim")}
-    if not models:
-        raise UsageError(f"{root} is not whole: it holds only an optimizer's state.")
-    depth = min(len(folder.parts) for folder in models)
-    first, *others = sorted(folder for folder in models if len(folder.parts) == depth)
-    if others:
-        raise UsageError(
-            f"{root} holds checkpoints in {first.relative_to(root)} and "
-            f"{others[-1].relative_to(root)}, so it is ambiguous which to score. Name one, as in "
-            f"`aptbench eval {shlex.quote(str(first))}`."
-        )
-    return first
-
-
-def _files(folder: Path, kind: Format) -> list[Path]:
-    if kind == "Hugging Face":
-        return weight_files(folder)
-    files = sorted(path for path in folder.iterdir() if _marks(kind, path.name))
-    if kind == "torch.distributed":
-        if not (folder / ".metadata").is_file():
-            raise UsageError(f"{folder} is not whole: it has no .metadata, which is written last.")
-        return [folder / ".metadata", *files]
-    if kind == "DeepSpeed ZeRO":
-        split = r"mp_rank_(?!00_)|^layer_\d+.*states|expert"
-        if any(re.search(split, path.name) for path in folder.iterdir()):
-            raise UsageError(
-                f"{folder} is a DeepSpeed checkpoint with tensor, pipeline or expert parallelism. "
-                f"Give the trainer's own converter: {_ANY_CONVERTER}."
-            )
-        if (whole := folder / "mp_rank_00_model_states.pt") in files:
-            return [whole]
-    return files
-
-
-def _refuse_other_formats(root: Path, kind: Format, files: list[Path]) -> None:
-    names = [str(file.relative_to(root)) if file != root else file.name for file in files]
-    for trainer, (pattern, flags) in _TRAINERS.items():
-        if any(fnmatch(name, pattern) for name in names):
-            raise UsageError(f"{root} is a checkpoint of {trainer}. Add {flags}.")
-    if {"common.pt", "run_config.yaml"} & {*names} or any("model_optim_rng" in n for n in names):
-        raise UsageError(
-            f"{root} is a checkpoint of Megatron. Set also_save_hf_checkpoint in Megatron-Bridge, "
-            f"or add {_ANY_CONVERTER}."
-        )
-    if kind == "other":
-        remedy = f"For another format, give the trainer's own converter: {_ANY_CONVERTER}."
-        if root.is_file():
-            raise UsageError(f"{root} is not a folder. {remedy}")
-        try:
-            weight_files(root)
-        except UsageError as error:
-            raise UsageError(f"{error} {remedy}") from error
-
-
-def _require_whole_file(file: Path) -> None:
-    """As far as it tells. Archives and safetensors know their length."""
-    if file.suffix == ".safetensors":
-        safe_open(file, "pt")
-    elif file.suffix == ".distcp" and not file.with_name(".metadata").is_file():
-        raise ValueError("it has no .metadata, which is written last.")
-    elif file.suffix in TORCH_SUFFIXES:
-        with file.open("rb") as stream:
-            start = stream.read(4)
-        if start == b"PK\x03\x04" and not zipfile.is_zipfile(file):
-            raise ValueError(f"{file.name} is cut short.")
+    require_unchanged(folder)
+    saved = find_checkpoint(folder, None)
+    assert saved.format is not None
+    return saved.format.open(folder, _paths(saved.weights), trust_remote_code)
 
 
 def require_unchanged(folder: Path) -> None:
     """A link is no copy: a trainer that saves in place writes into the files that are scored."""
-    record = folder / "aptbench_stamps.json"
+    record = folder / _STAMPS
     for name, stamp in json.loads(record.read_bytes()).items() if record.is_file() else []:
-        stat = (folder / name).stat()
-        if [stat.st_size, stat.st_mtime_ns] != stamp:
+        if stamp_of(folder / name) != Stamp(*stamp):
             raise EvaluationError(f"{name} changed while it was being read.")
+
+
+def find_checkpoint(
+    given: Location | Path,
+    model_config: Path | None,
+    listing: Listing | None = None,
+    *,
+    can_convert: bool = False,
+) -> SavedCheckpoint:
+    """With `can_convert`, all but a Hugging Face model is left to the converter."""
+    root, names = open_location(given), defaultdict[Location, list[str]](list)
+    listing = list_files(root) if listing is None else listing
+    for file in listing.keys() - {root}:
+        names[file.parent].append(file.name)
+    found = {kind: [f for f in names if matching(names[f], kind.marks)] for kind in FORMATS}
+    kind = next((kind for kind in FORMATS if found[kind]), None)
+    # torchtitan exports no config, and leaves its shards in `sharded`.
+    if can_convert and not any(
+        has_config(folder) or (model_config and folder / "sharded" in names)
+        for folder in found[HUGGING_FACE]
+    ):
+        if not listing:
+            raise UsageError(f"{root} is empty.")
+        return SavedCheckpoint(root, listing, root, None, [*listing], [], _tokenizer([root], names))
+    if kind is not HUGGING_FACE:
+        refuse_trainers_own(root, [str(file.path.relative_to(root.path)) for file in listing])
+    remedy = f"For another format, give the trainer's own converter: {ANY_CONVERTER}."
+    if kind is None:
+        raise UsageError(f"{root} {_why_no_weights(root, listing)} {remedy}")
+    folder = _choose(root, found[kind], "latest" in names[root])
+    try:
+        weights = [folder / name for name in kind.files(folder, names[folder])]
+    except EvaluationError as error:
+        raise UsageError(f"{folder}: {error}") from error
+    nearby = [folder]
+    while nearby[-1] != root:
+        nearby.append(nearby[-1].parent)
+    config = _config(nearby, names, model_config, kind)
+    return SavedCheckpoint(root, listing, folder, kind, weights, config, _tokenizer(nearby, names))
+
+
+def list_files(location: Location, depth: int = _DEEPEST) -> Listing:
+    """A checkpoint's files at any depth, without saves in progress or a run folder of ours."""
+    entries = location.entries()
+    listing = {location / name: stamp for name, stamp in entries.items() if stamp}
+    folders = [name for name, stamp in entries.items() if not (stamp or _UNFINISHED.search(name))]
+    if {"attempts", "locks"} & {*folders}:
+        return listing
+    if folders and matching(entries, ["model*.safetensors"]) and has_config(location):
+        return listing  # nothing below it is read
+    for name in folders if depth > 1 else []:
+        listing |= list_files(location / name, depth - 1)
+    return dict(sorted(listing.items(), key=lambda entry: entry[0].path))
+
+
+def children(folder: Location) -> list[Location]:
+    """The folders and files that could be checkpoints, without saves in progress."""
+    return [
+        folder / name
+        for name, stamp in folder.entries().items()
+        if not _UNFINISHED.search(name)
+        and (not stamp or (name.endswith(TORCH_SUFFIXES) and "optim" not in name))
+    ]
+
+
+def has_step(location: Location, pattern: str | None = None) -> bool:
+    return step_in_name(location.name, pattern) is not None or STATE in location.entries()
+
+
+def holds_weights(files: Iterable[Location]) -> bool:
+    return any(f.name.endswith((*TORCH_SUFFIXES, ".safetensors", ".distcp")) for f in files)
+
+
+def has_config(folder: Location) -> bool:
+    """Other trainers call their own settings config.json too."""
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return "model_type" in json.loads((folder / "config.json").read_bytes())
+    return False
+
+
+def _choose(root: Location, folders: list[Location], has_latest: bool) -> Location:
+    if has_latest and root not in folders:  # the save that DeepSpeed itself would load
+        latest = root / (root / "latest").read_bytes().decode(errors="replace").strip()
+        if latest in folders:
+            return latest
+    # Accelerate saves the optimizer in a folder of its own.
+    models = [f for f in folders if f == root or not f.name.startswith("optim")]
+    if not models:
+        raise UsageError(f"{root} is not whole: it holds only an optimizer's state.")
+    depth = min(len(folder.path.parts) for folder in models)
+    first, *others = sorted((f for f in models if len(f.path.parts) == depth), key=str)
+    if others:
+        raise UsageError(
+            f"{root} holds checkpoints in {first.path.relative_to(root.path)} and "
+            f"{others[-1].path.relative_to(root.path)}, so it is ambiguous which to score. "
+            f"Name one, as in `aptbench eval {shlex.quote(str(first))}`."
+        )
+    return first
+
+
+def _config(
+    nearby: list[Location], names: dict[Location, list[str]], given: Path | None, kind: Format
+) -> list[Location]:
+    own = [folder for folder in nearby if "config.json" in names[folder]]
+    if folder := next(filter(has_config, own), None):
+        return [folder / name for name in matching(names[folder], CONFIG_FILES)]
+    if given:
+        folder = open_location(given)
+        return [folder / name for name in matching(folder.entries(), CONFIG_FILES)]
+    if kind is HUGGING_FACE and nearby[0] in own:
+        return [nearby[0] / "config.json"]  # for transformers to say what is wrong with it
+    remedy = "Name a folder or hub model that has it with --model-config."
+    if kind is not HUGGING_FACE:
+        remedy += f" If its tensors have the trainer's own names, add {ANY_CONVERTER}."
+    raise UsageError(f"{nearby[0]} holds no config.json for its {kind.name} weights. {remedy}")
+
+
+def _tokenizer(nearby: list[Location], names: dict[Location, list[str]]) -> list[Location]:
+    for folder in nearby:
+        if matching(names[folder], TOKENIZER_MARKS):
+            return [folder / name for name in matching(names[folder], TOKENIZER_FILES)]
+    return []
+
+
+def _why_no_weights(root: Location, listing: Listing) -> str:
+    if root in listing:
+        return "is not a folder."
+    if others := matching([f.name for f in listing if f.parent == root], ["*.safetensors"]):
+        return (
+            f"holds {others[0]}, but no model.safetensors. Rename it if it is the whole model in "
+            "Hugging Face format."
+        )
+    return "holds no model.safetensors."
+
+
+def _link_or_copy(file: Location, target: Path) -> None:
+    original = Path(file.path).resolve()
+    try:
+        os.link(original, target)
+    except OSError:  # another file system, or another owner
+        if file.name.endswith((".distcp", "_states.pt")):  # with optimizer state, too large to copy
+            target.symlink_to(original)
+        else:
+            file.fetch(target)
+
+
+def _paths(files: Iterable[Location]) -> list[Path]:
+    return [Path(file.path) for file in files]

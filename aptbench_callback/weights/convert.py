@@ -37,6 +37,11 @@ class Converter:
 
     def run(self, checkpoint: Path, output: Path) -> None:
         """Empties `output` first."""
+        if "convert_nanotron_to_hf" in self.command and _has_interleaved_rope(checkpoint):
+            raise EvaluationError(
+                f"{checkpoint} has rope_interleaved: true. nanotron's converter does not reorder "
+                "Q and K for that, so the scores would be wrong. Give a converter that does."
+            )
         paths = {"checkpoint": str(checkpoint), "output": str(output.absolute())}
         command = [_PLACEHOLDER.sub(lambda found: paths[found[1]], word) for word in self._words]
         shutil.rmtree(output, ignore_errors=True)
@@ -65,3 +70,8 @@ class Converter:
             endings = _ENDING.findall(log.read())
         if endings[-1:] != [b"exit code 0"]:
             raise EvaluationError(f"The converter failed on {checkpoint}. {process.last_words()}")
+
+
+def _has_interleaved_rope(checkpoint: Path) -> bool:
+    config = checkpoint / "model_config.json"
+    return config.is_file() and bool(re.search(rb'"rope_interleaved":\s*true', config.read_bytes()))

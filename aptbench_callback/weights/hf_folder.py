@@ -1,14 +1,18 @@
 """Finds a Hugging Face folder and its weight files, or says why it cannot."""
 
 import json
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 from aptbench_callback.base.errors import UsageError, first_line
+from aptbench_callback.base.files import list_names
+from aptbench_callback.weights.checkpoint_sources import Location
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.py"]
-_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def locate(model: str, *, weights: bool) -> Path:
@@ -28,46 +32,38 @@ def locate(model: str, *, weights: bool) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    return [folder / name for name in weight_names(folder, list_names(folder))]
+
+
+def weight_names(folder: Path | Location, names: Collection[str]) -> list[str]:
     """Refuses a folder where libraries would disagree on which files are the weights."""
-    single, index = folder / "model.safetensors", folder / _INDEX
-    shards = sorted(folder.glob("model-*-of-*.safetensors"))
-    if index.exists():
+    shards = sorted(name for name in names if fnmatchcase(name, "model-*-of-*.safetensors"))
+    has_adapter = "adapter_config.json" in names
+    if _INDEX in names:
         try:
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-            files = [folder / name for name in sorted(names)]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(f"{index} is damaged: {error!r}.") from error
-    elif single.exists() or shards:
-        files = shards or [single]
-    else:
-        raise UsageError(_why_no_weights(folder))
-    if single.exists() and files != [single]:
-        other = index if index.exists() else files[0]
+            files = sorted({*json.loads((folder / _INDEX).read_bytes())["weight_map"].values()})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"{folder / _INDEX} is damaged: {error!r}.") from error
+    elif _SINGLE in names or shards:
+        files = shards or [_SINGLE]
+    elif has_adapter:
         raise UsageError(
-            f"{folder} holds both model.safetensors and {other.name}, so it is ambiguous which "
-            "are the weights. Delete the files of the older save."
+            f"{folder} holds only an adapter. Merge it with merge_and_unload(), and save that."
         )
-    if shards and not index.exists():
-        raise UsageError(f"{folder} is not whole: it has {shards[0].name}, but no {_INDEX}.")
-    if absent := [file.name for file in files if not file.is_file()]:
+    else:
+        raise UsageError(f"{folder} holds no {_SINGLE}.")
+    if _SINGLE in names and files != [_SINGLE]:
+        raise UsageError(
+            f"{folder} holds both {_SINGLE} and {_INDEX if _INDEX in names else files[0]}, so it "
+            "is ambiguous which are the weights. Delete the files of the older save."
+        )
+    if shards and _INDEX not in names:
+        raise UsageError(f"{folder} is not whole: it has {shards[0]}, but no {_INDEX}.")
+    if absent := [name for name in files if name not in names]:
         raise UsageError(f"{folder} is not whole: {_INDEX} names {absent[0]}, which is missing.")
-    if (folder / "adapter_config.json").exists():
+    if has_adapter:
         raise UsageError(
             f"{folder} holds both a model and an adapter, so it is ambiguous which to score. "
             "Merge the adapter with merge_and_unload(), or move it away."
         )
     return files
-
-
-def _why_no_weights(folder: Path) -> str:
-    if (folder / "adapter_config.json").exists():
-        return f"{folder} holds only an adapter. Merge it with merge_and_unload(), and save that."
-    if others := sorted(folder.glob("*.safetensors")):
-        return (
-            f"{folder} holds {others[0].name}, but no model.safetensors. Rename it if it is the "
-            "whole model in Hugging Face format."
-        )
-    return (
-        f"{folder} holds no model.safetensors. Pickled weights (.bin) are not read: "
-        "save the model with save_pretrained."
-    )

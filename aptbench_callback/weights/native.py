@@ -71,6 +71,13 @@ def read_index(files: Sequence[Path]) -> dict[str, _Entry]:
         return {name: entry for file in files for name, entry in _whole(read_saved(file)).items()}
 
 
+def distributed_files(metadata: bytes) -> list[str]:
+    """The files that the index of a torch.distributed checkpoint names."""
+    with _reading():
+        records = read_pickle(Path(".metadata"), metadata).state["storage_data"].values()
+        return sorted({record.state["relative_path"] for record in records})
+
+
 def native_weights(folder: Path, files: Sequence[Path], trust_remote_code: bool) -> Weights:
     """`folder` holds the config."""
     config = load_config(folder, trust_remote_code)

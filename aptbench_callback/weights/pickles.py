@@ -149,8 +149,8 @@ class _Unpickler(pickle.Unpickler):
         return self._storage(*saved[1:3])
 
 
-def read_pickle(path: Path) -> Any:
-    return _Unpickler(path.read_bytes(), path, None).load()
+def read_pickle(path: Path, content: bytes | None = None) -> Any:
+    return _Unpickler(path.read_bytes() if content is None else content, path, None).load()
 
 
 def read_saved(path: Path, start: int = 0, length: int | None = None) -> Any:

@@ -16,6 +16,12 @@ from transformers import (
 from aptbench_callback.base.errors import UsageError, first_line
 from aptbench_callback.store.versioned import Stored
 
+TOKENIZER_MARKS = ("tokenizer*", "vocab*")
+TOKENIZER_FILES = (
+    *TOKENIZER_MARKS,
+    *("*token*.json", "tekken.json", "merges.txt", "chat_template.*"),
+    *("*.model", "*.tiktoken", "*.codes", "*.py"),
+)
 _SAMPLE = "aptbench_tokenizer_sample.json"
 # Text on which tokenizers with the same vocabulary differ.
 _SAMPLE_TEXTS = (
@@ -55,7 +61,7 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(name)) for name in ("tokenizer*", "vocab*"))
+    return any(any(folder.glob(name)) for name in TOKENIZER_MARKS)
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:

@@ -3,26 +3,20 @@
 Weights are a number, which the fake scorer reads from the snapshot and stores as its score.
 """
 
-import json
-import os
 import shutil
 import tempfile
 from itertools import count
 from pathlib import Path
 
-import numpy as np
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from safetensors.numpy import load_file, save_file
 
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.evaluation.saved_model import CheckpointReader
-from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
 from aptbench_callback.store.lineage import Origin, Progress
 from aptbench_callback.store.lock import Lock
 from aptbench_callback.store.results import Checkpoint, Evaluation, Method
-from aptbench_callback.store.run_folder import RunFolder, claim_folder
+from aptbench_callback.store.run_folder import claim_folder
 from aptbench_callback.store.spool import Snapshot, SnapshotManifest
 from aptbench_callback.training.schedule import SnapshotSchedule
 
@@ -234,100 +228,3 @@ class Training(RuleBasedStateMachine):
         assert last is not None
         assert last.status == "ok" or last.reason
         assert last.status != "skipped" or not had_room
-
-
-class Watching(RuleBasedStateMachine):
-    """A trainer writes each checkpoint in three parts, on a machine whose clock is years behind."""
-
-    @initialize()
-    def begin(self):
-        self.path = Path(tempfile.mkdtemp())
-        self.run, self.numbers = RunFolder(self.path / "run"), count(1)
-        self.weights, self.parts_left, self.queue = {}, {}, None
-        self.start_watch("a", "x")
-        self.write(1, 3)
-        self.look()
-
-    @rule(tasks=st.sampled_from("ab"), ladder=st.sampled_from(["y", "z", "x", None]))
-    def watch_again(self, tasks, ladder):
-        self.start_watch(tasks, ladder)
-        self.look()
-
-    @rule(step=st.sampled_from([2, 1]), parts=st.integers(1, 2), stalls=st.booleans())
-    def write_slowly(self, step, parts, stalls):
-        self.write(step, parts)
-        self.look()
-        # A trainer that never writes its state is given up on, and scored without its tokens.
-        if stalls and all(len(left) != 1 for left in self.parts_left.values()):
-            CLOCK.sleep(1000)
-            self.look()
-        self.write(step, len(self.parts_left[step]))
-
-    def start_watch(self, tasks, ladder):
-        def begin_attempt():
-            return self.run.begin_attempt(SETTINGS, 64, None).number
-
-        if self.queue:
-            self.queue.close()
-        self.method = method(tasks, ladder)
-        self.queue = SnapshotQueue(self.run, lambda result: None, "all", TIMEOUT_S)
-        assert self.queue.lock.acquire()
-        reader = CheckpointReader(self.run, SETTINGS)
-        folder = CheckpointFolder(self.path, reader, patient=True)
-        conversions, attempt = Conversions(reader, self.run), begin_attempt()
-        self.stager = Stager(folder, self.run, self.queue, conversions, begin_attempt, attempt)
-
-    @rule(step=st.sampled_from([1, 2]), parts=st.integers(1, 3))
-    def write(self, step, parts):
-        folder = self.path / f"checkpoint-{step}"
-        if parts and not self.parts_left.get(step):
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            self.weights[step], self.parts_left[step] = (
-                next(self.numbers),
-                ["state", "weights", "config"],
-            )
-        for _ in range(min(parts, len(self.parts_left[step]))):
-            part, number = self.parts_left[step].pop(), self.weights[step]
-            if part == "config":
-                (folder / "config.json").write_text("{}")
-            elif part == "weights":
-                save_file({"w": np.array([number])}, folder / "model.safetensors")
-                (folder / "training_args.bin").touch()
-            else:
-                state = {"global_step": step, "num_input_tokens_seen": 10 * step}
-                (folder / "trainer_state.json").write_text(json.dumps(state))
-            for file in folder.iterdir():
-                os.utime(file, (number, number))
-
-    @rule()
-    def look(self):
-        for _ in range(2):
-            CLOCK.sleep(2)
-            while self.stager.stage_next(self.method):
-                self.queue.tick()
-                checkpoint = self.queue.next_to_score()
-                staged = Snapshot.of(self.run.spool, checkpoint).model / "model.safetensors"
-                store_score(self.run, checkpoint, int(load_file(staged)["w"][0]), self.method)
-                self.queue.post(checkpoint, "scored")
-            self.queue.tick()
-        results, series = self.run.evaluations(), self.run.series_for(self.method)
-        for step, weights in self.weights.items():
-            if not self.parts_left[step]:
-                own = [e for e in results if e.step == step]
-                assert {e.health.get("weights") for e in own} == {weights}
-                assert [e.tokens for e in own if e.series == series] == [10 * step]
-
-    @invariant()
-    def a_curve_has_one_method(self):
-        scored = [e for e in self.run.stored() if e.method]
-        assert all(
-            a.method.is_like(b.method) for a in scored for b in scored if a.series == b.series
-        )
-
-    def teardown(self):
-        try:
-            self.look()
-        finally:
-            self.queue.close()
-            shutil.rmtree(self.path)

@@ -9,14 +9,11 @@ import pytest
 import state_machines
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
-from state_machines import CLOCK, Training, Watching
+from state_machines import CLOCK, Training
 
-from aptbench_callback.evaluation.saved_model import CheckpointReader
-from aptbench_callback.sidecar import checkpoint_folder, queue
-from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Stager
+from aptbench_callback.sidecar import queue
 from aptbench_callback.store import lock, run_folder
 from aptbench_callback.store.lineage import find_parent
-from aptbench_callback.store.results import series_name
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training.schedule import SnapshotSchedule
@@ -26,7 +23,7 @@ EXAMPLES = int(os.environ.get("APTBENCH_TEST_TRIALS", 40))
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    for module in (queue, lock, checkpoint_folder):
+    for module in (queue, lock):
         monkeypatch.setattr(module, "time", CLOCK)
     monkeypatch.setattr(os, "fsync", lambda file: None)
     monkeypatch.setattr(run_folder, "versions", dict)
@@ -40,9 +37,8 @@ def explore(machine, examples):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("machine", [Training, Watching])
-def test_the_invariants_hold(machine):
-    explore(machine, EXAMPLES)
+def test_the_invariants_hold():
+    explore(Training, EXAMPLES)
 
 
 @pytest.mark.parametrize(
@@ -99,53 +95,18 @@ def the_scoring_lock_is_tried_once(patch):
     patch(queue, "Lock", Once)
 
 
-def a_checkpoint_is_known_by_its_step(patch):
-    patch(CheckpointReader, "weights_id", lambda self, saved: "the same")
-
-
-def other_tasks_count_as_scored(patch):
-    stage = Stager.stage_next
-    patch(Stager, "stage_next", lambda self, method: stage(self, None))
-
-
-def the_token_count_is_not_waited_for(patch):
-    patch(checkpoint_folder, "_has_state", lambda folder: True)
-
-
-def a_half_written_checkpoint_is_dropped_for_good(patch):
-    changes = CheckpointFolder.changes
-
-    def without_dropped(self):
-        dropped = vars(self).setdefault("dropped", set())
-        for step, path, outcome in changes(self):
-            if step not in dropped:
-                dropped.update([step] if isinstance(outcome, str) else [])
-                yield step, path, outcome
-
-    patch(CheckpointFolder, "changes", without_dropped)
-
-
-def a_series_is_named_after_aptbench_alone(patch):
-    patch(run_folder, "series_name", lambda *given: series_name(*given).partition("-")[0])
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("machine", "undo"),
+    "undo",
     [
-        (Training, no_second_try_at_the_last_step),
-        (Training, a_second_launch_shares_the_folder),
-        (Training, trials_share_a_folder),
-        (Training, the_parent_is_guessed_from_noted_progress),
-        (Training, the_scoring_lock_is_tried_once),
-        (Watching, a_checkpoint_is_known_by_its_step),
-        (Watching, other_tasks_count_as_scored),
-        (Watching, the_token_count_is_not_waited_for),
-        (Watching, a_half_written_checkpoint_is_dropped_for_good),
-        (Watching, a_series_is_named_after_aptbench_alone),
+        no_second_try_at_the_last_step,
+        a_second_launch_shares_the_folder,
+        trials_share_a_folder,
+        the_parent_is_guessed_from_noted_progress,
+        the_scoring_lock_is_tried_once,
     ],
 )
-def test_a_fault_is_found_when_its_fix_is_undone(machine, undo, monkeypatch):
+def test_a_fault_is_found_when_its_fix_is_undone(undo, monkeypatch):
     undo(monkeypatch.setattr)
     with pytest.raises(AssertionError):
-        explore(machine, 200)
+        explore(Training, 200)

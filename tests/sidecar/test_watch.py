@@ -1,12 +1,14 @@
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch.distributed.checkpoint as dcp
 import wandb_file
+from state_machines import method
 from support import (
     FEW_ITEMS,
-    ROOT,
     aptbench,
     assert_same_records,
     at_step,
@@ -20,14 +22,16 @@ from support import (
     wait_for,
 )
 
-from aptbench_callback import APTBenchCallback
+from aptbench_callback import APTBenchCallback, UsageError
+from aptbench_callback.backends.hf.backend import TransformersBackend
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.evaluation.saved_model import CheckpointReader
-from aptbench_callback.sidecar import checkpoint_folder
+from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
 from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager
 from aptbench_callback.sidecar.queue import SnapshotQueue
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
+from aptbench_callback.weights.checkpoint_sources import DISK, open_location
+from aptbench_callback.weights.checkpoint_steps import TrainerState
 
 
 def export(folder, steps, **settings):
@@ -45,7 +49,7 @@ def test_exports_scored_by_a_requeued_watch_equal_those_of_a_child_and_sync_once
     child, exported = tmp_path / "child", tmp_path / "exported"
     export(exported, steps=3)
     assert show(exported) == []
-    with subprocess.Popen(["bash", ROOT / "examples/watch.sbatch", exported]) as job:
+    with subprocess.Popen([sys.executable, "-m", "aptbench_callback", "watch", exported]) as job:
         try:
             wait_for(lambda: list(exported.glob("aptbench/results/*.json")))
         finally:
@@ -117,10 +121,11 @@ def test_a_staged_checkpoint_survives_deletion_and_a_deleted_one_is_recorded(tmp
     reader = CheckpointReader(run, Settings())
     watched = CheckpointFolder(tmp_path, reader, patient=False)
     stager = Stager(watched, run, queue, Conversions(reader, run), int, 1)
-    assert stager.stage_next(None)
-    for folder in folders[:2]:
-        shutil.rmtree(folder)
-    assert stager.stage_next(None)
+    for deleted in (folders[:2], []):
+        for turn in stager.stage_next(method()):
+            stager.submit(turn, method())
+        for folder in deleted:
+            shutil.rmtree(folder)
     queue.close()
     first, last = snapshots(run.spool)
     assert (first.model / "model.safetensors").read_bytes() == weights
@@ -134,7 +139,7 @@ def test_a_save_over_an_older_one_is_offered_only_once_it_has_replaced_it(
     kind, checkpoint, tmp_path, monkeypatch
 ):
     """At each moment, every file is whole and the index fits them all."""
-    monkeypatch.setattr(checkpoint_folder, "_QUIET_S", 0)
+    monkeypatch.setattr(DISK, "quiet_s", 0)
     old, new = tmp_path / "saves/step5", tmp_path / "new"
     for seed, folder in enumerate((old, new)):
         if kind == "safetensors":
@@ -142,12 +147,134 @@ def test_a_save_over_an_older_one_is_offered_only_once_it_has_replaced_it(
         else:
             writer = dcp.FileSystemWriter(folder, thread_count=2)
             dcp.save(tiny_model(seed=seed).state_dict(), storage_writer=writer, no_dist=True)
+    (new / "generation_config.json").unlink(missing_ok=True)  # which is never read
     (old / "__9_0.distcp").touch()  # of a launch with more ranks, and never written again
     reader = CheckpointReader(RunFolder(tmp_path / "run"), Settings(), model_config=str(checkpoint))
     watched = CheckpointFolder(old.parent, reader, patient=True)
     offered = [[saved.root for *_, saved in watched.changes()]]
-    for file in [*new.glob(f"*.{kind}"), *new.glob(".metadata")]:
+    for file in [*new.glob(f"*.{kind}"), *new.glob("*.json"), *new.glob(".metadata")]:
         shutil.copyfile(file, old / file.name)
         offered.append([saved.root for *_, saved in watched.changes()])
     assert len(offered) > 3
     assert offered == [[old], *[[]] * (len(offered) - 2), [old]]
+
+
+def watch_once(folder, *more):
+    return aptbench("watch", folder, "--once", "--json", *flags(FEW_ITEMS), *more)
+
+
+def offers(folder, pattern=None):
+    reader = CheckpointReader(RunFolder(folder / "aptbench"), Settings())
+    watched = CheckpointFolder(folder, reader, patient=False, pattern=pattern)
+    return {step: root.name for step, root, _ in watched.changes()}
+
+
+def copies(checkpoint, folder, names):
+    for name in names:
+        shutil.copytree(checkpoint, folder / name)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["stage1-step1000-tokens5B", "stage2-ingredient1-step1000-tokens5B"],
+        ["stage1-step3000", "stage2-step1000"],
+        ["main-step100", "anneal-step200", "main-step300"],
+        ["epoch_0_step_50", "epoch_1_step_10"],
+    ],
+)
+def test_stages_that_count_their_own_steps_make_no_curve(names, checkpoint, tmp_path):
+    refused = watch_once(copies(checkpoint, tmp_path, names))
+    assert refused.code == 2
+    assert all(word in refused.err for word in (names[0], names[1], "--pattern"))
+    assert [*offers(tmp_path, names[0]).values()] == [names[0]]
+    if len(names) == 2:  # nor does the second go into the first one's run folder
+        with pytest.raises(UsageError, match="--output-dir of its own"):
+            offers(tmp_path, names[1])
+
+
+def test_each_checkpoint_that_is_left_out_is_named(checkpoint, tmp_path, caplog):
+    scored = {1: "stage1-step1", 2: "stage2-step2-hf", 500: "stage2-ba500"}
+    left_out = ["final", "stage2-step2-merged", "checkpoint_3", "model_7"]
+    copies(checkpoint, tmp_path, [*scored.values(), *left_out])
+    (tmp_path / "checkpoint_3/random_states_0.pkl").touch()
+    (tmp_path / "logs").mkdir()
+    assert offers(tmp_path) == scored
+    named = {Path(message.split()[0]).name: message for message in caplog.messages}
+    assert named.keys() == {*left_out}
+    assert "Accelerate" in named["checkpoint_3"]
+    shutil.rmtree(tmp_path / "aptbench")
+    assert offers(tmp_path, "*_{step}") == {3: "checkpoint_3", 7: "model_7"}
+
+
+@pytest.mark.slow
+def test_each_checkpoint_is_scored_with_its_own_tokenizer_and_config(tmp_path):
+    save_checkpoint(tmp_path / "step1")
+    (save_checkpoint(tmp_path / "step2") / "tokenizer.json").write_text("{}")
+    save_checkpoint(tmp_path / "step3", tiny_model(rms_norm_eps=0.1), style="bos")
+    first, damaged, last = watch_once(tmp_path).lines
+    alone = [tmp_path / "step3", "--output-dir", tmp_path / "alone", "--json"]
+    assert_same_records(last, aptbench("eval", *alone, *flags(FEW_ITEMS)).lines[0], bits=1e-4)
+    assert first["fingerprint"] != last["fingerprint"]
+    assert damaged["status"] == "failed"
+    assert "tokenizer" in damaged["reason"]
+
+
+def test_eval_stores_no_score_of_a_file_that_is_overwritten_meanwhile(tmp_path, monkeypatch):
+    saved, other = (save_checkpoint(tmp_path / f"{n}", tiny_model(seed=n)) for n in (1, 2))
+    run = TransformersBackend.run
+
+    def overwritten(self, requests):
+        with (saved / "model.safetensors").open("r+b") as file:
+            file.write((other / "model.safetensors").read_bytes())
+        return run(self, requests)
+
+    monkeypatch.setattr(TransformersBackend, "run", overwritten)
+    outcome = aptbench("eval", saved, "--output-dir", tmp_path / "run", *flags(FEW_ITEMS))
+    assert "changed while it was being read" in outcome.err
+    assert statuses(tmp_path / "run") == {1: "failed"}
+
+
+@pytest.mark.slow
+def test_a_task_is_added_beside_a_callbacks_results_from_its_checkpoints(tmp_path):
+    callback = APTBenchCallback(FEW_ITEMS, tasks=["terminal/plan"], every_steps=2, mode="blocking")
+    tiny_trainer(tmp_path, [callback], steps=2, save_strategy="steps", save_steps=2).train()
+    before = show(tmp_path)[-1]["scores"]
+    [line] = aptbench("watch", tmp_path, "--json", "--tasks=terminal/plan,terminal/error").lines
+    assert line["step"] == 2
+    assert line["scores"]["terminal/plan_bpb"] == pytest.approx(before["terminal/plan_bpb"], 1e-4)
+    assert any(key.startswith("terminal/error") for key in line["scores"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_known"),
+    [("cosine", True), ("linear", True), ("constant_with_warmup", False), ("inverse_sqrt", False)],
+)
+def test_the_rates_to_come_are_taken_only_from_a_schedule_that_the_log_proves(
+    kind, is_known, tmp_path
+):
+    schedule = {"lr_scheduler_type": kind, "warmup_steps": 3, "logging_steps": 2}
+    stop = at_step(16, lambda model, control: setattr(control, "should_training_stop", True))
+    model = tiny_model(num_hidden_layers=1)
+    trainer = tiny_trainer(tmp_path, [stop], steps=40, model=model, **schedule)
+    trainer.train()
+    trainer.save_state()
+    planned = dict(TrainerState.read(open_location(tmp_path)).planned_rates())
+    assert bool(planned) == is_known
+    for step in (20, 30, 40) if is_known else ():
+        rate = 1e-2 * trainer.lr_scheduler.lr_lambdas[0](step - 1)
+        assert planned[step] == pytest.approx(rate, rel=1e-6)
+
+
+def test_torchtitans_export_is_read_without_its_converter(checkpoint, tmp_path):
+    writer = dcp.HuggingFaceStorageWriter(
+        str(tmp_path / "step-9"), save_distributed=True, enable_consolidation=True
+    )
+    dcp.save(
+        tiny_model(tie_word_embeddings=False).state_dict(), storage_writer=writer, no_dist=True
+    )
+    reading = {"model_config": str(checkpoint), "convert": "false {checkpoint} {output}"}
+    reader = CheckpointReader(RunFolder(tmp_path / "run"), Settings(), **reading)
+    saved = reader.find(tmp_path / "step-9")
+    assert (saved.format.name, saved.folder.name) == ("Hugging Face", "step-9")

@@ -25,7 +25,7 @@ from support import (
 )
 
 from aptbench_callback.base.errors import EvaluationError
-from aptbench_callback.weights.checkpoints import progress_of
+from aptbench_callback.weights.checkpoint_steps import step_in_name
 from aptbench_callback.weights.pickles import read_pickle, read_saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -184,7 +184,7 @@ def test_a_file_that_is_written_again_while_it_is_read_is_not_scored(checkpoint,
         next(layers)
 
 
-def test_a_step_is_read_from_a_name_and_a_size_is_never_taken_for_one(tmp_path):
+def test_a_step_is_read_from_a_name_and_a_size_is_never_taken_for_one():
     steps = {
         "0500": 500,
         "ckpt_7": 7,
@@ -193,11 +193,14 @@ def test_a_step_is_read_from_a_name_and_a_size_is_never_taken_for_one(tmp_path):
         "epoch=0-step=40.ckpt": 40,
         "ckpt-7b-step1000": 1000,
         "checkpoint-2-iter_0000030": 30,
+        "ba500": 500,
+        "ep1-ba500-rank0.pt": 500,
+        "mamba2": None,
         "ckpt_1.5B": None,
         "step10k": None,
         "writer2": None,
     }
-    assert {name: progress_of(tmp_path / name)[0] for name in steps} == steps
+    assert {name: step_in_name(name) for name in steps} == steps
 
 
 class Call:
