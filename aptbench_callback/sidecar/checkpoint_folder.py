@@ -135,9 +135,10 @@ class CheckpointFolder:
 
     def problems(self) -> list[str]:
         """What keeps the checkpoints that have been seen from being scored."""
-        steps = self._by_step()
+        steps, among = self._by_step(), f" among {self._pattern}" if self._pattern else ""
+        if not (steps or self._seen or self.location.local):
+            return [f"Nothing is at {self.location}{among}, or your credentials do not show it."]
         if not steps:
-            among = f" among {self._pattern}" if self._pattern else ""
             return [
                 f"{self.location} holds no checkpoint folder{among} that is whole and has a step "
                 "in its name, such as checkpoint-500."
@@ -167,7 +168,8 @@ class CheckpointFolder:
         if not self._by_step():
             self.location = _holder_of_checkpoints(self.location, self._pattern)
         present = {child for child in children(self.location) if fits(child.name, self._pattern)}
-        now, longest_s = time.monotonic(), 30 * self.location.source.poll_s
+        now, poll_s = time.monotonic(), self.location.source.poll_s
+        shortest_s = 0 if self.location.local else poll_s  # requests are rationed
         for root, seen in self._seen.items():
             if root not in present and not seen.is_deleted:
                 self._seen[root] = _Seen(root, seen.step, {}, now, now, is_deleted=True)
@@ -177,7 +179,7 @@ class CheckpointFolder:
             old = self._seen.get(root)
             old = None if old and old.is_deleted else old
             # A long run keeps thousands of files in each of many checkpoints.
-            if old and now - old.until < min((old.until - old.since) / 5, longest_s):
+            if old and now - old.until < min(shortest_s + (old.until - old.since) / 5, 30 * poll_s):
                 continue
             is_numbered = step_in_name(root.name, self._pattern) is not None
             listing, listed_at = list_files(root, 8 if is_numbered else 2), time.monotonic()
@@ -426,9 +428,10 @@ def _may_grow(seen: _Seen, before: SavedCheckpoint | None) -> bool:
     expected = {f.name for f in (*before.config, *before.tokenizer)} if before else set()
     if expected - {file.name for file in (*saved.config, *saved.tokenizer)} and saved.tokenizer:
         return True
-    return seen.root / "training_args.bin" in seen.listing and not (
-        seen.root / STATE in seen.listing and TrainerState.read(seen.root)
-    )
+    if seen.root / STATE in seen.listing:
+        return bool(seen.root.local and not TrainerState.read(seen.root))  # an object is whole
+    had_state = bool(before and before.root / STATE in before.listing and not seen.root.local)
+    return had_state or seen.root / "training_args.bin" in seen.listing
 
 
 def _holder_of_checkpoints(folder: Location, pattern: str | None) -> Location:

@@ -3,7 +3,7 @@
 import json
 import re
 import zipfile
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
@@ -13,8 +13,15 @@ from safetensors import safe_open
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.weights.checkpoint_sources import Location
 from aptbench_callback.weights.hf_folder import weight_names
-from aptbench_callback.weights.native import distributed_files, native_weights, read_index
+from aptbench_callback.weights.pickles import load_metadata, reading
 from aptbench_callback.weights.sources import SavedWeights, Weights
+from aptbench_callback.weights.torch_checkpoints import (
+    Index,
+    distributed_index,
+    indexed_weights,
+    state_dict_index,
+    zero_index,
+)
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 ANY_CONVERTER = "--convert 'COMMAND {checkpoint} {output}' (see docs/recipes.md)"
@@ -43,50 +50,48 @@ _TRAINERS = {
 
 
 class Format(Protocol):
+    """A subclass needs only `name`, `marks` and `open`."""
+
     name: str
     marks: tuple[str, ...]  # patterns for the files that tell it
-
-    def files(self, folder: Location, names: Collection[str]) -> list[str]:
-        """Those of a folder's files that hold the weights. Raises UsageError if any is missing."""
-
-    def require_whole(self, files: Sequence[Path]) -> None:
-        """Raises if a file is cut short."""
 
     def open(self, folder: Path, files: Sequence[Path], trust_remote_code: bool) -> Weights:
         """`folder` holds the config."""
 
-
-class HuggingFace:
-    name = "Hugging Face"
-    marks: tuple[str, ...] = (
-        "model.safetensors*",
-        "model-*-of-*.safetensors",
-        "adapter_config.json",
-    )
-
     def files(self, folder: Location, names: Collection[str]) -> list[str]:
-        return weight_names(folder, names)
+        """Those of a folder's files that hold the weights. Raises UsageError if any is missing."""
+        return matching(names, self.marks)
 
     def require_whole(self, files: Sequence[Path]) -> None:
+        """Raises if a file is cut short."""
         require_whole_files(files)
+
+
+class HuggingFace(Format):
+    name = "Hugging Face"
+    marks = ("model.safetensors*", "model-*-of-*.safetensors", "adapter_config.json")
 
     def open(self, folder: Path, files: Sequence[Path], trust_remote_code: bool) -> Weights:
         return SavedWeights(folder, trust_remote_code)
 
+    def files(self, folder: Location, names: Collection[str]) -> list[str]:
+        return weight_names(folder, names)
 
-class _Pickled:
-    """What `torch.save` wrote. It is read without running any pickle."""
 
-    def require_whole(self, files: Sequence[Path]) -> None:
-        read_index(files)
+class _Pickled(Format):
+    index: Callable[[Sequence[Path]], Index]
 
     def open(self, folder: Path, files: Sequence[Path], trust_remote_code: bool) -> Weights:
-        return native_weights(folder, files, trust_remote_code)
+        return indexed_weights(folder, self.index(files), trust_remote_code)
+
+    def require_whole(self, files: Sequence[Path]) -> None:
+        self.index(files)
 
 
 class ZeRO(_Pickled):
     name = "DeepSpeed ZeRO"
-    marks: tuple[str, ...] = ("*mp_rank_*_states.pt",)
+    marks = ("*mp_rank_*_states.pt",)
+    index = staticmethod(zero_index)
 
     def files(self, folder: Location, names: Collection[str]) -> list[str]:
         if any(re.search(r"mp_rank_(?!00_)|^layer_\d+.*states|expert", name) for name in names):
@@ -100,13 +105,16 @@ class ZeRO(_Pickled):
 
 class Distributed(_Pickled):
     name = "torch.distributed"
-    marks: tuple[str, ...] = ("*.distcp",)
+    marks = ("*.distcp",)
+    index = staticmethod(distributed_index)
 
     def files(self, folder: Location, names: Collection[str]) -> list[str]:
         if ".metadata" not in names:
             raise UsageError(f"{folder} is not whole: it has no .metadata, which is written last.")
-        # A launch with more ranks may have left files that the index omits.
-        files = distributed_files((folder / ".metadata").read_bytes())
+        content = (folder / ".metadata").read_bytes()
+        with reading():  # a launch with more ranks may have left files that the index omits
+            places = load_metadata(content).storage_data.values()
+            files = sorted({place.relative_path for place in places})
         if absent := [name for name in files if name not in names]:
             raise UsageError(f"{folder} is not whole: {absent[0]} is missing.")
         return [".metadata", *files]
@@ -116,7 +124,8 @@ class StateDict(_Pickled):
     """As litgpt's converter writes it, and as older hub models are published."""
 
     name = "state dict"
-    marks: tuple[str, ...] = ("model.pth", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
+    marks = ("model.pth", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
+    index = staticmethod(state_dict_index)
 
     def files(self, folder: Location, names: Collection[str]) -> list[str]:
         files = matching(names, self.marks)

@@ -22,7 +22,7 @@ Answer = TypeVar("Answer")
 _RETRY_AFTER_S = (1, 2, 4, 8, 16)
 # What the stores' listings call the things that change when a file is written again.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime")
-_CREDENTIAL_IN_URL = re.compile(r"(?<=://)[^/\s:]*:\S*@|\?\S*=[^\s'\"]*")
+_CREDENTIAL_IN_URL = re.compile(r"(?<=://)[^/\s:]*:\S*@|(?<=https://)[^/\s]*@|\?\S*=[^\s'\"]*")
 _SECRET_VARIABLE = re.compile(r"KEY|SECRET|TOKEN|PASSWORD")
 
 

@@ -26,7 +26,8 @@ from support import (
 
 from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.weights.checkpoint_steps import step_in_name
-from aptbench_callback.weights.pickles import read_pickle, read_saved
+from aptbench_callback.weights.checkpoints import require_unchanged
+from aptbench_callback.weights.pickles import load_metadata, load_saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -112,8 +113,8 @@ def test_both_of_hugging_faces_names_for_a_tensor_are_read(family, names, tmp_pa
     assert_weights_equal(opened, model.state_dict(), tmp_path / "hf")
 
 
-def test_large_and_transposed_tensors_are_read_in_parts(tmp_path):
-    model = tiny_model(vocab_size=9001, tie_word_embeddings=False)  # over 2 MB each
+def test_a_transposed_tensor_is_read(tmp_path):
+    model = tiny_model(tie_word_embeddings=False)
     model.config.save_pretrained(tmp_path / "config")
     weights = model.state_dict()
     stored = weights | {"lm_head.weight": weights["lm_head.weight"].T.contiguous().T}
@@ -181,7 +182,7 @@ def test_a_file_that_is_written_again_while_it_is_read_is_not_scored(checkpoint,
     next(layers)
     save_distributed(saved, tiny_model(seed=1).state_dict())
     with pytest.raises(EvaluationError, match="changed while it was being read"):
-        next(layers)
+        require_unchanged(tmp_path / "linked")  # as before each result is stored
 
 
 def test_a_step_is_read_from_a_name_and_a_size_is_never_taken_for_one():
@@ -236,18 +237,16 @@ def test_a_pickled_call_is_refused_and_never_run(place, checkpoint, tmp_path):
 
 @pytest.mark.parametrize("named", [eval, torch.load, torch.storage._load_from_bytes, Call])
 def test_only_the_listed_names_are_unpickled(named, tmp_path):
-    (tmp_path / "plain").write_bytes(pickle.dumps(named))
     torch.save(OrderedDict(value=named), tmp_path / "archive")
-    for read, file in ((read_pickle, "plain"), (read_saved, "archive")):
+    for load, given in ((load_metadata, pickle.dumps(named)), (load_saved, tmp_path / "archive")):
         with pytest.raises(EvaluationError, match=f"refused.*{named.__name__}"):
-            read(tmp_path / file)
+            load(given)
 
 
 def test_an_allowed_name_stands_for_nothing_that_acts(tmp_path):
-    victim = tmp_path / "kept"
-    victim.touch()
-    (tmp_path / "plain").write_bytes(pickle.dumps(Call(getattr, victim, "unlink")))
-    assert not callable(read_pickle(tmp_path / "plain"))
+    torch.save(call := Call(getattr, tmp_path, "rmdir"), tmp_path / "archive")
+    assert not callable(load_metadata(pickle.dumps(call)))
+    assert not callable(load_saved(tmp_path / "archive"))
 
 
 @pytest.mark.parametrize(

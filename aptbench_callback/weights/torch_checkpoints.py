@@ -1,0 +1,234 @@
+"""Reads the model's tensors from what `torch.save`, ZeRO and torch.distributed.checkpoint wrote."""
+
+import math
+import re
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from zlib_ng.zlib_ng import crc32
+
+from aptbench_callback.base.errors import EvaluationError
+from aptbench_callback.weights.model_config import load_config, skeletons
+from aptbench_callback.weights.pickles import load_metadata, load_saved, reading
+from aptbench_callback.weights.slices import TensorReader
+from aptbench_callback.weights.sources import (
+    SavedWeights,
+    SnapshotWeights,
+    Weights,
+    as_saved,
+    choose_model,
+    layout_problem,
+)
+
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_THREADS = 4
+
+
+class _Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    fill: Callable[[torch.Tensor], object]
+    parent: tuple[Any, ...] = ()  # the keys that lead to its state dict
+
+
+Index = dict[str, _Entry]
+
+
+def indexed_weights(folder: Path, index: Index, trust_remote_code: bool) -> Weights:
+    """`folder` holds the config."""
+    config = load_config(folder, trust_remote_code)
+    index = {_WRAPPERS.sub("", name): entry for name, entry in index.items()}
+    reader = _Reader(_select_model(index, list(skeletons(config, trust_remote_code))))
+    skeleton, problem = choose_model(config, trust_remote_code, reader.shapes, layout_problem)
+    if not problem:
+        return SnapshotWeights(folder, skeleton, reader)
+    # The names of a saved model, or of an older transformers, which transformers itself maps.
+    saved = SavedWeights(folder, trust_remote_code, reader)
+    if not (renamed := _RenamedReader(saved, skeleton)).shapes:
+        raise EvaluationError(f"The checkpoint does not match its config.json: {problem}.")
+    return SnapshotWeights(folder, skeleton, renamed)
+
+
+@reading()
+def state_dict_index(files: Sequence[Path]) -> Index:
+    return {name: entry for file in files for name, entry in _whole(load_saved(file)).items()}
+
+
+def _whole(state: Mapping[str, Any]) -> Index:
+    return {
+        name: _Entry(tuple(t.shape), t.dtype, partial(torch.Tensor.copy_, other=t))
+        for name, t in state.items()
+        if isinstance(t, torch.Tensor)
+    }
+
+
+@reading()
+def zero_index(files: Sequence[Path]) -> Index:
+    """DeepSpeed's own reader would run any pickle."""
+    if files[0].name.startswith("mp_rank"):  # below stage 3, one file holds the whole model
+        return _whole(load_saved(files[0])["module"])
+    models, optimizers = (
+        sorted((f for f in files if f.name.endswith(end)), key=_rank)
+        for end in ("model_states.pt", "optim_states.pt")
+    )
+    if not (models and optimizers):
+        raise ValueError("the ranks' model and optimizer files are not all there")
+    if short := next((file for file in models if not zipfile.is_zipfile(file)), None):
+        raise ValueError(f"{short.name} is cut short")
+    first, groups = load_saved(models[0]), []
+    for rank, file in enumerate(optimizers):
+        state = load_saved(file)["optimizer_state_dict"]
+        if (rank, len(optimizers)) != (_rank(file), state["partition_count"]):
+            raise ValueError(f"{len(optimizers)} of {state['partition_count']} ranks have saved")
+        if state.get("ds_zero_partition_groups"):
+            raise EvaluationError("ZeRO-3 with expert parallelism needs --convert.")
+        groups.append(state["fp32_flat_groups"])
+    module = _whole(first["module"])
+    index = {name: module[name] for name in first["buffer_names"] if name in module}
+
+    def add(name: str, shape: tuple[int, ...], shards: Sequence[torch.Tensor]) -> None:
+        """Equal shards, of which the last ones are padded."""
+        dtype = module.get(name, shards[0]).dtype  # master weights are rounded as the model's are
+        if sum(map(len, shards)) < math.prod(shape):
+            raise ValueError(f"the parts of {name} do not make it whole")
+
+        def fill(target: torch.Tensor) -> None:
+            for part, shard in zip(target.view(-1).split(len(shards[0])), shards, strict=False):
+                part.copy_(shard[: len(part)].to(dtype))
+
+        index[name] = _Entry(tuple(shape), dtype, fill)
+
+    group = offset = 0
+    for name, shape in (pair for shapes in first["param_shapes"] for pair in shapes.items()):
+        share = -(-math.prod(shape) // len(groups))
+        while share and offset == groups[0][group].shape[0]:
+            group, offset = group + 1, 0
+        add(name, shape, [flat[group].narrow(0, offset, share) for flat in groups])
+        offset += share
+    if offset != sum(flat.shape[0] for flat in groups[0][group:]):
+        raise ValueError("the optimizer's weights are not those of the model's tensors")
+    if frozen := first.get("frozen_param_shapes"):
+        fragments = [load_saved(file)["frozen_param_fragments"] for file in models]
+        for name, shape in frozen.items():
+            if fragments[0][name].dtype == torch.int8:
+                raise EvaluationError("ZeRO-3 with quantized weights needs --convert.")
+            add(name, shape, [own[name] for own in fragments])
+    shared = (first.get("shared_params") or {}).items()
+    return index | {name: index[same] for name, same in shared if same in index}
+
+
+def _rank(file: Path) -> int:
+    return int(file.name.partition("zero_pp_rank_")[2].partition("_")[0])
+
+
+@reading()
+def distributed_index(files: Sequence[Path]) -> Index:
+    """The first file is the .metadata."""
+    from torch.distributed import checkpoint as dcp  # which takes a second
+
+    folder, metadata = files[0].parent, load_metadata(files[0].read_bytes())
+    sizes = {file.name: file.stat().st_size for file in files}
+    for place in metadata.storage_data.values():
+        if sizes[place.relative_path] < place.offset + place.length:
+            raise ValueError(f"{place.relative_path} is cut short")
+    reader = dcp.FileSystemReader(folder)  # `dcp.load` would unpickle the .metadata unchecked
+    reader.set_up_storage_reader(metadata, is_coordinator=True)
+
+    def fill(name: str, target: torch.Tensor) -> None:
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner.set_up_planner({name: target}, metadata, is_coordinator=True)
+        reader.read_data(planner.create_local_plan(), planner).wait()
+
+    index, keys = {}, metadata.planner_data or {}
+    for name, saved in metadata.state_dict_metadata.items():
+        if isinstance(saved, dcp.TensorStorageMetadata):  # any other value is a pickle
+            if (
+                sum({c.offsets: c.sizes.numel() for c in saved.chunks}.values())
+                != saved.size.numel()
+            ):
+                raise ValueError(f"the parts of {name} do not make it whole")
+            dtype, parent = saved.properties.dtype, tuple(keys.get(name, ())[:-1])
+            index[name] = _Entry(tuple(saved.size), dtype, partial(fill, name), parent)
+    return index
+
+
+def _select_model(index: Index, models: Sequence[Any]) -> Index:
+    """The state dict that holds the model's embeddings, without the keys that lead to it."""
+    anchors = []  # the embeddings' name in the live model, and in its checkpoints
+    for model in models:
+        weight = model.get_input_embeddings().weight
+        live = next(name for name, own in model.named_parameters() if own is weight)
+        anchors += [(model, weight, name) for name in (*as_saved(model, {live: weight}), live)]
+    for model, weight, anchor in anchors:  # noqa: B007
+        ends = [name.removesuffix(anchor) for name in index if f".{name}".endswith(f".{anchor}")]
+        if prefixes := [prefix for prefix in ends if not re.search(r"(^|\.)optim", prefix)]:
+            break
+    else:
+        example = min(index, key=lambda name: ("embed" not in name, len(name)), default="nothing")
+        raise EvaluationError(
+            f"The checkpoint's tensors do not have Hugging Face's names: it has {example}, and no "
+            f"{anchors[0][2]}. Give the trainer's own converter: "
+            "--convert 'COMMAND {checkpoint} {output}' (see docs/recipes.md)."
+        )
+    if len(prefixes) > 1:
+        raise EvaluationError(
+            f"The checkpoint holds several models: {' and '.join(p + anchor for p in prefixes)}. "
+            "Write out the one to score with --convert."
+        )
+    [prefix], parent = prefixes, index[prefixes[0] + anchor].parent
+    chosen = {
+        name.removeprefix(prefix): entry
+        for name, entry in index.items()
+        if name.startswith(prefix) and entry.parent == parent and "." in name.removeprefix(prefix)
+    }
+    # A tied head is saved again under its own name.
+    for name, own in model.named_parameters(remove_duplicate=False):
+        is_head = own is weight and name != anchor and name in chosen
+        if is_head and _checksum(chosen[name]) == _checksum(chosen[anchor]):
+            del chosen[name]
+    return chosen
+
+
+@reading()
+@torch.inference_mode()
+def _checksum(entry: _Entry) -> int:
+    entry.fill(tensor := torch.empty(entry.shape, dtype=entry.dtype))
+    return crc32(tensor.view(torch.uint8).numpy().data)
+
+
+class _Reader(TensorReader):
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self.shapes = {name: entry.shape for name, entry in index.items()}
+        self.dtypes = {name: entry.dtype for name, entry in index.items()}
+
+    def read(self, targets: Mapping[str, torch.Tensor]) -> None:
+        with reading(), ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(self._read_one, targets, targets.values()))
+
+    @torch.inference_mode()  # see TensorReader.read
+    def _read_one(self, name: str, target: torch.Tensor) -> None:
+        self._index[name].fill(target)
+        checked = target.is_floating_point() and target.itemsize > 1 and target.numel()
+        if checked and not all(map(math.isfinite, target.aminmax())):
+            raise EvaluationError(f"The weights hold NaN or infinity, in {name}.")
+
+
+class _RenamedReader(TensorReader):
+    """Gives the tensors of a saved model under the live model's names, a layer at a time."""
+
+    def __init__(self, saved: Weights, skeleton: Any) -> None:
+        self._readers, live = saved.live_readers(torch.float32), skeleton.state_dict()
+        self.shapes = {name: tuple(live[name].shape) for name in self._readers}
+        self.dtypes = {name: live[name].dtype for name in self._readers}
+
+    def read(self, targets: Mapping[str, torch.Tensor]) -> None:
+        for read in {self._readers[name] for name in targets}:
+            for name, tensor in read().items():
+                if name in targets:
+                    targets[name].copy_(tensor)
