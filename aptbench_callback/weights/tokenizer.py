@@ -73,7 +73,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         for tokenizer in _tokenizers(folder, trust_remote_code):
             if sample is None or TokenizerSample.of(tokenizer) == sample:
                 return tokenizer
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a damaged file can make transformers raise anything
         raise UsageError(f"Cannot load the tokenizer: {first_line(error)} {remedy}") from error
     raise UsageError(
         "tokenizer: once saved and loaded, it encodes text differently, so the scores would be "

@@ -151,10 +151,10 @@ def test_a_save_over_an_older_one_is_offered_only_once_it_has_replaced_it(
     (old / "__9_0.distcp").touch()  # of a launch with more ranks, and never written again
     reader = CheckpointReader(RunFolder(tmp_path / "run"), Settings(), model_config=str(checkpoint))
     watched = CheckpointFolder(old.parent, reader, patient=True)
-    offered = [[saved.root for *_, saved in watched.changes()]]
+    offered = [[saved.root.local for *_, saved in watched.changes()]]
     for file in [*new.glob(f"*.{kind}"), *new.glob("*.json"), *new.glob(".metadata")]:
         shutil.copyfile(file, old / file.name)
-        offered.append([saved.root for *_, saved in watched.changes()])
+        offered.append([saved.root.local for *_, saved in watched.changes()])
     assert len(offered) > 3
     assert offered == [[old], *[[]] * (len(offered) - 2), [old]]
 
@@ -187,7 +187,7 @@ def copies(checkpoint, folder, names):
 def test_stages_that_count_their_own_steps_make_no_curve(names, checkpoint, tmp_path):
     refused = watch_once(copies(checkpoint, tmp_path, names))
     assert refused.code == 2
-    assert all(word in refused.err for word in (names[0], names[1], "--pattern"))
+    assert all(word in refused.err for word in (*names[-2:], "--pattern"))
     assert [*offers(tmp_path, names[0]).values()] == [names[0]]
     if len(names) == 2:  # nor does the second go into the first one's run folder
         with pytest.raises(UsageError, match="--output-dir of its own"):
