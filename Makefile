@@ -13,7 +13,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 demo: .venv/.installed
 	.venv/bin/aptbench demo --output-dir runs/demo
 
-install: .venv/.installed-dev .venv-trainers/.installed $(VLLM_INSTALLED)
+install: .venv/.installed-dev .venv-trainers/.installed .venv-s3/bin/minio $(VLLM_INSTALLED)
 
 # `test` needs nothing but Python. `test-full` is the rest, which needs time, a model hub, a C++
 # compiler and Chromium. The targets below them complete the suite.
@@ -87,6 +87,11 @@ TRAINERS_PIP := .venv/bin/pip --python .venv-trainers/bin/python install --quiet
 	$(TRAINERS_PIP) --no-deps litgpt==0.5.13 jsonargparse==4.41.0 docstring-parser typeshed-client \
 		importlib-resources
 	touch $@
+
+# A real S3 server, which the tests start on loopback with dummy keys and no update checks.
+.venv-s3/bin/minio:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-s3 --override-channels \
+		--channel conda-forge minio-server
 
 # The official vLLM, on a CPU. Its server, scheduler, prefix cache and model runner run unchanged,
 # with Triton's kernels interpreted. Its wheel has only CUDA kernels for matrices and attention, so

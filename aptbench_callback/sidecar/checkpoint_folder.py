@@ -385,7 +385,7 @@ class Stager:
         return (
             done is not None
             and done.weights_id == checkpoint.weights_id
-            and done.tokens in (None, checkpoint.tokens)
+            and checkpoint.tokens in (None, done.tokens)
         )
 
     def _store_rates(self, state: TrainerState | None) -> None:

@@ -4,8 +4,15 @@ import json
 from contextlib import suppress
 
 from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.versioned import Stored
 from aptbench_callback.weights.checkpoint_sources import Stamp
 from aptbench_callback.weights.checkpoints import SavedCheckpoint
+
+
+class _Save(Stored):
+    root: str
+    step: int
+    files: dict[str, Stamp]
 
 
 class WholeSaves:
@@ -17,17 +24,17 @@ class WholeSaves:
         self.steps: dict[str, int] = {}
         for line in self._file.read_bytes().splitlines() if self._file.is_file() else []:
             with suppress(ValueError):  # a killed job leaves half a line
-                self._remember(**json.loads(line))
+                self._remember(_Save.parse(json.loads(line), self._file))
 
     def holds(self, saved: SavedCheckpoint) -> bool:
         return self._stamps.get(str(saved.root)) == _by_name(saved)
 
     def note(self, saved: SavedCheckpoint, step: int, *, whole: bool = True) -> None:
-        record = {"root": str(saved.root), "step": step, "files": _by_name(saved) if whole else {}}
+        save = _Save(root=str(saved.root), step=step, files=_by_name(saved) if whole else {})
         self._file.parent.mkdir(parents=True, exist_ok=True)
         with self._file.open("a", encoding="utf-8") as file:
-            file.write(f"\n{json.dumps(record)}")
-        self._remember(**record)  # type: ignore[arg-type]
+            file.write(f"\n{json.dumps(save.model_dump())}")
+        self._remember(save)
 
     def left_over(self, saved: SavedCheckpoint) -> str | None:
         """A file of the older save among a newer one's. Each can be whole, and the index fit."""
@@ -38,9 +45,8 @@ class WholeSaves:
             return next((name for name, old, new in both if old == new), None)
         return None
 
-    def _remember(self, root: str, step: int, files: dict[str, Stamp]) -> None:
-        self._stamps[root] = {name: Stamp(*stamp) for name, stamp in files.items()}
-        self.steps[root] = step
+    def _remember(self, save: _Save) -> None:
+        self._stamps[save.root], self.steps[save.root] = save.files, save.step
 
 
 def _by_name(saved: SavedCheckpoint) -> dict[str, Stamp]:

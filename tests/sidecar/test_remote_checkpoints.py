@@ -236,6 +236,9 @@ def test_a_hub_models_revisions_are_scored_as_the_same_folders_on_disk(tmp_path,
         return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body, None
 
     with serving(hub) as endpoint:
+        files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        assert files.startswith(endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
