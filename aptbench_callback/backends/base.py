@@ -4,7 +4,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,7 +74,7 @@ class Backend(Protocol):
         """Frees the model. Safe to repeat."""
 
 
-def shared_prefix(first: Tokens | NDArray[np.int64], second: Tokens | NDArray[np.int64]) -> int:
+def shared_prefix(first: Tokens | NDArray[Any], second: Tokens | NDArray[Any]) -> int:
     length = min(len(first), len(second))
     differences = (np.asarray(first)[:length] != np.asarray(second)[:length]).nonzero()[0]
     return int(differences[0]) if len(differences) else length
@@ -82,7 +82,7 @@ def shared_prefix(first: Tokens | NDArray[np.int64], second: Tokens | NDArray[np
 
 def prefix_order(requests: Sequence[Request]) -> list[int]:
     """Indexes, in the order in which each prompt shares the most with the one before it."""
-    return sorted(range(len(requests)), key=lambda index: requests[index].prompt)
+    return sorted(range(len(requests)), key=lambda index: requests[index].prompt.tobytes())
 
 
 def added_tokens(requests: Sequence[Request]) -> dict[int, int]:

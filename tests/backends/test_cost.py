@@ -1,10 +1,13 @@
 """What an evaluation computes, counted in tokens. Times are for benchmarks/speed.py."""
 
 import random
+import runpy
 from dataclasses import replace
+from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
-from support import aptbench, save_checkpoint, tiny_model
+from support import ROOT, aptbench, save_checkpoint, tiny_model
 
 from aptbench_callback.backends.base import Request, as_tokens
 from aptbench_callback.backends.hf.backend import TransformersBackend
@@ -27,8 +30,9 @@ class Watched:
 
     def load(self, folder):
         self.backend.load(SavedWeights(folder, False), lambda: None)
-        assert self.backend.shares_prefixes()
-        self.backend._model.register_forward_hook(self._count, with_kwargs=True)
+        dict(self.backend.run([]))
+        [self.replica] = self.backend.replicas
+        self.replica.model.register_forward_hook(self._count, with_kwargs=True)
 
     def ask(self, requests):
         self.tokens = self.logits = 0
@@ -56,10 +60,10 @@ def overlapping_requests(plans):
 def test_each_tree_token_is_computed_once_in_a_cache_far_smaller_than_the_tree(checkpoint):
     watched, requests = Watched(checkpoint, memory_gb=0.004), overlapping_requests(30)
     responses = watched.ask(requests)
-    pools = watched.backend._runner.model.cache._pools.values()
+    pools = watched.replica.runner.model.pools
     held = sum(pool.nbytes for layer in pools for pool in layer)
     assert held < 0.004e9 / 2
-    assert watched.backend._runner._limits.cache < cost(requests) / 2
+    assert watched.replica.runner.limits.cache < cost(requests) / 2
     assert (watched.tokens, watched.logits) == (cost(requests) - len(requests), 5 * len(requests))
     model = tiny_model().eval()
     for request, response in list(zip(requests, responses, strict=True))[::9]:
@@ -84,6 +88,25 @@ def test_a_grown_prompt_costs_only_its_growth_until_the_weights_change(checkpoin
     [response] = watched.ask([grown])
     assert watched.tokens == len(grown.prompt)
     assert response.logprobs[0] == pytest.approx(run_plainly(other, grown).logprobs[0], abs=1e-3)
+
+
+def test_a_gpu_gets_large_passes_and_many_rows_that_generate():
+    host_rate = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/host_rate.py")))
+    draw = random.Random(0)
+
+    def passes(**asked):
+        """For 128 prompts of 2,000 tokens, which share only their shots."""
+        prompts = [as_tokens([7] * 100 + draw.choices(range(512), k=1900)) for _ in range(128)]
+        runner = host_rate.todays_runner(model := host_rate.FreeModel())
+        assert len(dict(runner.run([Request(prompt, **asked) for prompt in prompts]))) == 128
+        return model.passes
+
+    scoring = passes(continuations=((1,) * 200,))
+    assert len(scoring) <= 20
+    assert fmean(scoring) >= host_rate.PASS_TOKENS
+    generating = [rows for rows in passes(max_new_tokens=30) if rows <= host_rate.DECODING]
+    assert len(generating) <= 2 * 29
+    assert fmean(generating) >= host_rate.DECODING_ROWS
 
 
 def test_too_small_a_budget_is_refused_with_one_that_is_enough(checkpoint, tmp_path):

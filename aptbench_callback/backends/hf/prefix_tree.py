@@ -1,111 +1,100 @@
-"""A prefix tree of tokens, each with a slot in the key-value cache, and which to compute next."""
+"""A prefix tree of tokens, in arrays. A path is the cache slots of a sequence's tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aptbench_callback.backends.base import Tokens, shared_prefix
+
 Slots = NDArray[np.int64]
+NO_SLOTS: Slots = np.empty(0, np.int64)
 
 
-@dataclass(eq=False, slots=True)
-class Node:
-    token: int
-    parent: "Node | None"
-    position: int
-    # The slots of the nodes that were added along with this one, and the node that they follow.
-    branch: Slots
-    fork: "Node | None"
-    children: dict[int, "Node"] = field(default_factory=dict)
-    holders: int = 0
-    cached: bool = False  # or queued to be
-    best: int | None = None  # the greedy next token
-    logprob: float | None = None  # given its parent
+class Batch(NamedTuple):
+    """Slots to compute, in depth-first order, and their ancestors.
 
-    def path(self) -> Slots:
-        """The slots of its ancestors, and its own."""
-        node, parts = self, []
-        while node.fork:
-            parts.append(node.branch[: node.position - node.fork.position])
-            node = node.fork
-        return np.concatenate(parts[::-1])
+    In that order a slot's descendants lie together. So `keys[k]` is seen by the queries from
+    `first[k]` up to `end[k]`, and these two arrays stand for the whole attention mask.
+    """
 
+    queries: Slots
+    keys: Slots
+    first: NDArray[np.int32]
+    end: NDArray[np.int32]
 
-@dataclass
-class Work:
-    stretches: list[list[Node]] = field(default_factory=list)  # parents come before children
-    queued: set[Node] = field(default_factory=set)
-    scored: set[Node] = field(default_factory=set)  # those whose logits are needed
+    def parts(self, most: int, most_masked: float) -> Iterator["Batch"]:
+        """Of up to `most` queries. One that would mask too many pairs in vain is halved."""
+        count, wanted = len(self.queries), int((self.end - self.first).sum())
+        if count <= most and count * len(self.keys) - wanted <= most_masked:
+            yield self
+            return
+        size = most if count > most else (count + 1) // 2
+        for start in range(0, count, size):
+            queries = self.queries[start : start + size]
+            seen = (self.first < start + len(queries)) & (self.end > start)
+            first, end = ((at[seen] - start).clip(0, len(queries)) for at in (self.first, self.end))
+            yield from Batch(queries, self.keys[seen], first, end).parts(most, most_masked)
 
 
-class TokenTree:
-    """Holds at most `capacity` tokens. Those released the longest ago make room for new ones."""
-
+class PrefixTree:
     def __init__(self, capacity: int) -> None:
-        self.root = Node(-1, None, -1, np.empty(0, np.int64), None, cached=True)
-        self._free = list(reversed(range(capacity)))
-        self._released: dict[Node, None] = {}  # an ordered set
-        self._work = Work()
+        self.tokens = np.zeros(capacity, np.int32)  # by slot
+        self.positions = np.zeros(capacity, np.int64)
+        self.free = np.arange(capacity)
+        self._stale = np.zeros(capacity, bool)  # its keys and values are yet to be computed
+        self._sequences: list[bytes] = []  # sorted, so a neighbour shares the longest prefix
+        self._paths: list[Slots] = []
 
-    def find(self, tokens: Sequence[int]) -> Node:
-        """The end of the longest prefix of `tokens` that the tree holds."""
-        node = self.root
-        for token in tokens:
-            if token not in node.children:
-                break
-            node = node.children[token]
-        return node
+    def find(self, tokens: Tokens) -> Slots:
+        """The path of the longest prefix that the tree holds."""
+        place, longest = bisect_left(self._sequences, tokens.tobytes()), NO_SLOTS
+        for near in range(max(0, place - 1), min(place + 1, len(self._paths))):
+            shared = shared_prefix(np.frombuffer(self._sequences[near], np.int32), tokens)
+            longest = max(longest, self._paths[near][:shared], key=len)
+        return longest
 
-    def extend(self, node: Node, tokens: Sequence[int]) -> list[Node]:
-        """The nodes that spell `tokens` after `node`."""
-        path: list[Node] = []
-        while len(path) < len(tokens) and (child := node.children.get(tokens[len(path)])):
-            path.append(node := child)
-        new, fork = tokens[len(path) :], node
-        branch = np.array([self._free.pop() for _ in new], np.int64)
-        for token in new:
-            node.children[token] = Node(token, node, node.position + 1, branch, fork)
-            path.append(node := node.children[token])
+    def add(self, tokens: Tokens) -> Slots:
+        path = self.find(tokens)
+        if (known := len(path)) < len(tokens):
+            path = self.extend(path, len(tokens) - known)
+            self.remember(tokens, path, known)
         return path
 
-    def want(self, node: Node) -> None:
-        """Queues finding the best token after a node, and its children's log-probabilities."""
-        work = self._work
-        work.scored.add(node)
-        if node in work.queued:
-            return
-        stretch = [node]  # even if it is cached, since logits are not kept
-        while (parent := stretch[-1].parent) and not parent.cached:
-            stretch.append(parent)
-        for member in stretch:
-            member.cached = True
-        work.queued.update(stretch)
-        if not work.stretches or work.stretches[-1][-1] is not stretch[-1].parent:
-            work.stretches.append([])
-        work.stretches[-1].extend(reversed(stretch))
+    def extend(self, path: Slots, count: int) -> Slots:
+        """Adds slots whose tokens are yet to be known."""
+        new, self.free = self.free[:count], self.free[count:]
+        self.positions[new] = np.arange(len(path), len(path) + count)
+        self._stale[new] = True
+        return np.concatenate([path, new])
 
-    def take_work(self) -> Work:
-        work, self._work = self._work, Work()
-        return work
+    def remember(self, tokens: Tokens, path: Slots, known: int) -> None:
+        """Gives the slots after the first `known` their tokens, so that `find` reaches them."""
+        self.tokens[path[known:]] = np.asarray(tokens)[known:]
+        place = bisect_left(self._sequences, sequence := tokens.tobytes())
+        grew = place > 0 and self._sequences[place - 1] == tokens[:known].tobytes()
+        self._sequences[place - grew : place] = [sequence]
+        self._paths[place - grew : place] = [path]
 
-    def hold(self, node: Node) -> Node:
-        """Keeps a node and its ancestors until it is released."""
-        node.holders += 1
-        return node
+    def keep_only(self, paths: Sequence[Slots]) -> None:
+        kept = np.zeros(len(self.tokens), bool)
+        kept[np.concatenate(paths)] = True
+        self.free, self._sequences, self._paths = np.flatnonzero(~kept), [], []
+        for path in paths:
+            self.remember(Tokens("i", self.tokens[path].tobytes()), path, len(path))
 
-    def release(self, node: Node) -> None:
-        node.holders -= 1
-        self._released.pop(node, None)
-        self._released[node] = None
-
-    def make_room(self, tokens: int) -> bool:
-        while len(self._free) < tokens and self._released:
-            node = next(iter(self._released))
-            del self._released[node]
-            while node.parent and node.fork and not (node.children or node.holders):
-                self._released.pop(node, None)
-                self._free.append(int(node.branch[node.position - node.fork.position - 1]))
-                del node.parent.children[node.token]
-                node = node.parent
-        return len(self._free) >= tokens
+    def batch(self, paths: Sequence[Slots], scored: Slots) -> Batch:
+        """All that these paths lack, and the `scored` slots in any case: logits are not kept."""
+        self._stale[scored] = True
+        ends = np.empty(len(self.tokens), np.int32)  # by slot
+        branches, previous, count = [], NO_SLOTS, 0
+        for path in [*sorted(paths, key=np.ndarray.tobytes), NO_SLOTS]:
+            shared = shared_prefix(previous, path)
+            ends[previous[shared:]] = count
+            branches.append(path[shared:])
+            previous, count = path, count + np.count_nonzero(self._stale[branches[-1]])
+        needed = self._stale[keys := np.concatenate(branches)]
+        self._stale[queries := keys[needed]] = False
+        return Batch(queries, keys, needed.cumsum(dtype=np.int32) - needed, ends[keys])

@@ -3,20 +3,18 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import GenerationConfig
 
 from aptbench_callback.backends.base import Request, Response
+from aptbench_callback.backends.hf.memory_budget import FLOAT32_ROWS
 
-_ROWS = 256  # of logits at once: a row takes a megabyte with a large vocabulary
+_ROWS_A_PASS = 8 * FLOAT32_ROWS
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def run_plainly(model: Any, request: Request) -> Response:
     by_context = defaultdict(list)  # single letters all share one pass
     for tokens in request.continuations:
@@ -27,7 +25,7 @@ def run_plainly(model: Any, request: Request) -> Response:
         rows = _last_logits(model, [*request.prompt, *context], len(wanted))
         found = [
             logits.float().log_softmax(-1).gather(1, tokens.to(logits.device))
-            for logits, tokens in zip(rows, wanted.split(_ROWS), strict=True)
+            for logits, tokens in zip(rows, wanted.split(FLOAT32_ROWS), strict=True)
         ]
         logprobs |= zip(continuations, torch.cat(found).T.tolist(), strict=True)
     generated = _generate(model, request) if request.max_new_tokens else []
@@ -36,42 +34,21 @@ def run_plainly(model: Any, request: Request) -> Response:
 
 def _last_logits(model: Any, tokens: list[int], count: int) -> Iterator[torch.Tensor]:
     """Those of the last `count` tokens, a few rows at a time."""
-    forward = partial(model, input_ids=torch.tensor([tokens], device=model.device), use_cache=False)
-    if "logits_to_keep" not in inspect.signature(model.forward).parameters:
-        yield from forward().logits[0, -count:].split(_ROWS)
-    elif count <= _ROWS or model.base_model is model:
-        yield from forward(logits_to_keep=count).logits[0, -count:].split(_ROWS)
-    else:
-        with _computed_once(model.base_model):  # so that only the head runs again
-            for start in range(len(tokens) - count, len(tokens), _ROWS):
-                rows = np.arange(start, min(start + _ROWS, len(tokens)))
-                yield forward(logits_to_keep=rows).logits[0]
-
-
-@contextmanager
-def _computed_once(module: Any) -> Iterator[None]:
-    usual = module.forward
-    outputs: list[Any] = []
-
-    def forward(*arguments: Any, **options: Any) -> Any:
-        if not outputs:
-            outputs.append(usual(*arguments, **options))
-        return outputs[0]
-
-    module.forward = forward
-    try:
-        yield
-    finally:
-        module.forward = usual
+    can_choose = "logits_to_keep" in inspect.signature(model.forward).parameters
+    for start in range(len(tokens) - count, len(tokens), _ROWS_A_PASS):
+        inputs = torch.tensor([tokens[: start + _ROWS_A_PASS]], device=model.device)
+        rows = inputs.shape[1] - start
+        options = {"logits_to_keep": rows} if can_choose else {}
+        logits = model(input_ids=inputs, use_cache=False, **options).logits
+        yield from logits[0, -rows:].split(FLOAT32_ROWS)
 
 
 def _generate(model: Any, request: Request) -> list[int]:
     start = len(request.prompt)
 
     def finished(tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        return torch.tensor(
-            [not request.wants_more(tokens[0, start:].tolist())], device=tokens.device
-        )
+        done = not request.wants_more(tokens[0, start:].tolist())
+        return torch.tensor([done], device=tokens.device)
 
     # The checkpoint's own settings could add sampling, penalties or stop tokens.
     model.generation_config = GenerationConfig(do_sample=False, use_cache=True)
