@@ -34,8 +34,8 @@ from aptbench_callback.weights.model_config import (
     model_window,
     skeletons,
 )
+from aptbench_callback.weights.model_weights import by_layer
 from aptbench_callback.weights.sizing import GB, SPOOLED, Sizing, export_dtype, host_bytes
-from aptbench_callback.weights.sources import by_layer
 from aptbench_callback.weights.tokenizer import has_tokenizer, load_tokenizer
 
 Status = Literal["ok", "warning", "failed"]

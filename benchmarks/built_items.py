@@ -8,9 +8,9 @@ import re
 from random import Random
 from statistics import fmean
 
-from aptbench_callback.items.answers import split_options
 from aptbench_callback.items.item_sets import open_items
-from aptbench_callback.items.prompts import render
+from aptbench_callback.items.tasks import render
+from aptbench_callback.suites.aptbench.answers import split_options
 
 
 def word_matching(options: dict[str, str], gold: str, question: str, context: str) -> float:

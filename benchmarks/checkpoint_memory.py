@@ -24,7 +24,7 @@ from weight_path import memory
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.weights.checkpoints import find_checkpoint, open_weights
-from aptbench_callback.weights.sources import snapshot_weights
+from aptbench_callback.weights.model_weights import snapshot_weights
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4}
 CONFIG = LlamaConfig(vocab_size=8000, num_attention_heads=16, num_key_value_heads=4, **SIZES)

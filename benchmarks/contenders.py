@@ -9,7 +9,7 @@ from threading import Lock
 import torch
 
 from aptbench_callback.backends.base import Request, Response
-from aptbench_callback.items.answers import TERMINATORS, extract
+from aptbench_callback.suites.aptbench.answers import TERMINATORS, extract
 from aptbench_callback.suites.aptbench.plan import TaskPlan, cost
 from aptbench_callback.suites.base import bits
 from aptbench_callback.suites.codec import Codec

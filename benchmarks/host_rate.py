@@ -133,7 +133,9 @@ def main():
         environment = released_environment(Path(scratch), EARLIER)
         for name, settings in works.items():
             requests = requests_of(settings, tokenizer)
-            tree = sum(added_tokens([Request(r.prompt, r.continuations) for r in requests]).values())
+            tree = sum(
+                added_tokens([Request(r.prompt, r.continuations) for r in requests]).values()
+            )
             found = measure_earlier(requests, environment), measure(todays_runner, requests)
             for engine, (seconds, passes) in zip((EARLIER, "today"), found, strict=True):
                 rows = [tokens for tokens in passes if tokens <= DECODING]

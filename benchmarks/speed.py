@@ -30,7 +30,7 @@ from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.suites.aptbench.plan import plan_tasks
 from aptbench_callback.suites.codec import Codec
 from aptbench_callback.weights.hf_folder import locate
-from aptbench_callback.weights.sources import SavedWeights
+from aptbench_callback.weights.model_weights import SavedWeights
 from aptbench_callback.weights.tokenizer import load_tokenizer
 
 WINDOW = 4096

@@ -13,7 +13,7 @@ from aptbench_callback.backends.registry import open_backend
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.suites.trajectories.suite import TrajectorySuite
 from aptbench_callback.weights.hf_folder import locate
-from aptbench_callback.weights.sources import SavedWeights
+from aptbench_callback.weights.model_weights import SavedWeights
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")

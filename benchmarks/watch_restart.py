@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from safetensors.numpy import save_file
 
-from aptbench_callback.base.garbage import collect_less_often
+from aptbench_callback.base.processes import collect_less_often
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
 from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager

@@ -84,7 +84,7 @@ def today(model, backend, python, folder, passes):
     from aptbench_callback.store.results import Checkpoint
     from aptbench_callback.store.spool import Snapshot
     from aptbench_callback.training.exporter import Exporter
-    from aptbench_callback.weights.sources import snapshot_weights
+    from aptbench_callback.weights.model_weights import snapshot_weights
 
     sidecar = {"python": python} if backend == "vllm" else {}
     settings = load_settings({"backend": backend, "dtype": "bfloat16", "sidecar": sidecar})

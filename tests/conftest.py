@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 from support import ROOT, missing, save_checkpoint
 
-from aptbench_callback.base.garbage import collect_less_often
+from aptbench_callback.base.processes import collect_less_often
 
 LEFT_OUT = Counter()
 

@@ -10,8 +10,8 @@ from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training.exporter import Exporter
 from aptbench_callback.weights.checkpoints import find_checkpoint, open_weights
+from aptbench_callback.weights.model_weights import snapshot_weights
 from aptbench_callback.weights.slices import TensorReader
-from aptbench_callback.weights.sources import snapshot_weights
 
 DEEPSPEED_LAYOUTS = [
     *("zero1", "zero2", "zero2-offload", "zero3", "zero3-bf16", "zero3-offload", "zero3-experts"),

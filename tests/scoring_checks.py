@@ -7,9 +7,9 @@ import pytest
 import torch
 from support import SMOLLM, aptbench, json_lines, outside, tiny_tokenizer
 
-from aptbench_callback.items.answers import split_options
 from aptbench_callback.items.item_sets import open_items
-from aptbench_callback.items.prompts import render, render_without_options
+from aptbench_callback.items.tasks import render, render_without_options
+from aptbench_callback.suites.aptbench.answers import split_options
 
 STYLES = ["plain", "bos", "sentencepiece"]
 

@@ -5,8 +5,8 @@ from example_checks import assert_example_scores_its_checkpoints
 from support import aptbench, launch, show
 
 from aptbench_callback.cli import demo
-from aptbench_callback.items.answers import split_options
 from aptbench_callback.items.item_sets import open_items
+from aptbench_callback.suites.aptbench.answers import split_options
 
 
 @pytest.mark.deepspeed

@@ -9,8 +9,8 @@ from support import aptbench, assert_same_records, json_lines, show
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from aptbench_callback import APTBenchMonitor
-from aptbench_callback.items.builder.item_folder import BuildRecord
-from aptbench_callback.items.builder.llm_client import Reply
+from aptbench_callback.builder.item_folder import BuildRecord
+from aptbench_callback.builder.llm_client import Reply
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.training_log import read_log
 

@@ -12,7 +12,7 @@ from aptbench_callback.backends.registry import open_backend
 from aptbench_callback.backends.vllm.transfer import check_cache_salt, swap_weights
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.config.loading import load_settings
-from aptbench_callback.weights.sources import SavedWeights
+from aptbench_callback.weights.model_weights import SavedWeights
 
 FAULTY = {"worker_cls": "faulty_vllm.FaultyWorker"}
 FAULTS = {

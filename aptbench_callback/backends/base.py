@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 # An array, because whole-benchmark prompts would take gigabytes as lists.
 if TYPE_CHECKING:
-    from aptbench_callback.weights.sources import Weights
+    from aptbench_callback.weights.model_weights import Weights
 
     Tokens = array[int]
 else:

@@ -1,7 +1,7 @@
 import logging
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 
@@ -24,6 +24,8 @@ class _Console(logging.Handler):
         except Exception:
             self.handleError(record)
 
+
+OnProgress = Callable[[int, int], None]  # how much is done, of how much
 
 logger = logging.getLogger("aptbench_callback")
 if logger.level == logging.NOTSET:

@@ -1,14 +1,18 @@
-"""Child processes that cannot outlive us, and that do not think they are training ranks."""
+"""Child processes that cannot outlive us or think they are training ranks, and threads."""
 
+import gc
 import os
 import re
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
+from threading import Thread
+from typing import TypeVar
 
 import psutil
 
@@ -135,3 +139,25 @@ def _runs(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+Result = TypeVar("Result")
+
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """On a daemon thread, unlike an executor's, so that work that hangs cannot delay an exit."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, name="aptbench-background", daemon=True).start()
+    return future
+
+
+def collect_less_often() -> None:
+    """For our own processes: at Python's default, collecting takes a fifth of torch's import."""
+    gc.set_threshold(100_000)

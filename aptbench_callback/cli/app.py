@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.base.garbage import collect_less_often
+from aptbench_callback.base.processes import collect_less_often
 from aptbench_callback.cli import build, decide, items, ladder, score, watch
 from aptbench_callback.cli.flags import JsonFlag, Layers, Run, with_settings
 

@@ -9,8 +9,8 @@ import typer
 from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
 
 if TYPE_CHECKING:
-    from aptbench_callback.items.audit.checks import TaskAudit
-    from aptbench_callback.items.audit.contamination import Probes
+    from aptbench_callback.audit.checks import TaskAudit
+    from aptbench_callback.audit.contamination import Probes
 
 _ROWS_SHOWN = 12
 
@@ -28,15 +28,15 @@ def audit(
     as_json: JsonFlag = False,
 ) -> None:
     """Check items for duplicates, unfair golds, shortcuts and overlap with training text."""
+    from aptbench_callback.audit.checks import TaskAudit, audit_task
+    from aptbench_callback.audit.contamination import corpus_files, item_probes, run_probes
     from aptbench_callback.base.errors import UsageError
     from aptbench_callback.base.log import logger
     from aptbench_callback.cli import output
     from aptbench_callback.config.loading import load_settings
-    from aptbench_callback.items.audit.checks import TaskAudit, audit_task
-    from aptbench_callback.items.audit.contamination import corpus_files, item_probes, run_probes
     from aptbench_callback.items.exclusions import Exclusions, TaskExclusions, digest
     from aptbench_callback.items.item_sets import open_items
-    from aptbench_callback.items.trajectories.sources import SuccessfulRuns
+    from aptbench_callback.trajectories.sources import SuccessfulRuns
 
     settings, files = load_settings(*layers), corpus_files(corpus or [])
     if write_exclude and write_exclude.is_dir():
@@ -79,8 +79,8 @@ def _search(audits: Sequence["TaskAudit"], probes: list["Probes"], files: Sequen
     from rich.console import Console
     from rich.progress import track
 
+    from aptbench_callback.audit.contamination import CorpusSearch
     from aptbench_callback.base.log import logger
-    from aptbench_callback.items.audit.contamination import CorpusSearch
 
     search, console = CorpusSearch(probes), Console(stderr=True)
     for file in track(files, "Searching", console=console, disable=not console.is_terminal):

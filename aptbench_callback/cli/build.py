@@ -10,8 +10,8 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.cli.flags import JsonFlag
 
 if TYPE_CHECKING:
-    from aptbench_callback.items.builder.build import Build
-    from aptbench_callback.items.builder.text import CountTokens
+    from aptbench_callback.builder.build import Build
+    from aptbench_callback.trajectories.text import CountTokens
 
 app = typer.Typer()
 _FILES_SHOWN = 40
@@ -50,14 +50,14 @@ def build(
     as_json: JsonFlag = False,
 ) -> None:
     """Turn successful agent trajectories into items."""
+    from aptbench_callback.builder.build import Build
+    from aptbench_callback.builder.item_folder import ItemFolder
+    from aptbench_callback.builder.llm_client import Endpoint
+    from aptbench_callback.builder.llm_options import LlmGenerator
+    from aptbench_callback.builder.rows import BuildSettings
+    from aptbench_callback.builder.rule_options import RuleGenerator
     from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
-    from aptbench_callback.items.builder.build import Build
-    from aptbench_callback.items.builder.item_folder import ItemFolder
-    from aptbench_callback.items.builder.llm_client import Endpoint
-    from aptbench_callback.items.builder.llm_options import LlmGenerator
-    from aptbench_callback.items.builder.rows import BuildSettings
-    from aptbench_callback.items.builder.rule_options import RuleGenerator
-    from aptbench_callback.items.trajectories.outcomes import Outcomes
+    from aptbench_callback.trajectories.outcomes import Outcomes
 
     folder, endpoint = ItemFolder(output_dir), None
     if llm_url and llm_model:
@@ -111,7 +111,7 @@ def _request_fields(text: str | None) -> dict[str, Any]:
 
 
 def _token_counter(model: str | None) -> "CountTokens":
-    from aptbench_callback.items.builder.text import estimate_tokens
+    from aptbench_callback.trajectories.text import estimate_tokens
 
     if model is None:
         return estimate_tokens

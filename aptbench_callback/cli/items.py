@@ -13,9 +13,9 @@ from aptbench_callback.config.settings import FIT_WINDOW, Settings
 
 if TYPE_CHECKING:
     from aptbench_callback.items.item_sets import ItemSet
-    from aptbench_callback.items.trajectories.sources import SuccessfulRuns
     from aptbench_callback.suites.aptbench.plan import TaskPlan
     from aptbench_callback.suites.trajectories.suite import TrajectorySuite, WindowPlan
+    from aptbench_callback.trajectories.sources import SuccessfulRuns
 
 app = typer.Typer(help="Download and inspect items.", no_args_is_help=True)
 app.command()(audit)
@@ -38,7 +38,7 @@ class _LoadedModel(NamedTuple):
 def fetch(layers: Layers, as_json: JsonFlag = False) -> None:
     """Download the official items and public trajectories, check them, and print their folders."""
     from aptbench_callback.cli import output
-    from aptbench_callback.items.trajectories.sources import fetch_set, pinned_sets, require_sources
+    from aptbench_callback.trajectories.sources import fetch_set, pinned_sets, require_sources
 
     settings, items = _open(layers)
     require_sources(settings.trajectories or [])
@@ -225,7 +225,7 @@ def _item_prompts(
 
 
 def _whole_prompts(items: "ItemSet", settings: Settings) -> Iterator[Line]:
-    from aptbench_callback.items.prompts import render
+    from aptbench_callback.items.tasks import render
     from aptbench_callback.suites.aptbench.plan import limited
 
     chosen = [items.rows(task)[settings.row_slice] for task in items.tasks]
@@ -239,7 +239,7 @@ def _whole_prompts(items: "ItemSet", settings: Settings) -> Iterator[Line]:
 
 
 def _fitted_prompts(items: "ItemSet", settings: Settings, loaded: _LoadedModel) -> Iterator[Line]:
-    from aptbench_callback.items.prompts import render
+    from aptbench_callback.items.tasks import render
 
     for plan in _plan(items, settings, loaded):
         template = items.template(plan.task)

@@ -8,19 +8,19 @@ from typing import Any
 
 from aptbench_callback.backends.registry import open_backend
 from aptbench_callback.base.errors import EvaluationError
-from aptbench_callback.base.log import logger
+from aptbench_callback.base.log import OnProgress, logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.annotate import Annotator
 from aptbench_callback.evaluation.earlier_results import EarlierResults, ScoredTask
 from aptbench_callback.evaluation.plan import EvalPlan
-from aptbench_callback.evaluation.request_runner import Progress, RequestRunner
+from aptbench_callback.evaluation.request_runner import RequestRunner
 from aptbench_callback.evaluation.response_cache import ResponseCache
 from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder, versions
 from aptbench_callback.suites.base import Suite
 from aptbench_callback.weights.checkpoints import open_weights, require_unchanged
 from aptbench_callback.weights.model_config import model_window
-from aptbench_callback.weights.sources import Weights
+from aptbench_callback.weights.model_weights import Weights
 
 
 class Evaluator:
@@ -50,7 +50,7 @@ class Evaluator:
             )
 
     def evaluate_resumably(
-        self, folder: Path, checkpoint: Checkpoint, progress: Progress
+        self, folder: Path, checkpoint: Checkpoint, progress: OnProgress
     ) -> Evaluation:
         """Keeps each answer on disk until the result is stored, and asks for none of them twice."""
         sidecar = self._settings.sidecar
@@ -68,7 +68,7 @@ class Evaluator:
         self,
         weights: Weights,
         checkpoint: Checkpoint,
-        progress: Progress,
+        progress: OnProgress,
         health: dict[str, float],
         cache: ResponseCache | None = None,
         loading: Callable[[], None] = lambda: None,

@@ -1,20 +1,20 @@
 """Puts the suites' requests to the backend, and counts how far one evaluation has come."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from aptbench_callback.backends.base import Backend, Request, Response, added_tokens
 from aptbench_callback.base.errors import EvaluationError
+from aptbench_callback.base.log import OnProgress
 from aptbench_callback.evaluation.response_cache import ResponseCache
 from aptbench_callback.store.results import ItemRecord
 from aptbench_callback.suites.base import Suite
 
 # Tokens done, and known so far. The second grows where a suite's requests follow from responses.
-Progress = Callable[[int, int], None]
 
 
 class RequestRunner:
-    def __init__(self, backend: Backend, progress: Progress, cache: ResponseCache | None) -> None:
+    def __init__(self, backend: Backend, progress: OnProgress, cache: ResponseCache | None) -> None:
         self._backend, self._progress, self._cache = backend, progress, cache
         self._done = self._in_later_suites = 0
         self._last_asked: list[Request] = []

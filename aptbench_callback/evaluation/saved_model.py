@@ -9,12 +9,11 @@ from tempfile import TemporaryDirectory
 import torch
 
 from aptbench_callback.base.errors import UsageError, describe
-from aptbench_callback.base.log import logger
+from aptbench_callback.base.log import OnProgress, logger
 from aptbench_callback.config.loading import choose_window
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
 from aptbench_callback.evaluation.evaluator import Evaluator
-from aptbench_callback.evaluation.request_runner import Progress
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.weights.checkpoint_formats import HUGGING_FACE
@@ -46,7 +45,7 @@ def evaluate_saved(
     *,
     tokenizer: str | None,
     step: int | None,
-    progress: Progress,
+    progress: OnProgress,
     model_config: str | None = None,
     convert: str | None = None,
     revision: str | None = None,

@@ -1,1 +1,1 @@
-"""Item sets and agent trajectories: loading, building and auditing them."""
+"""Item sets: their tasks, their files, and the items to leave out."""

@@ -2,7 +2,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from aptbench_callback.base.garbage import collect_less_often
+from aptbench_callback.base.processes import collect_less_often
 
 if __name__ == "__main__":
     # Standard output is the pipe to the supervisor. What libraries print goes to the log instead.

@@ -11,10 +11,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from aptbench_callback.backends.runtime import choose_runtime
-from aptbench_callback.base.background import in_background
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.files import list_names
 from aptbench_callback.base.log import logger
+from aptbench_callback.base.processes import in_background
 from aptbench_callback.config.loading import Config, choose_window, load_settings
 from aptbench_callback.config.settings import Settings, walk
 from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader

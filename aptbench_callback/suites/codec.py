@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from aptbench_callback.backends.base import Stop, Tokens, as_tokens
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.items.answers import TERMINATORS, is_settled
 from aptbench_callback.items.tasks import AnswerKind
+from aptbench_callback.suites.aptbench.answers import TERMINATORS, is_settled
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -10,9 +10,9 @@ from collections import deque
 from concurrent.futures import Future, wait
 from typing import Any
 
-from aptbench_callback.base.background import in_background
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import warn_once
+from aptbench_callback.base.processes import in_background
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.trackers.base import Tracker, TrackerContext, own_run_id, own_run_name

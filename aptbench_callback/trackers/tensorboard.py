@@ -4,9 +4,9 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from queue import SimpleQueue
 
-from aptbench_callback.base.background import in_background
 from aptbench_callback.base.errors import describe
 from aptbench_callback.base.log import warn_once
+from aptbench_callback.base.processes import in_background
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.trackers.base import Tracker, TrackerContext
 from aptbench_callback.trackers.metrics import deserves_a_chart, to_row

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from aptbench_callback.backends.runtime import choose_runtime
-from aptbench_callback.base.background import in_background
 from aptbench_callback.base.errors import EvaluationError, UsageError, describe
 from aptbench_callback.base.log import logger
+from aptbench_callback.base.processes import in_background
 from aptbench_callback.config.loading import choose_window, load_settings
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.annotate import standing_stop

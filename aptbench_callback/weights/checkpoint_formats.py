@@ -13,8 +13,8 @@ from safetensors import safe_open
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.weights.checkpoint_sources import Location
 from aptbench_callback.weights.hf_folder import weight_names
+from aptbench_callback.weights.model_weights import SavedWeights, Weights
 from aptbench_callback.weights.pickles import load_metadata, reading
-from aptbench_callback.weights.sources import SavedWeights, Weights
 from aptbench_callback.weights.torch_checkpoints import (
     Index,
     distributed_index,

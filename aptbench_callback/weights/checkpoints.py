@@ -25,7 +25,7 @@ from aptbench_callback.weights.checkpoint_formats import (
 )
 from aptbench_callback.weights.checkpoint_sources import Location, Stamp, open_location, stamp_of
 from aptbench_callback.weights.checkpoint_steps import STATE, step_in_name
-from aptbench_callback.weights.sources import Weights
+from aptbench_callback.weights.model_weights import Weights
 from aptbench_callback.weights.tokenizer import TOKENIZER_FILES, TOKENIZER_MARKS
 
 Listing = dict[Location, Stamp]

@@ -14,8 +14,8 @@ from aptbench_callback.store.versioned import Stored
 from aptbench_callback.weights.averaging import warning_for
 from aptbench_callback.weights.derived import DERIVED_FILE, Derived, derived_problem
 from aptbench_callback.weights.model_config import load_config
+from aptbench_callback.weights.model_weights import choose_model, layout_problem
 from aptbench_callback.weights.shards import Shard
-from aptbench_callback.weights.sources import choose_model, layout_problem
 from aptbench_callback.weights.tokenizer import load_tokenizer, save_tokenizer
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 
-from aptbench_callback.weights.sources import Layer, Progress, Weights, by_layer, layer_of
+from aptbench_callback.weights.model_weights import Heartbeat, Layer, Weights, by_layer, layer_of
 
 _HEAD_ROWS = 256
 
 
-def streamed_model(weights: Weights, dtype: torch.dtype, progress: Progress) -> Any:
+def streamed_model(weights: Weights, dtype: torch.dtype, progress: Heartbeat) -> Any:
     """On the CPU. Each forward pass reads all the weights again."""
     if not (readers := weights.live_readers(dtype, _own_pages)):
         return weights.new_model(dtype, None, progress)

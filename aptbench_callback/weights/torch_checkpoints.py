@@ -14,9 +14,7 @@ from zlib_ng.zlib_ng import crc32
 
 from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.weights.model_config import load_config, skeletons
-from aptbench_callback.weights.pickles import load_metadata, load_saved, reading
-from aptbench_callback.weights.slices import TensorReader
-from aptbench_callback.weights.sources import (
+from aptbench_callback.weights.model_weights import (
     SavedWeights,
     SnapshotWeights,
     Weights,
@@ -24,6 +22,8 @@ from aptbench_callback.weights.sources import (
     choose_model,
     layout_problem,
 )
+from aptbench_callback.weights.pickles import load_metadata, load_saved, reading
+from aptbench_callback.weights.slices import TensorReader
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _THREADS = 4

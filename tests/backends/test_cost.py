@@ -15,7 +15,7 @@ from aptbench_callback.backends.hf.unshared import run_plainly
 from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.suites.aptbench.plan import cost
-from aptbench_callback.weights.sources import SavedWeights
+from aptbench_callback.weights.model_weights import SavedWeights
 
 ON_CPU = Runtime("transformers", "float32", 0, "")
 

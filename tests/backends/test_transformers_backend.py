@@ -26,7 +26,7 @@ from aptbench_callback.backends.registry import open_backend
 from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.base.errors import BackendError, EvaluationError
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.weights.sources import SavedWeights, SnapshotWeights
+from aptbench_callback.weights.model_weights import SavedWeights, SnapshotWeights
 
 
 def new_backend():

@@ -11,10 +11,9 @@ from trajectories import FORMATS, coding_run
 from aptbench_callback import UsageError
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import Settings, walk
-from aptbench_callback.items.prompts import render
-from aptbench_callback.items.tasks import Task, read_rows, read_template
-from aptbench_callback.items.trajectories.files import Unreadable, read_runs
-from aptbench_callback.items.trajectories.outcomes import Outcomes
+from aptbench_callback.items.tasks import Task, read_rows, read_template, render
+from aptbench_callback.trajectories.files import Unreadable, read_runs
+from aptbench_callback.trajectories.outcomes import Outcomes
 
 TASK = Task(
     name="a/b",

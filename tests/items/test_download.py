@@ -11,7 +11,7 @@ from support import aptbench, outside
 
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.item_sets import official_manifest, select
-from aptbench_callback.items.trajectories.sources import pinned_sets
+from aptbench_callback.trajectories.sources import pinned_sets
 
 ROWS = "data/env_setup/action/input_data.jsonl"
 TAU = "historical_trajectories/gpt-4o-airline.json"

@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 from support import ROOT, aptbench
 
-from aptbench_callback.items.answers import split_options
 from aptbench_callback.items.item_sets import open_items
+from aptbench_callback.suites.aptbench.answers import split_options
 
 
 @pytest.fixture

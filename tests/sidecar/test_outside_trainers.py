@@ -25,7 +25,7 @@ from support import (
 )
 
 from aptbench_callback.items.item_sets import open_items
-from aptbench_callback.items.prompts import render
+from aptbench_callback.items.tasks import render
 
 pytestmark = pytest.mark.slow
 COMMANDS = {"items": "builtin", "tasks": ["terminal/command"], "limit": 2}

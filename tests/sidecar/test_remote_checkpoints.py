@@ -32,7 +32,7 @@ from support import (
 )
 from transformers import TrainerCallback
 
-from aptbench_callback.base.background import in_background
+from aptbench_callback.base.processes import in_background
 from aptbench_callback.sidecar.outputs import LogTo
 from aptbench_callback.sidecar.watch import watch_folder
 from aptbench_callback.store.run_folder import RunFolder

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from rouge import Rouge as ReferenceRouge
 from support import json_lines, outside, tiny_tokenizer
 
-from aptbench_callback.items.answers import extract, is_correct, is_settled, split_options
 from aptbench_callback.items.item_sets import open_items
+from aptbench_callback.suites.aptbench.answers import extract, is_correct, is_settled, split_options
 from aptbench_callback.suites.aptbench.rouge import Rouge
 
 KINDS = st.sampled_from(["letter", "command", "phrase", "letter set"])

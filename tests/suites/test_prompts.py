@@ -9,8 +9,7 @@ from aptbench_callback import UsageError
 from aptbench_callback.backends.base import Response
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.item_sets import official_manifest, open_items
-from aptbench_callback.items.prompts import render, render_without_options
-from aptbench_callback.items.tasks import PLACEHOLDER, short_hash
+from aptbench_callback.items.tasks import PLACEHOLDER, render, render_without_options, short_hash
 from aptbench_callback.suites.aptbench.plan import plan_tasks
 from aptbench_callback.suites.aptbench.suite import APTBenchSuite
 from aptbench_callback.suites.codec import Codec

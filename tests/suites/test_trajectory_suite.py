@@ -32,7 +32,7 @@ from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.backends.registry import open_backend
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.suites.trajectories.suite import TrajectorySuite
-from aptbench_callback.weights.sources import SavedWeights
+from aptbench_callback.weights.model_weights import SavedWeights
 
 KEYS = {"trajectory_bpb", *(f"trajectory/{part}_bpb" for part in ("action", "edit", "observation"))}
 

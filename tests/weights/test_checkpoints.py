@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.weights.model_config import model_window
-from aptbench_callback.weights.sources import SavedWeights
+from aptbench_callback.weights.model_weights import SavedWeights
 
 
 def edit_tensors(folder, change):

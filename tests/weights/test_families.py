@@ -20,7 +20,7 @@ from transformers import GPT2TokenizerFast, PreTrainedTokenizerFast
 
 from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.items.item_sets import open_items
-from aptbench_callback.items.prompts import render
+from aptbench_callback.items.tasks import render
 from aptbench_callback.weights.tokenizer import load_tokenizer, save_tokenizer
 
 COMMANDS = {"items": "builtin", "tasks": ["terminal/command"], "limit": 2}

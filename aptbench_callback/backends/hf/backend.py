@@ -17,7 +17,7 @@ from aptbench_callback.base.errors import BackendError, first_line
 from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.config.settings import FIT_WINDOW, Settings, SidecarSettings
 from aptbench_callback.weights.model_config import count_parameters
-from aptbench_callback.weights.sources import Weights
+from aptbench_callback.weights.model_weights import Weights
 
 _SPAN_STEP = 256
 _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")

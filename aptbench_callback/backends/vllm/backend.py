@@ -18,7 +18,7 @@ from aptbench_callback.backends.vllm.transfer import check_cache_salt, swap_weig
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.weights.sources import Weights
+from aptbench_callback.weights.model_weights import Weights
 from aptbench_callback.weights.streamed import streamed_model
 
 # Config entries that change during a run, as when Trainer saves, and mean nothing to the server.

@@ -29,7 +29,7 @@ from aptbench_callback.base.log import logger
 from aptbench_callback.base.processes import TetheredProcess, child_environment
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.weights.model_config import count_parameters
-from aptbench_callback.weights.sources import Weights
+from aptbench_callback.weights.model_weights import Weights
 
 MAX_LOGPROBS = 128
 MAX_SEQUENCES = 256  # on each replica

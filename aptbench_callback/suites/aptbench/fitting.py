@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from aptbench_callback.backends.base import Request, Tokens
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.items.answers import TERMINATORS, split_options
-from aptbench_callback.items.prompts import render, render_without_options
-from aptbench_callback.items.tasks import Item, Task, Template
+from aptbench_callback.items.tasks import Item, Task, Template, render, render_without_options
+from aptbench_callback.suites.aptbench.answers import TERMINATORS, split_options
 from aptbench_callback.suites.codec import ByteCounter, Codec
 
 OFFICIAL_LONGEST = 120_000

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from aptbench_callback.backends.base import Request, added_tokens
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.items.answers import split_options
 from aptbench_callback.items.exclusions import excluded_rows
 from aptbench_callback.items.item_sets import ItemSet
 from aptbench_callback.items.tasks import ABILITIES, Item, Task, short_hash
+from aptbench_callback.suites.aptbench.answers import split_options
 from aptbench_callback.suites.aptbench.fitting import OFFICIAL_LONGEST, Fit, Fitter
 from aptbench_callback.suites.base import BPB
 from aptbench_callback.suites.codec import Codec

@@ -9,10 +9,10 @@ from scipy.special import softmax
 
 from aptbench_callback.backends.base import Request, Response
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.items.answers import extract, is_correct
 from aptbench_callback.items.item_sets import official_manifest, open_items, select
-from aptbench_callback.items.prompts import render
+from aptbench_callback.items.tasks import render
 from aptbench_callback.store.results import APTBENCH, ItemRecord, Score
+from aptbench_callback.suites.aptbench.answers import extract, is_correct
 from aptbench_callback.suites.aptbench.fitting import Fit
 from aptbench_callback.suites.aptbench.plan import (
     PlannedItem,

@@ -14,8 +14,6 @@ from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.exclusions import read_exclusions
 from aptbench_callback.items.tasks import short_hash
-from aptbench_callback.items.trajectories.sources import SuccessfulRuns
-from aptbench_callback.items.trajectories.transcript import AGENT_KINDS
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import Ask, Key, Suite, bits
 from aptbench_callback.suites.codec import ByteCounter, Codec
@@ -26,6 +24,8 @@ from aptbench_callback.suites.trajectories.windows import (
     Window,
     choose_windows,
 )
+from aptbench_callback.trajectories.sources import SuccessfulRuns
+from aptbench_callback.trajectories.transcript import AGENT_KINDS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from pydantic import Field
 
-from aptbench_callback.base.background import in_background
+from aptbench_callback.base.processes import in_background
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.versioned import Stored
 

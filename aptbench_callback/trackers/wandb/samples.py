@@ -3,9 +3,9 @@
 from concurrent.futures import Future, wait
 from typing import Any
 
-from aptbench_callback.base.background import in_background
 from aptbench_callback.base.errors import describe
 from aptbench_callback.base.log import warn_once
+from aptbench_callback.base.processes import in_background
 from aptbench_callback.store.questions import read_questions, shortened
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder

@@ -12,7 +12,7 @@ from collections import deque
 from concurrent.futures import Future, wait
 from typing import Any
 
-from aptbench_callback.base.background import in_background
+from aptbench_callback.base.processes import in_background
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.trackers.base import Tracker, TrackerContext
