@@ -1,4 +1,4 @@
-"""The ways of answering requests that `speed.py` times, each to predictions and gold bits."""
+"""The ways of answering requests that the benchmarks time, each to predictions and gold bits."""
 
 import time
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from aptbench_callback.suites.aptbench.answers import TERMINATORS, extract
 from aptbench_callback.suites.aptbench.plan import TaskPlan, cost
 from aptbench_callback.suites.base import bits
 from aptbench_callback.suites.codec import Codec
+
+GPU_PASS = 16_384  # tokens, which keep a GPU busy
 
 
 @dataclass
@@ -53,11 +55,13 @@ class TokenCount:
     """The tokens that go through a model, padding included."""
 
     def __init__(self) -> None:
-        self.total, self._lock = 0, Lock()
+        self.total, self._lock, self._hook = 0, Lock(), None
 
     def watch_model(self, model) -> None:
         embedding = model.get_input_embeddings()
-        embedding.register_forward_pre_hook(lambda _, inputs: self._add(inputs[0].numel()))
+        if self._hook:  # a load may keep the model
+            self._hook.remove()
+        self._hook = embedding.register_forward_pre_hook(lambda _, ids: self._add(ids[0].numel()))
 
     def watch_server(self, server) -> None:
         post = server.post
@@ -157,16 +161,23 @@ def harness(runner, job: Job, batch_sizes: tuple[int, int], rows: int | None = N
         predictions.append(extract(kind, output + (TERMINATORS[kind] + ".") * ended))
     predicting_s = time.perf_counter() - started
     runner.batch_size_per_gpu = batch_sizes[1]
+    return Answers(predictions, harness_likelihoods(runner, job.golds[:rows]), predicting_s)
+
+
+def harness_likelihoods(runner, golds: Sequence[Request]) -> list[float]:
     # As tokens, since `loglikelihood` would move the prompt's last white space into the gold.
-    pairs = [(None, r.prompt.tolist(), list(r.continuations[0])) for r in job.golds[:rows]]
+    pairs = [(None, gold.prompt.tolist(), list(gold.continuations[0])) for gold in golds]
     scored = runner._loglikelihood_tokens(pairs, disable_tqdm=True)
-    return Answers(predictions, [bits([logprob]) for logprob, _ in scored], predicting_s)
+    return [bits([logprob]) for logprob, _ in scored]
 
 
 @torch.inference_mode()
-def prefill(model, job: Job, tokens: int) -> None:
-    """Whole prompts from across the task, as plain causal passes, until `tokens` are computed."""
+def prefill(model, job: Job, tokens: int) -> int:
+    """Whole prompts from across the task, as plain causal passes. Returns about `tokens`."""
     mean = sum(len(request.prompt) for request in job.prompts) / len(job.prompts)
-    for request in job.prompts[:: max(1, round(len(job.prompts) * mean / tokens))]:
-        prompt = torch.tensor([request.prompt.tolist()], device=model.device)
-        model(prompt, use_cache=False, logits_to_keep=1).logits.cpu()
+    copies = max(1, round(GPU_PASS / mean)) if model.device.type == "cuda" else 1
+    prompts = job.prompts[:: max(1, round(len(job.prompts) * mean * copies / tokens))]
+    for request in prompts:
+        batch = torch.tensor([request.prompt.tolist()], device=model.device).repeat(copies, 1)
+        model(batch, use_cache=False, logits_to_keep=1).logits.cpu()
+    return copies * sum(len(request.prompt) for request in prompts)

@@ -97,22 +97,24 @@ def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool,
 
     def fresh():  # with no prefixes from the contender before
         backend.load(SavedWeights(folder, False), lambda: None)
-        count.watch_model(backend._model)
-        contenders.prefill(backend._model, job, 1)
-        return backend
+        backend.run([])  # checks its fast path, and compiles it on a GPU
+        contenders.prefill(model := backend.replicas[0].model, job, 1)
+        count.watch_model(model)
+        return model
 
-    timings = {OURS: measure(OURS, partial(contenders.ours, fresh(), job))}
-    model = fresh()._model
+    fresh()
+    timings = {OURS: measure(OURS, partial(contenders.ours, backend, job))}
+    model = fresh()
     tree = contenders.tree_tokens(list(job.plan.requests()))
 
     def prefill(model) -> Timing:
-        return measure("prefill", partial(contenders.prefill, model, job, tree // 3))
+        timing = measure("prefill", partial(contenders.prefill, model, job, tree // 3))
+        return replace(timing, answers=None)
 
     rates = [prefill(model)]
     if job.plan.task.answer != "letter":
         alone = partial(contenders.likelihoods_alone, backend, job)
         timings["likelihoods alone"] = measure("likelihoods alone", alone)
-        model = fresh()._model  # in its own attention, whichever the last pass used
         rates.append(prefill(model))
     scale = tree / sum(rate.tokens for rate in rates)
     sums = (sum(getattr(r, name) for r in rates) for name in ("wall_s", "cpu_s", "others_s"))

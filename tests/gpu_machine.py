@@ -5,7 +5,6 @@ import sys
 from importlib.util import find_spec
 
 import torch
-from transformers.utils import is_flash_attn_2_available
 
 GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
 VLLM_PYTHON = os.environ.get("APTBENCH_TEST_VLLM_PYTHON") or (find_spec("vllm") and sys.executable)
@@ -17,10 +16,6 @@ _PARTS = {
         "the vLLM backend: vLLM is not installed here, and --vllm-python names no other place",
     ),
     "deepspeed": (find_spec("deepspeed"), "ZeRO's layouts and pause: DeepSpeed is not installed"),
-    "flash-attn": (
-        is_flash_attn_2_available(),
-        "FlashAttention in the transformers backend: flash-attn 2 is not installed",
-    ),
     "lm-eval": (find_spec("lm_eval"), "the benchmark's baselines: lm-eval is not installed"),
     "two GPUs": (
         GPUS >= 2,

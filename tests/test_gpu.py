@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 import torch
@@ -41,7 +41,8 @@ from vllm_checks import (
 
 from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.backends.gpus import find_gpus
-from aptbench_callback.backends.hf import backend as in_process
+from aptbench_callback.backends.hf.backend import TransformersBackend
+from aptbench_callback.backends.hf.forward_passes import TreeModel
 from aptbench_callback.backends.runtime import Runtime, choose_runtime
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.store.results import Checkpoint
@@ -54,7 +55,7 @@ from aptbench_callback.training.placement import visible_gpus
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not GPUS, reason="needs a GPU"),
-    pytest.mark.timeout(1800),  # vLLM compiles at each start
+    pytest.mark.timeout(1800),  # vLLM compiles at its first start
 ]
 SIDECAR = "aptbench_callback.sidecar"
 NOISE = 64 << 20  # bytes: less than any process's CUDA context
@@ -147,38 +148,47 @@ def test_the_sidecar_takes_the_gpus_that_training_leaves(backend, tmp_path):
     assert during < before - NOISE < free_elsewhere()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "attention"),
-    [
-        ("float32", "sdpa"),
-        ("bfloat16", "sdpa"),
-        given("bfloat16", "flash_attention_2", only_with="flash-attn"),
-    ],
-)
-def test_transformers_shares_prefixes_rightly(dtype, attention, tmp_path, monkeypatch):
-    def note(model, arguments, options):
-        positions = options["position_ids"][0].tolist()
-        if positions[0] and len(positions) > 1:
-            over_a_cached_prefix.add(model.config._attn_implementation)
+@contextmanager
+def on_transformers(model, folder, dtype, gpus=1):
+    runtime = Runtime("transformers", dtype, gpus, "")
+    with closing(TransformersBackend(load_settings({}), runtime, WINDOW)) as backend:
+        load(backend, model, folder)
+        yield backend
 
-    monkeypatch.setattr(in_process, "is_flash_attn_2_available", lambda: attention != "sdpa")
-    runtime, over_a_cached_prefix = Runtime("transformers", dtype, 1, ""), set()
-    with closing(in_process.TransformersBackend(load_settings({}), runtime, WINDOW)) as backend:
-        load(backend, model := gpu_model(), tmp_path)
-        assert (backend._model.device.type, backend._model.dtype) == ("cuda", getattr(torch, dtype))
-        assert backend._shares_prefixes, "it fell back to plain passes"
-        backend._model.register_forward_pre_hook(note, with_kwargs=True)
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("gpus", [1, given(2, only_with="two GPUs")])
+def test_transformers_runs_flex_attention_on_each_gpu(dtype, gpus, tmp_path):
+    with on_transformers(model := gpu_model(), tmp_path, dtype, gpus) as backend:
         assert_backend_runs(backend, model, dtype)
-    assert over_a_cached_prefix == {attention, "sdpa"}
+        found = [(r.model.device.index, r.runner.limits.attention) for r in backend.replicas]
+        assert found == [(gpu, "flex") for gpu in range(gpus)]
+        assert min(replica.runner.limits.tokens for replica in backend.replicas) >= 8000
 
 
 @needs("two GPUs")
-def test_transformers_shares_prefixes_over_two_gpus(tmp_path):
-    runtime = Runtime("transformers", "float32", 2, "")
-    with closing(in_process.TransformersBackend(load_settings({}), runtime, WINDOW)) as backend:
-        load(backend, model := gpu_model(), tmp_path)
-        assert backend._shares_prefixes, "it fell back to plain passes"
+def test_transformers_spreads_a_model_that_fits_no_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(TransformersBackend, "_places", lambda *_: ["auto"])
+    with on_transformers(model := gpu_model(), tmp_path, "float32", gpus=2) as backend:
         assert_backend_runs(backend, model, "float32")
+        assert [replica.runner.limits.attention for replica in backend.replicas] == ["flex"]
+
+
+def test_no_pass_of_transformers_waits_for_the_host(tmp_path, monkeypatch):
+    def without_waiting(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            passes.append(compute(*arguments))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return passes[-1]
+
+    compute, passes = TreeModel.compute, []
+    with on_transformers(model := gpu_model(), tmp_path, "bfloat16") as backend:
+        backend.run([])  # compiles
+        monkeypatch.setattr(TreeModel, "compute", without_waiting)
+        assert_backend_runs(backend, model, "bfloat16")
+    assert len(passes) > 8
 
 
 @needs("vllm")
