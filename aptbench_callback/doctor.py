@@ -20,7 +20,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from aptbench_callback.backends.gpus import named_devices
 from aptbench_callback.backends.vllm.parallel import tensor_parallel_size
 from aptbench_callback.base.errors import EvaluationError, UsageError, describe
-from aptbench_callback.config.loading import choose_window
+from aptbench_callback.config.loading import choose_context
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.items.item_sets import open_items
@@ -31,7 +31,7 @@ from aptbench_callback.weights.hf_folder import locate
 from aptbench_callback.weights.model_config import (
     count_parameters,
     load_config,
-    model_window,
+    model_context,
     skeletons,
 )
 from aptbench_callback.weights.model_weights import by_layer
@@ -109,9 +109,12 @@ def _scoring_needs(settings: Settings, model: str, gpu_bytes: int) -> tuple[floa
     config = load_config(locate(model, weights=False), settings.trust_remote_code)
     sizes = dict(next(skeletons(config, settings.trust_remote_code)).named_parameters())
     dtype = export_dtype(settings, on_gpu=True) or "float32"
-    itemsize, window = getattr(torch, dtype).itemsize, choose_window(settings, model_window(config))
+    itemsize, max_context = (
+        getattr(torch, dtype).itemsize,
+        choose_context(settings, model_context(config)),
+    )
     layers = [sum(sizes[name].numel() for name in names) * itemsize for names in by_layer(sizes)]
-    gpus = tensor_parallel_size(config, sum(layers), window, itemsize, gpu_bytes, _MOST_GPUS)
+    gpus = tensor_parallel_size(config, sum(layers), max_context, itemsize, gpu_bytes, _MOST_GPUS)
     cards = f"of {gpu_bytes / GB:.0f} GB"
     if gpus is None:
         return math.inf, f"No number of GPUs {cards} holds this model without pipeline parallelism."
@@ -133,10 +136,10 @@ def _items(settings: Settings, model: str | None) -> _Outcome:
         return "ok", f"{rows:,} rows in {len(items.tasks)} tasks. {hint} to see what fits."
     trusted = settings.trust_remote_code
     config = load_config(folder, trusted)
-    window = choose_window(settings, model_window(config))
+    max_context = choose_context(settings, model_context(config))
     vocabulary = config.get_text_config().vocab_size
-    plan = EvalPlan(settings, window, load_tokenizer(folder, trusted), vocabulary)
-    detail = " ".join([f"In {window:,} tokens, {plan.summary}.", *plan.warnings])
+    plan = EvalPlan(settings, max_context, load_tokenizer(folder, trusted), vocabulary)
+    detail = " ".join([f"In {max_context:,} tokens, {plan.summary}.", *plan.warnings])
     return "warning" if plan.warnings else "ok", detail
 
 

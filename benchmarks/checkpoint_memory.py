@@ -21,6 +21,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 from weight_path import memory
 
+from aptbench_callback.config.settings import Settings
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.weights.checkpoints import find_checkpoint, open_weights
@@ -79,7 +80,7 @@ def open_format(folder, name):
     saved = find_checkpoint(folder / name, folder / "snapshot")
     saved.require_whole()
     saved.link_into(folder / f"{name} linked", outlast=True)
-    return open_weights(folder / f"{name} linked", False)
+    return open_weights(folder / f"{name} linked", Settings())
 
 
 def stream(weights):

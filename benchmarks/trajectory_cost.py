@@ -9,7 +9,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from aptbench_callback.backends.registry import open_backend
+from aptbench_callback.backends.runtime import open_backend
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.suites.trajectories.suite import TrajectorySuite
 from aptbench_callback.weights.hf_folder import locate

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from contenders import tree_tokens
 
-from aptbench_callback.backends.registry import open_backend
+from aptbench_callback.backends.runtime import open_backend
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.suites.aptbench.plan import plan_tasks

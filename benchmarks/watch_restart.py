@@ -21,12 +21,12 @@ from safetensors.numpy import save_file
 
 from aptbench_callback.base.processes import collect_less_often
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
 from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager
-from aptbench_callback.sidecar.outputs import LogTo, Outputs
 from aptbench_callback.sidecar.queue import SnapshotQueue
+from aptbench_callback.sidecar.watch import LogTo, Outputs
 from aptbench_callback.store.results import Evaluation, Method
 from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.weights.checkpoint_reader import CheckpointReader
 
 SIZES, TARGET, REPEATS = (1_000, 10_000), 12, 3
 METHOD = Method(fingerprint="f", items="builtin", protocol="fit", window=64, backend="", dtype="")
@@ -52,7 +52,7 @@ def restart_s(folder: Path) -> float:
     started, run = time.process_time(), RunFolder(folder / "aptbench")
     reader = CheckpointReader(run, Settings())
     checkpoints = CheckpointFolder(folder, reader, patient=False)
-    with closing(Outputs(run, print, LogTo())) as outputs:
+    with closing(Outputs(run, print, LogTo(), settings)) as outputs:
         outputs.begin(Settings())
     queue = SnapshotQueue(run, print, "all", 60)
     stager = Stager(checkpoints, run, queue, Conversions(reader, run), int, 1)

@@ -77,7 +77,7 @@ class Clock:
 
 def today(model, backend, python, folder, passes):
     """The exporter, the snapshot's class and record, the backend, and the sidecar's load."""
-    from aptbench_callback.backends.registry import open_backend
+    from aptbench_callback.backends.runtime import open_backend
     from aptbench_callback.backends.vllm import backend as vllm
     from aptbench_callback.backends.vllm.server import VllmServer
     from aptbench_callback.config.loading import load_settings

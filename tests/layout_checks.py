@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 from support import ROOT, launch
 
+from aptbench_callback.config.settings import Settings
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training.exporter import Exporter
@@ -66,7 +67,7 @@ def assert_export_equals(snapshot, expected):
 
 def open_checkpoint(path, model_config, scratch):
     find_checkpoint(path, model_config).link_into(scratch, outlast=False)
-    return open_weights(scratch, False)
+    return open_weights(scratch, Settings())
 
 
 def assert_weights_equal(weights, expected, scratch):

@@ -9,10 +9,8 @@ import numpy as np
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.tasks import ABILITIES, Task
 from aptbench_callback.stats.curves import Curve, Mix
-from aptbench_callback.store.item_records import ItemColumns
-from aptbench_callback.store.results import Evaluation, ItemRecord, Method, Score
-from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.training_log import LogRow, append_log
+from aptbench_callback.store.results import Evaluation, ItemColumns, ItemRecord, Method, Score
+from aptbench_callback.store.run_folder import LogRow, RunFolder, append_log
 from aptbench_callback.suites.aptbench.scores import score_aggregates, score_tasks
 
 LOOKS, EVERY = 20, 100

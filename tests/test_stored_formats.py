@@ -11,8 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from aptbench_callback import APTBenchMonitor
 from aptbench_callback.builder.item_folder import BuildRecord
 from aptbench_callback.builder.llm_client import Reply
-from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.training_log import read_log
+from aptbench_callback.store.run_folder import RunFolder, read_log
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("samples/format-*")), ids=lambda p: p.name)

@@ -8,8 +8,8 @@ import pytest
 import torch
 from support import ROOT
 
-from aptbench_callback.backends.registry import open_backend
-from aptbench_callback.backends.vllm.transfer import check_cache_salt, swap_weights
+from aptbench_callback.backends.runtime import open_backend
+from aptbench_callback.backends.vllm.backend import check_cache_salt, swap_weights
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.weights.model_weights import SavedWeights

@@ -6,10 +6,13 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from aptbench_callback.backends.base import Backend
 from aptbench_callback.backends.gpus import find_gpus, visible_devices
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.processes import child_environment
@@ -97,3 +100,21 @@ def _vllm_version(python: str) -> str | None:
         if python == sys.executable:  # it is Python, so the machine is overloaded
             return None
         raise UsageError(f"sidecar.python: {python} does not answer as Python does.") from error
+
+
+def open_backend(
+    settings: Settings, config: Any, max_context: int, gpus: int, logs: Path
+) -> Backend:
+    """Checks the settings against the machine. Nothing starts before the first `load`."""
+    runtime = choose_runtime(settings, gpus)
+    if runtime.gpus and (runtime.backend == "transformers" or runtime.gpu_bytes is None):
+        import torch
+
+        require_gpus(gpus, torch.cuda.device_count(), "torch")
+    if runtime.backend == "vllm":
+        from aptbench_callback.backends.vllm.backend import VllmBackend
+
+        return VllmBackend(settings, runtime, max_context, logs)
+    from aptbench_callback.backends.hf.backend import TransformersBackend
+
+    return TransformersBackend(settings, runtime, max_context)

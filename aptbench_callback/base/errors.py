@@ -1,3 +1,7 @@
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
 class UsageError(ValueError):
     """A mistake in the user's settings or files. The message names the cause and the remedy."""
 
@@ -13,9 +17,13 @@ class BackendError(EvaluationError):
 def describe(error: BaseException) -> str:
     if isinstance(error, UsageError | EvaluationError):
         return str(error)
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
+    return f"{type(error).__name__}: {first_line(error)}"
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    near = get_close_matches(name.lower(), known, n=1, cutoff=cutoff)
+    return f" Did you mean {near[0]}?" if near else ""

@@ -1,19 +1,19 @@
+"""Reads users' files, and reads and writes our own versioned records."""
+
+import json
 import os
-import re
 import uuid
 from importlib.resources import files
-from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.errors import UsageError, first_line
+from aptbench_callback.base.log import warn_once
 
 MIB = 1 << 20
-_YAML_LEVELS = 32
-# YAML would make 367 of 6:7, 8 of 0_10, 1.1 of 1.10, and false of no.
-_CHANGED_BY_YAML = re.compile(r"(?!(0|[1-9]\d*)$)[-+.]*\d[\w:.+-]*|yes|no|on|off", re.I)
 
 
 def shipped(folder: str) -> Path:
@@ -58,44 +58,33 @@ def read_text(path: Path, limit_mib: int) -> str:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_yaml(path: Path, untyped: str | None = None) -> dict[str, Any]:
-    """Values stay text for their own types to read, apart from those under the key `untyped`."""
+def read_yaml(path: Path, typed: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Values stay text for their own types to read, apart from those under the keys `typed`."""
     from omegaconf import OmegaConf  # its loader refuses repeated keys and runaway aliases
     from omegaconf.errors import OmegaConfBaseException
 
+    def as_written(value: Any, written: Any, key: str = "") -> Any:
+        """YAML would make 367 of 6:7, 8 of 0_10, 1.1 of 1.10, and false of no."""
+        if value is None or key.lower().replace("-", "_").endswith(typed):
+            return value
+        if isinstance(value, dict):
+            return {k: as_written(v, written.get(k, v), str(k)) for k, v in value.items()}
+        if isinstance(value, list):
+            return [*map(as_written, value, written)]
+        return value if str(value).lower() == str(written).lower() else written
+
     text = read_text(path, limit_mib=1)
     try:
-        content: Any = OmegaConf.to_container(OmegaConf.create(_quoted(text, untyped)))
+        if not isinstance(written := yaml.load(text, yaml.BaseLoader) or {}, dict):
+            raise ValueError("its lines must be `name: value`, with a plain space between.")
+        return as_written(OmegaConf.to_container(OmegaConf.create(text)), written)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path}{line} is not valid YAML: {error.problem}") from error
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError) as error:
-        raise UsageError(f"{path}: {str(error).splitlines()[0]}") from error
-    return content
-
-
-def _quoted(text: str, untyped: str | None) -> str:
-    depth, key, spans = 0, "", []
-    untyped_from = None  # the depth
-    event: Any
-    for event in yaml.parse(text):
-        value = event.value if isinstance(event, yaml.ScalarEvent) else ""
-        if not depth and (value or isinstance(event, yaml.SequenceStartEvent)):
-            line = event.start_mark.line + 1
-            raise ValueError(f"line {line} is not `name: value`, with a plain space between.")
-        if isinstance(event, yaml.CollectionStartEvent):
-            depth += 1
-            if untyped and not untyped_from and key.lower().replace("-", "_").endswith(untyped):
-                untyped_from = depth
-        elif isinstance(event, yaml.CollectionEndEvent):
-            untyped_from, depth = None if depth == untyped_from else untyped_from, depth - 1
-        elif not untyped_from and _CHANGED_BY_YAML.fullmatch(value) and not event.style:
-            spans.append((event.end_mark.index - len(value), event.end_mark.index))
-        if depth > _YAML_LEVELS:
-            raise ValueError(f"it is nested past the limit of {_YAML_LEVELS} levels.")
-        key = value
-    cuts = [0, *chain.from_iterable(spans), len(text)]
-    return '"'.join(text[start:stop] for start, stop in pairwise(cuts))
+    except RecursionError as error:
+        raise UsageError(f"{path} is nested too deeply.") from error
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
+        raise UsageError(f"{path}: {first_line(error)}") from error
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -110,3 +99,62 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+class NewerFormatError(UsageError):
+    pass
+
+
+class Stored(BaseModel):
+    """A record that is a file. A subclass raises `format` when its layout changes."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    format: int = 1
+
+    @classmethod
+    def parse(cls, content: Any, path: Path) -> Self:
+        known = cls.model_fields["format"].default
+        found = content.get("format") if isinstance(content, dict) else None
+        if isinstance(found, int) and found > known:
+            raise NewerFormatError(
+                f"{path} is in format {found}, and this release reads up to {known}. "
+                "Upgrade aptbench-callback."
+            )
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise UsageError(f"{path}: {where}: {first['msg']}.") from error
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path} is damaged: {error}") from error
+        return cls.parse(content, path)
+
+    @classmethod
+    def read_unless_damaged(cls, path: Path) -> Self | None:
+        """One bad file must not lose a run, or keep it from resuming."""
+        try:
+            return cls.read(path)
+        except NewerFormatError:
+            raise
+        except UsageError as error:
+            warn_once(f"Leaving a file out: {error}")
+            return None
+
+    @classmethod
+    def read_expected(cls, path: Path) -> Self | None:
+        """As `read_unless_damaged`, for a file that should be there."""
+        try:
+            return cls.read_unless_damaged(path)
+        except FileNotFoundError:
+            warn_once(f"{path} is missing.")
+            return None
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=1))

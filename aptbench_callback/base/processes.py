@@ -100,7 +100,7 @@ class TetheredProcess:
             self._peak_memory = max(memory, self._peak_memory)
         return advanced
 
-    def last_words(self) -> str:
+    def last_errors(self) -> str:
         """The last errors in its log, and how it ended."""
         lines = self._log_tail()
         endings = [line for line in lines[-3:] if line.startswith("The process ended")]

@@ -7,11 +7,10 @@ from pathlib import Path
 import yaml
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import write_atomically
+from aptbench_callback.base.files import Stored, write_atomically
 from aptbench_callback.builder.rows import BuiltTask
 from aptbench_callback.builder.templates import TEMPLATES
 from aptbench_callback.items.item_sets import Manifest
-from aptbench_callback.store.versioned import Stored
 
 _HEADER = "# Written by `aptbench build`. The next build into this folder replaces it.\n"
 _NOTE = "These are not APTBench scores: the items were built from other trajectories."

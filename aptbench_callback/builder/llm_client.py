@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.base.files import Stored
 from aptbench_callback.base.log import logger
 from aptbench_callback.builder.secrets import REDACTED, import_extra
-from aptbench_callback.store.versioned import Stored
 from aptbench_callback.trajectories.common import text
 from aptbench_callback.trajectories.text import clean, one_line
 

@@ -1,15 +1,22 @@
 import io
 import os
 import sys
+from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.base.log import only_warnings
 from aptbench_callback.base.processes import collect_less_often
-from aptbench_callback.cli import build, decide, items, ladder, score, watch
+from aptbench_callback.cli import analyze, build, compare, forecast, items, ladder, scoring, show
 from aptbench_callback.cli.flags import JsonFlag, Layers, Run, with_settings
+from aptbench_callback.cli.output import only_ours_on_stdout, print_json, print_table, print_text
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.trackers.wandb.commands import build_workspace, save_workspace, sync_run
 
 app = typer.Typer(
     help="APTBench curves for base models: planning, action and atomic abilities.",
@@ -18,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(items.app, name="items")
-for group in (score, watch, ladder, decide, build):
+for group in (scoring, show, ladder, compare, forecast, analyze, build):
     app.add_typer(group.app)
 
 
@@ -28,48 +35,11 @@ def demo(
     as_json: JsonFlag = False,
 ) -> None:
     """Train a tiny model with the callback, and show its curves. Needs no network or account."""
-    from aptbench_callback.cli import output
-
-    with output.only_ours_on_stdout():
+    with only_ours_on_stdout():
         from aptbench_callback.cli.demo import train_tiny_model
 
         train_tiny_model(output_dir)
-    show(output_dir, as_json=as_json)
-
-
-@app.command()
-def show(
-    run: Run,
-    as_json: JsonFlag = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print the scores as CSV.")] = False,
-    records: Annotated[
-        bool, typer.Option("--items", help="With --csv: print the item records instead.")
-    ] = False,
-) -> None:
-    """Print a run's evaluations."""
-    from aptbench_callback.cli.evaluations import print_evaluation_json, print_run
-    from aptbench_callback.store.run_folder import RunFolder
-
-    if (as_json and as_csv) or (records and not as_csv):
-        raise UsageError("Give --json, or --csv, or --csv with --items.")
-    folder = RunFolder.open(run)
-    if as_csv:
-        from aptbench_callback.cli.output import print_text
-        from aptbench_callback.reports.results_tables import load_results, to_csv
-
-        results = load_results(run)
-        text = to_csv(results.items if records else results.scores)
-        if sys.stdout.isatty():
-            print_text(text)
-        else:
-            if isinstance(sys.stdout, io.TextIOWrapper):
-                sys.stdout.reconfigure(encoding="utf-8", newline="")
-            sys.stdout.write(text)
-    elif as_json:
-        for evaluation in folder.evaluations():
-            print_evaluation_json(folder, evaluation)
-    else:
-        print_run(folder)
+    show.show(output_dir, as_json=as_json)
 
 
 @app.command()
@@ -83,16 +53,42 @@ def sync(
     as_json: JsonFlag = False,
 ) -> None:
     """Publish the results that a W&B run does not have yet."""
-    from aptbench_callback.cli import output
-    from aptbench_callback.store.run_folder import RunFolder
-    from aptbench_callback.trackers.wandb.sync import sync_run
-
-    with output.only_ours_on_stdout():
+    with only_ours_on_stdout():
         run_id, count = sync_run(RunFolder.open(run), run_id=run_id, project=project, entity=entity)
     if as_json:
-        output.print_json({"run_id": run_id, "published": count})
+        print_json({"run_id": run_id, "published": count})
     else:
         print(f"Published {count} new results to the W&B run {run_id}.")
+
+
+class PlotAxis(StrEnum):
+    step = "step"
+    tokens = "tokens"
+
+
+@app.command()
+def workspace(
+    entity: Annotated[str, typer.Option(help="The W&B team or user.")],
+    project: Annotated[str, typer.Option(help="The W&B project.")],
+    by: Annotated[PlotAxis, typer.Option(case_sensitive=False, help="The x axis.")] = PlotAxis.step,
+    loss: Annotated[str, typer.Option(help="The key of your loss.")] = "train/loss",
+    loss_axis: Annotated[str | None, typer.Option(help="Its x axis. Default: Trainer's.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the charts only.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add a W&B workspace with loss and the abilities side by side."""
+    with only_ours_on_stdout():
+        built = build_workspace(entity, project, by=by.value, loss=loss, loss_axis=loss_axis)
+        url = None if dry_run else save_workspace(built)
+    charts = [{"section": s.name, "x": p.x, "y": p.y} for s in built.sections for p in s.panels]
+    if as_json:
+        print_json({"url": url, "charts": charts})
+    elif url:
+        print(url)
+    else:
+        print_table(
+            ["section", "x", "y"], [[c["section"], c["x"], ", ".join(c["y"])] for c in charts]
+        )
 
 
 @app.command()
@@ -106,23 +102,18 @@ def doctor(
     as_json: JsonFlag = False,
 ) -> None:
     """Check this machine: versions, GPUs, items, disk, and a real start, swap and score."""
-    from dataclasses import asdict
-
-    from aptbench_callback.base.log import only_warnings
-    from aptbench_callback.cli import output
-    from aptbench_callback.config.loading import load_settings
     from aptbench_callback.doctor import CHECKS, examine
 
     settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
     failed = []
     for name in CHECKS:
-        with output.only_ours_on_stdout(), only_warnings():
+        with only_ours_on_stdout(), only_warnings():
             check = examine(name, settings, model)
         failed += [check.check] * (check.status == "failed")
         if as_json:
-            output.print_json(asdict(check))
+            print_json(asdict(check))
         else:
-            output.print_text(f"{check.status:8}{check.check:10}{check.detail}")
+            print_text(f"{check.status:8}{check.check:10}{check.detail}")
     if failed:
         raise EvaluationError(f"These checks failed: {', '.join(failed)}.")
 

@@ -2,15 +2,28 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.progress import track
 
+from aptbench_callback.audit.checks import TaskAudit, audit_task
+from aptbench_callback.audit.contamination import (
+    CorpusSearch,
+    Probes,
+    corpus_files,
+    item_probes,
+    run_probes,
+)
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.log import logger
 from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
-
-if TYPE_CHECKING:
-    from aptbench_callback.audit.checks import TaskAudit
-    from aptbench_callback.audit.contamination import Probes
+from aptbench_callback.cli.output import print_json, print_table, print_text
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.items.exclusions import Exclusions, TaskExclusions, digest
+from aptbench_callback.items.item_sets import open_items
+from aptbench_callback.trajectories.sources import SuccessfulRuns
 
 _ROWS_SHOWN = 12
 
@@ -28,16 +41,6 @@ def audit(
     as_json: JsonFlag = False,
 ) -> None:
     """Check items for duplicates, unfair golds, shortcuts and overlap with training text."""
-    from aptbench_callback.audit.checks import TaskAudit, audit_task
-    from aptbench_callback.audit.contamination import corpus_files, item_probes, run_probes
-    from aptbench_callback.base.errors import UsageError
-    from aptbench_callback.base.log import logger
-    from aptbench_callback.cli import output
-    from aptbench_callback.config.loading import load_settings
-    from aptbench_callback.items.exclusions import Exclusions, TaskExclusions, digest
-    from aptbench_callback.items.item_sets import open_items
-    from aptbench_callback.trajectories.sources import SuccessfulRuns
-
     settings, files = load_settings(*layers), corpus_files(corpus or [])
     if write_exclude and write_exclude.is_dir():
         raise UsageError(f"--write-exclude takes a file, and {write_exclude} is a folder.")
@@ -61,7 +64,7 @@ def audit(
     found |= {row: f"{runs[row][0]}: {place}" for row, place in found.items()}
     if as_json:
         for own in audits:
-            output.print_json(_line(own))
+            print_json(_line(own))
     else:
         _print(audits)
     if write_exclude:
@@ -75,12 +78,7 @@ def audit(
         logger.info(f"Rows listed: {count:,}. To leave them out, set exclude to {write_exclude}.")
 
 
-def _search(audits: Sequence["TaskAudit"], probes: list["Probes"], files: Sequence[Path]) -> None:
-    from rich.console import Console
-    from rich.progress import track
-
-    from aptbench_callback.audit.contamination import CorpusSearch
-    from aptbench_callback.base.log import logger
+def _search(audits: Sequence[TaskAudit], probes: list[Probes], files: Sequence[Path]) -> None:
 
     search, console = CorpusSearch(probes), Console(stderr=True)
     for file in track(files, "Searching", console=console, disable=not console.is_terminal):
@@ -96,7 +94,7 @@ def _search(audits: Sequence["TaskAudit"], probes: list["Probes"], files: Sequen
         logger.warning(f"Rows too short to look for: {search.too_short:,}.")
 
 
-def _line(own: "TaskAudit") -> dict[str, Any]:
+def _line(own: TaskAudit) -> dict[str, Any]:
     return {
         "task": own.name,
         "rows": own.rows,
@@ -111,9 +109,7 @@ def _line(own: "TaskAudit") -> dict[str, Any]:
     }
 
 
-def _print(audits: Sequence["TaskAudit"]) -> None:
-    from aptbench_callback.cli.output import print_table, print_text
-
+def _print(audits: Sequence[TaskAudit]) -> None:
     counts = [[own.name, f"{own.rows:,}", f"{len(own.reasons()):,}"] for own in audits]
     print_table(["task", "rows", "with findings"], counts)
     print()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+import yaml
 from pydantic.fields import FieldInfo
 
 from aptbench_callback.config.settings import walk
@@ -84,9 +85,8 @@ def _types(annotation: Any, origin: Any) -> list[Any]:
 
 
 def _parse(name: str, value: Any) -> Any:
-    if name != "sidecar.vllm_args":
+    if name not in ("sidecar.vllm_args", "extensions"):
         return value
-    import yaml
 
     try:
         return yaml.safe_load(value)

@@ -2,20 +2,40 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.log import logger
 from aptbench_callback.cli.audit import audit
 from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
-from aptbench_callback.config.settings import FIT_WINDOW, Settings
-
-if TYPE_CHECKING:
-    from aptbench_callback.items.item_sets import ItemSet
-    from aptbench_callback.suites.aptbench.plan import TaskPlan
-    from aptbench_callback.suites.trajectories.suite import TrajectorySuite, WindowPlan
-    from aptbench_callback.trajectories.sources import SuccessfulRuns
+from aptbench_callback.cli.output import print_json, print_table, print_text
+from aptbench_callback.config.loading import choose_context, load_settings
+from aptbench_callback.config.settings import FIT_CONTEXT, Settings
+from aptbench_callback.items.exclusions import excluded_rows
+from aptbench_callback.items.item_sets import ItemSet, OfficialManifest, open_items
+from aptbench_callback.items.tasks import render
+from aptbench_callback.suites.aptbench.plan import (
+    TaskPlan,
+    cost,
+    limited,
+    plan_tasks,
+    thin_coverage,
+)
+from aptbench_callback.suites.codec import Codec
+from aptbench_callback.suites.trajectories.suite import (
+    TASK,
+    TrajectorySuite,
+    WindowPlan,
+    plan_windows,
+)
+from aptbench_callback.trajectories.sources import (
+    SuccessfulRuns,
+    fetch_set,
+    pinned_sets,
+    require_sources,
+)
 
 app = typer.Typer(help="Download and inspect items.", no_args_is_help=True)
 app.command()(audit)
@@ -37,9 +57,6 @@ class _LoadedModel(NamedTuple):
 @with_settings("items")
 def fetch(layers: Layers, as_json: JsonFlag = False) -> None:
     """Download the official items and public trajectories, check them, and print their folders."""
-    from aptbench_callback.cli import output
-    from aptbench_callback.trajectories.sources import fetch_set, pinned_sets, require_sources
-
     settings, items = _open(layers)
     require_sources(settings.trajectories or [])
     sets = {n: str(fetch_set(n)) for n in settings.trajectories or [] if n in pinned_sets()}
@@ -48,7 +65,7 @@ def fetch(layers: Layers, as_json: JsonFlag = False) -> None:
         raise UsageError(f"Nothing to download. The public sets are {', '.join(pinned_sets())}.")
     if as_json:
         line = {"folder": folder, "tasks": [task.name for task in items.tasks]}
-        output.print_json(line | ({"trajectories": sets} if sets else {}))
+        print_json(line | ({"trajectories": sets} if sets else {}))
     else:
         print(*filter(None, [folder, *sets.values()]), sep="\n")
 
@@ -57,8 +74,6 @@ def fetch(layers: Layers, as_json: JsonFlag = False) -> None:
 @with_settings("items", "prompts")
 def list_tasks(layers: Layers, model: Model = None, as_json: JsonFlag = False) -> None:
     """List the tasks. With --model: the rows that fit, the shots kept, and the cost in tokens."""
-    from aptbench_callback.cli import output
-
     settings, items = _open(layers)
     loaded = _load(model, settings) if model else None
     lines = _task_lines(items, settings, loaded) if items.tasks else []
@@ -66,7 +81,7 @@ def list_tasks(layers: Layers, model: Model = None, as_json: JsonFlag = False) -
         lines.append(_trajectory_line(settings, loaded))
     if as_json:
         for line in lines:
-            output.print_json(line)
+            print_json(line)
         return
     hidden = ("invalid_percent", *(("domain", "answer") if model else ()))
     shown = [key for key in lines[0] if key not in hidden]
@@ -75,22 +90,20 @@ def list_tasks(layers: Layers, model: Model = None, as_json: JsonFlag = False) -
         [line["task"] + "*" * (line in faulted), *(_cell(line.get(key)) for key in shown[1:])]
         for line in lines
     ]
-    output.print_table([_HEADINGS.get(key, key) for key in shown], rows)
+    print_table([_HEADINGS.get(key, key) for key in shown], rows)
     if model:
         print(f"These cost at most {sum(line['tokens'] for line in lines):,} tokens an evaluation.")
     if faulted:
         shares = ", ".join(f"{line['invalid_percent']}% of {line['task']}" for line in faulted)
         print(f"* An outside audit (arXiv:2610.10478) calls these questions invalid: {shares}.")
     if items.manifest.note:
-        output.print_text(items.manifest.note)
+        print_text(items.manifest.note)
 
 
 @app.command()
 @with_settings("items", "prompts")
 def prompts(layers: Layers, model: Model = None, as_json: JsonFlag = False) -> None:
     """Print what the model sees, and which parts of a trajectory are scored."""
-    from aptbench_callback.cli import output
-
     settings, items = _open(layers)
     loaded = _load(model, settings) if model else None
     for line in chain(
@@ -99,20 +112,15 @@ def prompts(layers: Layers, model: Model = None, as_json: JsonFlag = False) -> N
     ):
         title = f"=== {line['task']} row {line['row']}"
         if as_json:
-            output.print_json(line)
+            print_json(line)
         elif "spans" in line:
-            output.print_text(f"{title} ({line['run']})\n{_with_margin(line)}")
+            print_text(f"{title} ({line['run']})\n{_with_margin(line)}")
         else:
             skipped = f" (skipped: {line['skipped']})" if line["skipped"] else ""
-            output.print_text(f"{title}{skipped}\n{line['prompt'] or ''}")
+            print_text(f"{title}{skipped}\n{line['prompt'] or ''}")
 
 
-def _task_lines(items: "ItemSet", settings: Settings, loaded: _LoadedModel | None) -> list[Line]:
-    from aptbench_callback.base.log import logger
-    from aptbench_callback.items.exclusions import excluded_rows
-    from aptbench_callback.items.item_sets import OfficialManifest
-    from aptbench_callback.suites.aptbench.plan import cost, thin_coverage
-
+def _task_lines(items: ItemSet, settings: Settings, loaded: _LoadedModel | None) -> list[Line]:
     lines: list[Line] = [
         {"task": task.name, "ability": task.ability, "domain": task.domain, "answer": task.answer}
         for task in items.tasks
@@ -143,9 +151,6 @@ def _task_lines(items: "ItemSet", settings: Settings, loaded: _LoadedModel | Non
 
 
 def _trajectory_line(settings: Settings, loaded: _LoadedModel | None) -> Line:
-    from aptbench_callback.suites.aptbench.plan import cost
-    from aptbench_callback.suites.trajectories.suite import TASK
-
     line: Line = {"task": TASK, "ability": None, "domain": None, "answer": None}
     if loaded is None:
         return line | {"rows": _planned_windows(settings).total}
@@ -155,8 +160,6 @@ def _trajectory_line(settings: Settings, loaded: _LoadedModel | None) -> Line:
 
 
 def _trajectory_prompts(settings: Settings, loaded: _LoadedModel | None) -> Iterator[Line]:
-    from aptbench_callback.suites.trajectories.suite import TASK
-
     if loaded is None:
         shown = [(row, w.run, *w.render()) for row, w in _planned_windows(settings).chosen.items()]
     else:
@@ -167,35 +170,29 @@ def _trajectory_prompts(settings: Settings, loaded: _LoadedModel | None) -> Iter
         yield line | {"spans": [span._asdict() for span in spans]}
 
 
-def _planned_windows(settings: Settings) -> "WindowPlan":
-    from aptbench_callback.suites.trajectories.suite import plan_windows
-
-    plan = plan_windows(settings, settings.max_context or FIT_WINDOW)
+def _planned_windows(settings: Settings) -> WindowPlan:
+    plan = plan_windows(settings, settings.max_context or FIT_CONTEXT)
     _log_runs(plan.runs, plan.warnings)
     return plan
 
 
-def _trajectory_suite(settings: Settings, loaded: _LoadedModel) -> "TrajectorySuite":
-    from aptbench_callback.suites.trajectories.suite import TrajectorySuite
-
+def _trajectory_suite(settings: Settings, loaded: _LoadedModel) -> TrajectorySuite:
     suite = TrajectorySuite(loaded.tokenizer, settings, loaded.context)
     _log_runs(suite.runs, suite.warnings)
     return suite
 
 
-def _log_runs(runs: "SuccessfulRuns", warnings: Sequence[str]) -> None:
-    from aptbench_callback.base.log import logger
-
+def _log_runs(runs: SuccessfulRuns, warnings: Sequence[str]) -> None:
     if not runs.has_problems:  # or else a warning says it
         logger.info(f"trajectories: {runs.account()}")
     for warning in warnings:
         logger.warning(warning)
 
 
-def _with_margin(window: Line) -> str:
+def _with_margin(max_context: Line) -> str:
     """Each line of the text, after the name of what it is scored as."""
-    spans, lines, start = list(window["spans"]), [], 0
-    for line in window["prompt"].split("\n")[:-1]:
+    spans, lines, start = list(max_context["spans"]), [], 0
+    for line in max_context["prompt"].split("\n")[:-1]:
         while spans and spans[0]["end"] <= start:
             del spans[0]
         start += len(line) + 1
@@ -205,11 +202,8 @@ def _with_margin(window: Line) -> str:
 
 
 def _item_prompts(
-    items: "ItemSet", settings: Settings, loaded: _LoadedModel | None
+    items: ItemSet, settings: Settings, loaded: _LoadedModel | None
 ) -> Iterator[Line]:
-    from aptbench_callback.base.log import logger
-    from aptbench_callback.items.exclusions import excluded_rows
-
     if loaded is None and (settings.protocol == "fit" or settings.max_context):
         raise UsageError(
             "What fits depends on the tokenizer: give --model. "
@@ -224,10 +218,7 @@ def _item_prompts(
     return (line for line in lines if line["row"] not in excluded[line["task"]])
 
 
-def _whole_prompts(items: "ItemSet", settings: Settings) -> Iterator[Line]:
-    from aptbench_callback.items.tasks import render
-    from aptbench_callback.suites.aptbench.plan import limited
-
+def _whole_prompts(items: ItemSet, settings: Settings) -> Iterator[Line]:
     chosen = [items.rows(task)[settings.row_slice] for task in items.tasks]
     if not any(chosen):
         raise UsageError(f"rows: no task has a row in {settings.rows}.")
@@ -238,9 +229,7 @@ def _whole_prompts(items: "ItemSet", settings: Settings) -> Iterator[Line]:
             yield {"task": task.name, "row": item.row, "prompt": prompt, "skipped": None}
 
 
-def _fitted_prompts(items: "ItemSet", settings: Settings, loaded: _LoadedModel) -> Iterator[Line]:
-    from aptbench_callback.items.tasks import render
-
+def _fitted_prompts(items: ItemSet, settings: Settings, loaded: _LoadedModel) -> Iterator[Line]:
     for plan in _plan(items, settings, loaded):
         template = items.template(plan.task)
         for planned in plan.items:
@@ -257,10 +246,7 @@ def _fitted_prompts(items: "ItemSet", settings: Settings, loaded: _LoadedModel) 
             }
 
 
-def _open(layers: Layers) -> tuple[Settings, "ItemSet"]:
-    from aptbench_callback.config.loading import load_settings
-    from aptbench_callback.items.item_sets import open_items
-
+def _open(layers: Layers) -> tuple[Settings, ItemSet]:
     settings = load_settings(*layers)
     if settings.items == "none" and not settings.trajectories:
         raise UsageError("items=none leaves nothing to show. Give --trajectories too.")
@@ -268,21 +254,17 @@ def _open(layers: Layers) -> tuple[Settings, "ItemSet"]:
 
 
 def _load(model: str, settings: Settings) -> _LoadedModel:
-    from aptbench_callback.config.loading import choose_window
     from aptbench_callback.weights.hf_folder import locate
-    from aptbench_callback.weights.model_config import load_config, model_window
+    from aptbench_callback.weights.model_config import load_config, model_context
     from aptbench_callback.weights.tokenizer import load_tokenizer
 
     folder, trusted = locate(model, weights=False), settings.trust_remote_code
     has_config = (folder / "config.json").exists()
-    longest = model_window(load_config(folder, trusted)) if has_config else None
-    return _LoadedModel(load_tokenizer(folder, trusted), choose_window(settings, longest))
+    longest = model_context(load_config(folder, trusted)) if has_config else None
+    return _LoadedModel(load_tokenizer(folder, trusted), choose_context(settings, longest))
 
 
-def _plan(items: "ItemSet", settings: Settings, loaded: _LoadedModel) -> list["TaskPlan"]:
-    from aptbench_callback.suites.aptbench.plan import plan_tasks
-    from aptbench_callback.suites.codec import Codec
-
+def _plan(items: ItemSet, settings: Settings, loaded: _LoadedModel) -> list[TaskPlan]:
     return plan_tasks(items, Codec(loaded.tokenizer), settings, loaded.context)
 
 

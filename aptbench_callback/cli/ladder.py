@@ -9,7 +9,7 @@ import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.cli.flags import JsonFlag, Layers, Tokenizer, with_settings
-from aptbench_callback.cli.score import Model, Step, score_model
+from aptbench_callback.cli.scoring import Model, Step, score_model
 
 if TYPE_CHECKING:
     from aptbench_callback.store.results import Evaluation, ItemRecord
@@ -52,8 +52,8 @@ def ladder(
 
 
 def _print_tiers(evaluation: "Evaluation", items: Sequence["ItemRecord"], as_json: bool) -> None:
-    from aptbench_callback.cli.evaluations import print_scores
     from aptbench_callback.cli.output import print_json, print_table
+    from aptbench_callback.cli.show import print_scores
 
     lines = list(_tier_lines(evaluation, items))
     if as_json:

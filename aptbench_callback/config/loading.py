@@ -1,6 +1,5 @@
 """Builds `Settings` from a preset, a YAML file or a mapping, and overrides."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -11,9 +10,9 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.errors import UsageError, did_you_mean, first_line
 from aptbench_callback.base.files import read_text, read_yaml, shipped
-from aptbench_callback.config.settings import FIT_WINDOW, Settings, walk
+from aptbench_callback.config.settings import FIT_CONTEXT, Settings, walk
 
 FORMAT = 1
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -33,28 +32,28 @@ def load_settings(*layers: Config) -> Settings:
         return Settings.model_validate(_nest(_interpolate(values)))
     except OmegaConfBaseException as error:
         name = error.full_key or ""
-        cause = f"{name}: {str(error).splitlines()[0]}"
+        cause = f"{name}: {first_line(error)}"
     except ValidationError as error:
         name, cause = _explain(error)
     raise UsageError(_place(origins.get(name), name) + cause)
 
 
-def choose_window(settings: Settings, model_window: int | None, kept: int | None = None) -> int:
+def choose_context(settings: Settings, model_context: int | None, kept: int | None = None) -> int:
     """`kept` is the window of the run so far, which a longer model context must not change."""
     if settings.max_context:
-        if model_window and settings.max_context > model_window:
+        if model_context and settings.max_context > model_context:
             raise UsageError(
                 f"max_context is {settings.max_context:,}, but the model's window is "
-                f"{model_window:,} tokens. Lower it, or leave it out."
+                f"{model_context:,} tokens. Lower it, or leave it out."
             )
         return settings.max_context
     if kept:
-        return min(kept, model_window or kept)
+        return min(kept, model_context or kept)
     if settings.protocol == "fit":
-        return min(model_window or FIT_WINDOW, FIT_WINDOW)
-    if model_window is None:
+        return min(model_context or FIT_CONTEXT, FIT_CONTEXT)
+    if model_context is None:
         raise UsageError("The model's config names no window. Set max_context.")
-    return model_window
+    return model_context
 
 
 def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,7 +111,7 @@ def _read(config: Config) -> Mapping[str, Any]:
     path = presets.get(str(config), Path(config).expanduser())
     if not path.is_file():
         raise UsageError(f"config: {config} is no file, and no preset ({', '.join(presets)}).")
-    content = read_yaml(path, untyped="vllm_args")
+    content = read_yaml(path, typed=("vllm_args", "extensions"))
     if str(content.pop("format", FORMAT)) != str(FORMAT):
         raise UsageError(f"{path} is not in format {FORMAT}. Upgrade aptbench-callback.")
     return content
@@ -126,8 +125,7 @@ def _flatten(
         if name in _DEFAULTS:
             yield name, _plain(value)
         elif name not in _GROUPS:
-            near = difflib.get_close_matches(name, [*_DEFAULTS, *_GROUPS], n=1)
-            hint = f" Did you mean {near[0]}?" if near else ""
+            hint = did_you_mean(name, [*_DEFAULTS, *_GROUPS])
             raise UsageError(f"{_place(layer, name)}{name} is not a setting.{hint}")
         elif isinstance(value, Mapping | None):
             yield from _flatten(value or {}, layer, f"{name}.")

@@ -20,7 +20,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 DEFAULT_EVERY_STEPS = 1000
-FIT_WINDOW = 4096
+FIT_CONTEXT = 4096
 
 # These would open a port, put a secret in the run folder, or contradict one of our own settings.
 _RESERVED_VLLM_ARGS = frozenset(
@@ -248,6 +248,9 @@ class Settings(_Group):
     control: (
         Annotated[dict[ControlName, FilePath], NotEmpty, BeforeValidator(_named_files)] | None
     ) = _setting(None, "A text file to score too, as PATH or NAME=PATH.", scope="model")
+    extensions: dict[str, dict[str, Any] | None] | None = _setting(
+        None, "Installed extensions to use, each with its settings: {NAME: {…}}.", scope="model"
+    )
     backend: Annotated[Literal["auto", "vllm", "transformers"], AnyCase] = _setting(
         "auto", "What runs the model.", scope="model"
     )
@@ -271,6 +274,9 @@ class Settings(_Group):
     sidecar: SidecarSettings = Field(default_factory=SidecarSettings)
     early_stop: EarlyStopSettings = Field(default_factory=EarlyStopSettings)
 
+    def options(self, extension: str) -> dict[str, Any]:
+        return (self.extensions or {}).get(extension) or {}
+
     @property
     def row_slice(self) -> slice:
         start, stop = (self.rows or ":").split(":")
@@ -282,7 +288,7 @@ class Settings(_Group):
         return self.control or {}
 
     @property
-    def scores_after_full_window(self) -> bool:
+    def scores_after_full_context(self) -> bool:
         """Whether a request may score one token after a full window, as lm-eval's do."""
         return bool(self.lm_eval_tasks)
 

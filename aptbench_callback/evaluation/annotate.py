@@ -9,11 +9,10 @@ from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.plan import EvalPlan
-from aptbench_callback.stats.baseline import latest_differences
 from aptbench_callback.stats.caveats import unlike_engines
 from aptbench_callback.stats.curves import Curve
 from aptbench_callback.stats.forecast import featured_forecasts
-from aptbench_callback.stats.stopping import baseline_for, decide, rule_of
+from aptbench_callback.stats.stopping import baseline_for, decide, latest_differences, rule_of
 from aptbench_callback.store.results import Evaluation, ItemRecord, StopDecision
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.registry import main_key

@@ -91,7 +91,7 @@ class EarlierResults:
 
     def _derive(self, method: Method, records: Sequence[ItemRecord]) -> dict[str, str]:
         """Its tasks are the plan's if the plan, cut down to them, has the same fingerprint."""
-        planned, found = {suite.name: suite for suite in self._plan.suites}, {}
+        planned, found = {suite.name: suite for suite in self._plan.suites}, dict[str, str]()
         for kind in suites_of(method):
             tasks = {kind.task_of(record.task) for record in records if record.suite == kind.name}
             suite = planned.get(kind.name)

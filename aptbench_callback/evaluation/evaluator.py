@@ -6,20 +6,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from aptbench_callback.backends.registry import open_backend
+from aptbench_callback.backends.runtime import open_backend
 from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.base.log import OnProgress, logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.annotate import Annotator
 from aptbench_callback.evaluation.earlier_results import EarlierResults, ScoredTask
 from aptbench_callback.evaluation.plan import EvalPlan
-from aptbench_callback.evaluation.request_runner import RequestRunner
-from aptbench_callback.evaluation.response_cache import ResponseCache
+from aptbench_callback.evaluation.request_runner import RequestRunner, ResponseCache
 from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder, versions
 from aptbench_callback.suites.base import Suite
 from aptbench_callback.weights.checkpoints import open_weights, require_unchanged
-from aptbench_callback.weights.model_config import model_window
+from aptbench_callback.weights.model_config import model_context
 from aptbench_callback.weights.model_weights import Weights
 
 
@@ -30,14 +29,14 @@ class Evaluator:
         self,
         run: RunFolder,
         settings: Settings,
-        window: int,
+        max_context: int,
         tokenizer: Any,
         config: Any,
         gpus: int,
     ) -> None:
         self._run, self._settings = run, settings
-        self._backend = backend = open_backend(settings, config, window, gpus, run.logs)
-        plan = EvalPlan(settings, window, tokenizer, config.get_text_config().vocab_size)
+        self._backend = backend = open_backend(settings, config, max_context, gpus, run.logs)
+        plan = EvalPlan(settings, max_context, tokenizer, config.get_text_config().vocab_size)
         self._plan, self._annotator = plan, Annotator(run, settings, plan)
         self.method = method = plan.method(backend.name, backend.dtype)
         self._earlier = EarlierResults(run, plan, method)
@@ -54,7 +53,7 @@ class Evaluator:
     ) -> Evaluation:
         """Keeps each answer on disk until the result is stored, and asks for none of them twice."""
         sidecar = self._settings.sidecar
-        weights = open_weights(folder, self._settings.trust_remote_code)
+        weights = open_weights(folder, self._settings)
         engine = (sidecar.python, sidecar.vllm_args, self._settings.trust_remote_code, versions())
         about = (checkpoint.source, checkpoint.weights_id, self.method, *engine)
         with closing(ResponseCache(self._run.unfinished, folder, about)) as cache:
@@ -75,10 +74,10 @@ class Evaluator:
     ) -> Evaluation:
         """Scores the tasks that these weights have no result for, and stores a result of all."""
         started = time.monotonic()
-        window = model_window(weights.config)
-        if window and window < self.method.window:
+        max_context = model_context(weights.config)
+        if max_context and max_context < self.method.window:
             raise EvaluationError(
-                f"This model's window of {window:,} is below the run's {self.method.window:,}."
+                f"This model's window of {max_context:,} is below the run's {self.method.window:,}."
             )
         if kept := self._earlier.scored_tasks(checkpoint):
             count = len(self._plan.task_fingerprints)
@@ -91,18 +90,16 @@ class Evaluator:
         if missing:
             self._backend.load(weights, loading)
             require_unchanged(weights.folder)
-        answered = RequestRunner(self._backend, progress, cache).run(missing)
+        new = RequestRunner(self._backend, progress, cache).run(missing)
         require_unchanged(weights.folder)  # again, since transformers maps the files
-        new = {
-            suite.name: ScoredTask(own, suite.scores(own))
-            for suite, own in zip(missing, answered, strict=True)
-        }
         records: list[ItemRecord] = []
         scores: dict[str, Score] = {}
         for suite in self._plan.suites:
             whole = _joined(suite, kept, new.get(suite.name, ScoredTask([], {})))
             records += whole.records
             scores |= whole.scores
+        if not scores:
+            raise EvaluationError("No suite gave a score. See the warning about its extension.")
         evaluation = Evaluation.of(
             checkpoint,
             status="ok",

@@ -4,7 +4,8 @@ import hashlib
 from functools import cached_property
 from typing import Any
 
-from aptbench_callback.backends.base import added_tokens
+from aptbench_callback.backends.base import Request, added_tokens
+from aptbench_callback.base.entry_points import guarded
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.store.questions import store_questions
@@ -15,11 +16,24 @@ from aptbench_callback.suites.registry import all_suites, enabled_suites, expect
 
 
 class EvalPlan:
-    def __init__(self, settings: Settings, window: int, tokenizer: Any, vocabulary: int) -> None:
+    def __init__(
+        self, settings: Settings, max_context: int, tokenizer: Any, vocabulary: int
+    ) -> None:
         expected_keys(settings)  # refuses two suites that use one name
-        self.suites = [suite(tokenizer, settings, window) for suite in enabled_suites(settings)]
+        self.suites: list[Suite] = []
+        self.fingerprints: dict[str, str] = {}
+        requests: list[Request] = []
+        for kind in enabled_suites(settings):
+            with guarded(kind.extension()):
+                suite = kind(tokenizer, settings, max_context)
+                own, self.fingerprints[suite.name] = suite.requests(), fingerprint(suite)
+                self.suites.append(suite)
+                requests += own
+        if not self.suites:
+            raise UsageError(
+                "extensions: they failed, and items=none leaves nothing else to score."
+            )
         self.warnings = [warning for suite in self.suites for warning in suite.warnings]
-        requests = [request for suite in self.suites for request in suite.requests()]
         if len(tokenizer) > vocabulary:  # harmless where the extra tokens never occur
             sequences = (tokens for r in requests for tokens in (r.prompt, *r.continuations))
             if (highest := max((max(s) for s in sequences if s), default=0)) >= vocabulary:
@@ -30,26 +44,23 @@ class EvalPlan:
         scored = "; ".join(suite.summary() for suite in self.suites)
         tokens = sum(added_tokens(requests).values())
         self.summary = f"{scored}, at {tokens:,} tokens an evaluation"
-        self._settings, self._window = settings, window
-
-    @cached_property
-    def fingerprints(self) -> dict[str, str]:
-        return {suite.name: fingerprint(suite) for suite in self.suites}
+        self._settings, self._max_context = settings, max_context
 
     @cached_property
     def task_fingerprints(self) -> dict[str, str]:
         return {t: fingerprint(suite.only([t])) for suite in self.suites for t in suite.tasks()}
 
     def method(self, backend: str, dtype: str) -> Method:
-        others = [suite.name for suite in all_suites() if suite.name != APTBENCH]
-        fields: dict[str, Any] = {name: self.fingerprints.get(name) for name in others}
+        fields: dict[str, Any] = {s.name: None for s in all_suites() if not s.extension()}
+        fields |= self.fingerprints
+        del fields[APTBENCH]
         for suite in self.suites:
             fields |= suite.method_fields()
         return Method(
             fingerprint=self.fingerprints[self.suites[0].name],
             chat=self._settings.chat,
             protocol=self._settings.protocol,
-            window=self._window,
+            window=self._max_context,
             backend=backend,
             dtype=dtype,
             **fields,

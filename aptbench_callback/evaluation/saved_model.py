@@ -10,13 +10,13 @@ import torch
 
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import OnProgress, logger
-from aptbench_callback.config.loading import choose_window
+from aptbench_callback.config.loading import choose_context
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
 from aptbench_callback.evaluation.evaluator import Evaluator
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.weights.checkpoint_formats import HUGGING_FACE
+from aptbench_callback.weights.checkpoint_reader import CheckpointReader
 from aptbench_callback.weights.checkpoint_sources import Location, open_location
 from aptbench_callback.weights.checkpoint_steps import (
     CONVERTED,
@@ -32,7 +32,7 @@ from aptbench_callback.weights.checkpoints import (
     holds_weights,
 )
 from aptbench_callback.weights.hf_folder import locate
-from aptbench_callback.weights.model_config import load_config, model_window
+from aptbench_callback.weights.model_config import load_config, model_context
 
 # Folders that trainers make inside a step's folder.
 _INNER = re.compile(r"hf(_\w+)?|huggingface|consolidated|model(_and_optim)?|pytorch_model_fsdp_0")
@@ -78,13 +78,13 @@ def evaluate_saved(
     with TemporaryDirectory(dir=run.unfinished) as scratch:
         reader.fetch(saved, folder := Path(scratch, "model").absolute(), outlast=False)
         config = load_config(folder, settings.trust_remote_code)
-        window = choose_window(settings, model_window(config))
+        max_context = choose_context(settings, model_context(config))
         loaded = reader.tokenizer(folder)
-        with closing(Evaluator(run, settings, window, loaded, config, gpus)) as evaluator:
+        with closing(Evaluator(run, settings, max_context, loaded, config, gpus)) as evaluator:
             logger.info(evaluator.summary)
             for warning in evaluator.warnings:
                 logger.warning(warning)
-            checkpoint.attempt = run.begin_attempt(settings, window, start_step=None).number
+            checkpoint.attempt = run.begin_attempt(settings, max_context, start_step=None).number
             try:
                 return evaluator.evaluate_resumably(folder, checkpoint, progress)
             except UsageError:

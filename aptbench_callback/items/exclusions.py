@@ -7,10 +7,9 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import read_text
+from aptbench_callback.base.files import Stored, read_text
 from aptbench_callback.items.item_sets import ItemSet
 from aptbench_callback.items.tasks import Item, short_hash
-from aptbench_callback.store.versioned import Stored
 
 _REMEDY = "Write it again with `aptbench items audit --write-exclude FILE`."
 

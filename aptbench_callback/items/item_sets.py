@@ -9,11 +9,10 @@ from pathlib import Path
 from pydantic import ConfigDict, Field
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import read_yaml, shipped
+from aptbench_callback.base.files import Stored, read_yaml, shipped
 from aptbench_callback.base.log import logger
 from aptbench_callback.items.download import fetch, has_blob_id
 from aptbench_callback.items.tasks import Item, Task, Template, read_rows, read_template
-from aptbench_callback.store.versioned import Stored
 
 
 class Manifest(Stored):

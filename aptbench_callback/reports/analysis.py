@@ -1,21 +1,75 @@
 """The paper's analyses: APTBench against a downstream score, against size, and among its models."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+from scipy.stats import rankdata
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.reports.correlations import FEWEST_MODELS, Correlation, correlate, pairs
+from aptbench_callback.reports.charts import COLOURS, Bar, Bars, Points, Range
 from aptbench_callback.reports.models import SIZE, Models, Scores, paper_scores
+from aptbench_callback.reports.page import write_page
 from aptbench_callback.reports.score_table import column_name
 from aptbench_callback.suites.base import BPB
 from aptbench_callback.trackers.console import Table
 
+FEWEST_MODELS = 3
 PLACED_KEYS = ("swe", "swe_short", "dr", "dr_short")
 YOURS = " (yours)"
 
 
-@dataclass(frozen=True)
-class Finding:
+class Coefficient(NamedTuple):
+    value: float
+    low: float  # the 95% interval, which with three models is everything
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+class Correlation(NamedTuple):
+    pearson: Coefficient
+    spearman: Coefficient
+    n: int
+
+
+def pairs(scores: Scores, x: str, y: str) -> dict[str, tuple[float, float]]:
+    return {name: (own[x], own[y]) for name, own in scores.items() if x in own and y in own}
+
+
+def correlate(points: Sequence[tuple[float, float]]) -> Correlation | None:
+    """None with too few models, or where all have the same score."""
+    values = np.array(points).T
+    if len(points) < FEWEST_MODELS or not np.ptp(values, axis=1).all():
+        return None
+    pearson = float(np.corrcoef(values)[0, 1])
+    spearman = float(np.corrcoef(rankdata(values, axis=1))[0, 1])
+    count = len(points)
+    # Ranks in perfect order have no interval of their own, so they get that of one swap.
+    one_swap = 1 - 12 / (count**3 - count)
+    rho = max(-one_swap, min(spearman, one_swap))
+    low, high = _fisher(rho, count, inflation=1 + rho**2 / 2)  # Bonett and Wright's variance
+    return Correlation(
+        Coefficient(pearson, *_fisher(pearson, count, inflation=1)),
+        Coefficient(spearman, min(low, spearman), max(high, spearman)),
+        count,
+    )
+
+
+def _fisher(value: float, count: int, inflation: float) -> tuple[float, float]:
+    if count <= FEWEST_MODELS:
+        return -1.0, 1.0
+    if abs(value) >= 1:
+        return value, value
+    centre, reach = math.atanh(value), float(ndtri(0.975)) * math.sqrt(inflation / (count - 3))
+    return math.tanh(centre - reach), math.tanh(centre + reach)
+
+
+class Finding(NamedTuple):
     key: str
     is_ours: bool
     downstream: Correlation | None
@@ -109,3 +163,30 @@ def _column(models: Models, against: str) -> str:
         advice = known or "Give a CSV file too, with that column and one named model."
         raise UsageError(f"--against: no model has {against!r}. {advice} {' '.join(models.notes)}")
     return name
+
+
+def write_analysis(path: Path, analysis: Analysis) -> None:
+    scores, against = analysis.models.scores, analysis.against or ""
+    bars, downstream, sizes = [], [], []
+    for key, is_ours, found, size in analysis.findings:
+        if found:
+            text, colour = f"{found.pearson.value:.2f}", COLOURS[not is_ours]
+            bars.append(Bar(key, Range(*found.pearson), text, colour))
+            downstream.append(_scatter(scores, key, against, f"{key}: r = {found.pearson}"))
+        if size:
+            sizes.append(_scatter(scores, SIZE, key, f"{key}: r = {size.pearson}"))
+    forest = [Bars("Pearson's r, with 95% intervals", bars)] if bars else []
+    sections: list[tuple[str, list[Table], Sequence[object]]] = [
+        ("Correlations", [analysis.correlation_table()] if bars or sizes else [], forest),
+        (f"Against {against}", [], downstream),
+        ("Against size, in billions of parameters", [], sizes),
+    ]
+    if analysis.placed:
+        chart = _scatter(analysis.placed, "swe", "dr", "Scores from arXiv:2510.24397, and yours")
+        sections.append(("Among the paper's models", [analysis.placement_table()], [chart]))
+    write_page(path, "analysis.html", title="analysis", lines=analysis.notes, sections=sections)
+
+
+def _scatter(scores: Scores, x: str, y: str, title: str) -> Points:
+    points = [(n, *at, COLOURS[n.endswith(YOURS)]) for n, at in pairs(scores, x, y).items()]
+    return Points(title, (x, y), points, "log" if x == SIZE else "linear")

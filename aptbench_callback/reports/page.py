@@ -1,21 +1,14 @@
 """Self-contained HTML pages. The templates escape every value, so text stays text."""
 
 import re
-from collections.abc import Sequence
-from html import escape
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
-from plotly import graph_objects as go
-from plotly.offline import get_plotlyjs
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import write_atomically
-
-# Okabe and Ito's, which people with any common colour blindness can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+from aptbench_callback.reports.charts import inline_svg
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
@@ -23,8 +16,8 @@ def write_page(path: Path, template: str, **values: Any) -> None:
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
-    environment.filters["chart"] = _chart
-    page = environment.get_template(template).render(plotly=Markup(get_plotlyjs()), **values)
+    environment.filters["chart"] = inline_svg
+    page = environment.get_template(template).render(**values)
     write_output(path, page.encode(errors="replace"))
 
 
@@ -42,26 +35,3 @@ def write_output(path: Path, content: bytes) -> None:
         write_atomically(path, content)
     except OSError as error:
         raise UsageError(f"--output: cannot write {path}: {error.strerror}.") from error
-
-
-def label(text: str) -> str:
-    """Plotly reads tags in the text that it draws."""
-    return escape(text, quote=False)
-
-
-def figure(title: str, x: str, traces: Sequence[Any], y: str = "") -> go.Figure:
-    layout = {
-        "title": {"text": label(title), "font": {"size": 14}, "x": 0.03},
-        "xaxis": {"title": {"text": label(x), "standoff": 4}, "gridcolor": "#eee"},
-        "yaxis": {"title": {"text": label(y), "standoff": 4}, "gridcolor": "#eee"},
-        "template": "none",
-        "showlegend": False,
-        "margin": {"l": 52, "r": 12, "t": 34, "b": 42},
-        "height": 250,
-    }
-    return go.Figure(traces, layout)
-
-
-def _chart(chart: go.Figure) -> Markup:
-    config = {"displayModeBar": False, "responsive": True}
-    return Markup(chart.to_html(full_html=False, include_plotlyjs=False, config=config))

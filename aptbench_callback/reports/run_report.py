@@ -1,21 +1,17 @@
 """The page of `aptbench report`, and the file with its first picture."""
 
 from collections.abc import Iterator, Sequence
-from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
-from markupsafe import Markup
-
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.reports import picture as pictures
-from aptbench_callback.reports import verdicts
-from aptbench_callback.reports.curve_charts import curve_charts
-from aptbench_callback.reports.page import COLOURS, require_suffix, write_output, write_page
+from aptbench_callback.reports import run_charts, verdicts
+from aptbench_callback.reports.charts import Picture, palette
+from aptbench_callback.reports.page import require_suffix, write_output, write_page
 from aptbench_callback.reports.verdicts import Answer
 from aptbench_callback.stats.compare import Change, Comparison, IncomparableError, largest_changes
 from aptbench_callback.stats.curves import Axis, Curve, Mix, parts_of, require_tokens, run_names
-from aptbench_callback.stats.forecast import Forecast, NoForecastError, history_of
+from aptbench_callback.stats.forecast import Forecast, NoForecastError, forecast_of, history_of
 from aptbench_callback.store.questions import read_questions, shortened
 from aptbench_callback.store.results import Evaluation, ItemRecord
 from aptbench_callback.suites.registry import key_info, suites_of
@@ -42,16 +38,14 @@ class Report:
         self._curves = curves = [curve for mix in mixes for curve in mix.seeds]
         self._names = run_names([curve.run for curve in curves])
         self._comparison: Comparison | None = None
-        self._picture: pictures.Picture | None = None
+        self._picture: Picture | None = None
         require_tokens(curves, by)
         if len(mixes) == 1:
             if net_of:
                 raise UsageError("--net-of is for two runs or mixes, or more.")
             self._key = verdicts.chosen_key(curves[0], key)
             self.answer = self._of_one_run(curves[0])
-            self._picture = pictures.of_run(
-                curves[0], self._key, lambda name: _forecast(curves[0], name)
-            )
+            self._picture = run_charts.of_run(curves[0], self._key)
             return
         try:
             self._comparison = found = Comparison(mixes, by=by, key=key, last=last, net_of=net_of)
@@ -60,7 +54,7 @@ class Report:
             self.answer = Answer("No verdict: these runs cannot be compared.", [str(error)])
         else:
             self._key, self.answer = found.key, verdicts.answer(found)
-            self._picture = pictures.of_comparison(found, self._axis)
+            self._picture = run_charts.of_comparison(found, self._axis)
 
     def write(self, path: Path) -> Path | None:
         """A page gets its picture beside it. Returns the picture's file."""
@@ -76,8 +70,8 @@ class Report:
         notes = [note for note in self._notes() if not note.startswith("Evaluations of")]
         stops = _stops(self._names, self._curves)
         more = [verdicts.brief(note, _NOTE_CHARACTERS) for note in (*stops, *notes)]
-        answer = Answer(self.answer.headline, [*self.answer.lines, *more])
-        write_output(path, pictures.render(self._picture, suffix[1:], pictures.WIDE, answer))
+        headline, lines = self.answer
+        write_output(path, self._picture.render(suffix[1:], headline, [*lines, *more]))
         return path
 
     def _notes(self) -> list[str]:
@@ -107,18 +101,16 @@ class Report:
         comparison, curves, names = self._comparison, self._curves, self._names
         paired = comparison if len(self._mixes) == 2 else None
         latest = comparison.lined[-1] if comparison else [c.evaluations[-1] for c in curves]
-        items, (charts, empty) = (
-            _Items(names, curves, latest),
-            curve_charts(self._mixes, self._axis, self._key),
-        )
-        colours = zip(self._mixes, cycle(COLOURS), strict=False)
+        items = _Items(names, curves, latest)
+        charts, empty = run_charts.curve_charts(self._mixes, self._axis, self._key)
+        colours = zip(self._mixes, palette(len(self._mixes)), strict=True)
         changes = largest_changes(paired, _CHANGES) if paired else []
         write_page(
             path,
             "run_report.html",
             title=" · ".join(mix.name for mix in self._mixes),
             answer=self.answer,
-            pictures=self._inline_pictures(),
+            picture=self._picture,
             stops=list(_stops(names, curves)),
             notes=self._notes(),
             forecasts=self._forecast_table() if len(curves) > 1 else None,
@@ -129,36 +121,20 @@ class Report:
             legend=[(mix.name, len(mix.seeds), colour) for mix, colour in colours],
             charts=charts,
             empty=empty,
-            has_chance=any(trace.line.dash for chart in charts for trace in chart.data),
+            has_bands=len(self._mixes) <= run_charts.MOST_BANDS,
             runs=[_run_section(name, c, self._key) for name, c in zip(names, curves, strict=True)],
             changed=[items.inspect(c.records[0], _change(self._key, c)) for c in changes],
             samples=[items.inspect(r) for r in sample(list(items.records[0].values()), _SAMPLES)],
         )
 
-    def _inline_pictures(self) -> dict[str, Markup]:
-        """Matplotlib has escaped their text."""
-        drawn = {}
-        for name, width in {"wide": pictures.WIDE, "narrow": pictures.NARROW}.items():
-            if self._picture:
-                svg = pictures.render(self._picture, "svg", width).decode()
-                drawn[name] = Markup(svg[svg.index("<svg") :])
-        return drawn
-
     def _forecast_table(self) -> Table | None:
         rows = [
             [name, *verdicts.forecast_cells(forecast), " ".join(forecast.notes())]
             for name, curve in zip(self._names, self._curves, strict=True)
-            if (forecast := _forecast(curve, self._key))
+            if (forecast := forecast_of(curve, self._key))
         ]
         headings = ["run", "at step", self._key, "ends at step", "forecast", "95% interval", ""]
         return Table(headings, rows) if rows else None
-
-
-def _forecast(curve: Curve, key: str) -> Forecast | None:
-    try:
-        return Forecast(history_of(curve, key))
-    except NoForecastError:
-        return None
 
 
 def _change(key: str, change: Change) -> str:

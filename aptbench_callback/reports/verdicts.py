@@ -48,7 +48,7 @@ def answer(comparison: Comparison) -> Answer:
         lines += [figures] if figures else []
     lines.append(f"{_describe(comparison, verdict)} {_SCOPES[scope or verdict.about]}")
     if (spread := comparison.panels[key].seed_spread(comparison.recent_points)) is not None:
-        lines[-1] += f" Seeds of one mix have a standard deviation of {fine(key, spread)}."
+        lines[-1] += f" Seeds of one mix have a standard deviation of {format_gap(key, spread)}."
     return Answer(headline, lines)
 
 
@@ -88,7 +88,7 @@ def _many(ranking: Sequence[Standing], lead: Verdict) -> Answer:
 
 
 def _confidence(verdict: Verdict) -> str:
-    low, high = (fine(verdict.key, end) for end in sorted(map(abs, interval(verdict))))
+    low, high = (format_gap(verdict.key, end) for end in sorted(map(abs, interval(verdict))))
     return f"With at least 95% confidence, the gap is between {low} and {high}."
 
 
@@ -318,13 +318,13 @@ _LEADER = {"a": "this one", "b": "the leader", "unclear": "unclear"}
 
 def _cells(verdict: Verdict) -> list[str]:
     key, (low, high) = verdict.key, interval(verdict)
-    ends = f"{fine(key, low, '+')} to {fine(key, high, '+')}"
+    ends = f"{format_gap(key, low, '+')} to {format_gap(key, high, '+')}"
     return [
         *(
             number(key, score) + "%" * (key_info(key).unit == "%")
             for score in (verdict.a, verdict.b)
         ),
-        fine(key, verdict.difference, "+"),
+        format_gap(key, verdict.difference, "+"),
         "too few items" if high == -low == _widest(verdict) else ends,
         _BETTER[verdict.verdict],
     ]
@@ -352,10 +352,10 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _amount(key: str, value: float) -> str:
-    return f"{fine(key, value)} {key_info(key).unit.replace('%', 'points')}".strip()
+    return f"{format_gap(key, value)} {key_info(key).unit.replace('%', 'points')}".strip()
 
 
-def fine(key: str, value: float, sign: str = "") -> str:
+def format_gap(key: str, value: float, sign: str = "") -> str:
     """A small difference is known better than a score, so it gets one more digit."""
     info = key_info(key)
     return info.format(value, int(0 < abs(value) < 10.0 ** (1 - info.digits)), sign)

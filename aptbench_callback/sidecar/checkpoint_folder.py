@@ -1,6 +1,7 @@
 """Brings checkpoints into the queue from a folder where a trainer writes and deletes them."""
 
 import errno
+import json
 import os
 import re
 import shlex
@@ -8,21 +9,21 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.base.files import Stored
 from aptbench_callback.base.log import logger
-from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
-from aptbench_callback.sidecar.whole_saves import WholeSaves
 from aptbench_callback.store.results import Checkpoint, Evaluation, Method
-from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.run_folder import RunFolder, append_log
 from aptbench_callback.store.spool import Snapshot, SnapshotManifest
-from aptbench_callback.store.training_log import append_log
 from aptbench_callback.weights.checkpoint_formats import HUGGING_FACE
-from aptbench_callback.weights.checkpoint_sources import Location, open_location
+from aptbench_callback.weights.checkpoint_reader import CheckpointReader
+from aptbench_callback.weights.checkpoint_sources import Location, Stamp, open_location
 from aptbench_callback.weights.checkpoint_steps import (
     CONVERTED,
     COUNTS_SAVES,
@@ -54,6 +55,50 @@ _PASSING = [
     os.strerror(code)
     for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE, errno.ENOMEM)
 ]
+
+
+class _Save(Stored):
+    root: str
+    step: int
+    files: dict[str, Stamp]
+
+
+class WholeSaves:
+    """Kept in the run folder, a line for each save, so that it outlasts a restart."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._file = run.path / "checkpoints.jsonl"
+        self._stamps: dict[str, dict[str, Stamp]] = {}
+        self.steps: dict[str, int] = {}
+        for line in self._file.read_bytes().splitlines() if self._file.is_file() else []:
+            with suppress(ValueError):  # a killed job leaves half a line
+                self._remember(_Save.parse(json.loads(line), self._file))
+
+    def holds(self, saved: SavedCheckpoint) -> bool:
+        return self._stamps.get(str(saved.root)) == _by_name(saved)
+
+    def note(self, saved: SavedCheckpoint, step: int, *, whole: bool = True) -> None:
+        save = _Save(root=str(saved.root), step=step, files=_by_name(saved) if whole else {})
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        with self._file.open("a", encoding="utf-8") as file:
+            file.write(f"\n{json.dumps(save.model_dump())}")
+        self._remember(save)
+
+    def left_over(self, saved: SavedCheckpoint) -> str | None:
+        """A file of the older save among a newer one's. Each can be whole, and the index fit."""
+        before, now = self._stamps.get(str(saved.root), {}), _by_name(saved)
+        both = [(name, before[name], now[name]) for name in now if name in before]
+        # A file in an unknown format may have seemed whole while it was being written.
+        if any(old != new and (saved.format or new.size <= old.size) for _, old, new in both):
+            return next((name for name, old, new in both if old == new), None)
+        return None
+
+    def _remember(self, save: _Save) -> None:
+        self._stamps[save.root], self.steps[save.root] = save.files, save.step
+
+
+def _by_name(saved: SavedCheckpoint) -> dict[str, Stamp]:
+    return {str(f.path.relative_to(saved.root.path)): stamp for f, stamp in saved.stamps.items()}
 
 
 class Offer(NamedTuple):
@@ -186,7 +231,9 @@ class CheckpointFolder:
             if old and old.listing == listing:
                 old.until = listed_at
             else:
-                self._seen[root] = _Seen(root, self._step(root, listing), listing, *[listed_at] * 2)
+                self._seen[root] = _Seen(
+                    root, self._step(root, listing), listing, listed_at, listed_at
+                )
 
     def _step(self, root: Location, listing: Listing) -> int | None:
         if counts_saves(root.name, listing) and "{step}" not in (self._pattern or ""):
@@ -299,6 +346,10 @@ class Stager:
         self._names: set[str] = set()
         self._logged_step = 0
 
+    def begin_attempt(self) -> int:
+        self.attempt = self._begin_attempt()
+        return self.attempt
+
     def stage_next(self, method: Method) -> list[Turn]:
         """The turns up to the first checkpoint that had to be fetched. Each is for `submit`."""
         turns = []
@@ -317,7 +368,7 @@ class Stager:
         try:
             checkpoint.attempt = self.attempt
             if checkpoint.name in self._names:  # the queue takes each name once
-                checkpoint.attempt = self.attempt = self._begin_attempt()
+                checkpoint.attempt = self.begin_attempt()
             self._names.add(checkpoint.name)
             if isinstance(outcome, Path):
                 self._store_rates(turn.state)

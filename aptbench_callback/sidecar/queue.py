@@ -12,9 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from typing import Literal, NamedTuple
 
-from aptbench_callback.store.lineage import Attempt, Lineage
+from aptbench_callback.store.lineage import Lineage
 from aptbench_callback.store.lock import Lock
 from aptbench_callback.store.results import Checkpoint, Evaluation
 from aptbench_callback.store.run_folder import RunFolder
@@ -56,21 +57,21 @@ class SnapshotQueue:
     """Any thread may call `post`, `refusal` and the properties, which touch no file."""
 
     def __init__(
-        self, run: RunFolder, report: Callable[[Evaluation], None], scores: Scores, timeout_s: float
+        self,
+        run: RunFolder,
+        report: Callable[[Evaluation], None],
+        scores: Scores,
+        timeout_s: float,
+        training: int | None = None,
     ) -> None:
-        self._run, self._report, self._scores, self.timeout_s = run, report, scores, timeout_s
+        """Attempts before `training` have ended, and later ones are not ours."""
+        self._run, self._scores, self.timeout_s, self._training = run, scores, timeout_s, training
         self.lock = Lock(run.path, "scoring")  # two scorers would remove each other's work
-        self.training_attempt: int | None = None  # earlier ones have ended; later ones are not ours
         self._inbox: deque[tuple[Checkpoint, Change]] = deque()
         self._entries: dict[Snapshot, _Entry] = {}
-        self._removed: set[Snapshot] = set()  # a slow rank may write there again
-        self._kept: set[Snapshot] = set()  # failed, and left in the spool
-        self._unwritten: dict[str, Evaluation] = {}
-        self._reported: set[tuple[str, str]] = set()
-        self._known_results = run.result_names()
+        self._ended: dict[Snapshot, bool] = {}  # whether it failed, and is kept in the spool
+        self._results = _Results(run, report)
         self._scanned_at: float | None = None
-        self._attempts: dict[int, Attempt] = {}
-        self._lineage: Lineage | None = None  # read at most once a tick
 
     @property
     def scoring(self) -> bool:
@@ -108,7 +109,7 @@ class SnapshotQueue:
 
     def tick(self, *, scan: bool = False) -> None:
         """Between scans it lists only the snapshots that are being written, one call each."""
-        self._lineage = None
+        self._results.lineage.cache_clear()
         while self._inbox:
             self._apply(*self._inbox[0])
             self._inbox.popleft()
@@ -123,9 +124,10 @@ class SnapshotQueue:
         if self.scoring and self._scores == "newest":
             # The starting weights are where every curve begins.
             for snapshot in (snapshot for snapshot in self._waiting()[:-1] if snapshot.step):
-                exported = self._was_exported(snapshot)
+                attempt = self._run.attempt(snapshot.attempt)
+                exported = attempt is not None and attempt.settings.get("mode") == "export"
                 self._finish(snapshot, _LEFT_FOR_WATCH if exported else _OVERTAKEN, keep=exported)
-        self._write_unwritten()
+        self._results.write()
 
     def next_to_score(self) -> Checkpoint | None:
         if not (self.scoring and (waiting := self._waiting())):
@@ -155,14 +157,13 @@ class SnapshotQueue:
         else:
             why = unscored or Unscored("failed", "The sidecar's result is not in the run folder.")
             result = Evaluation.of(entry.checkpoint, **why._asdict())
-            self._unwritten[result.name] = result
-        self._tell(result)  # the last call that can raise, so that the next tick can try again
+        self._results.add(result, is_new=result is not stored)  # the last call that can raise
         only_copy = entry.state is not State.WRITING and entry.checkpoint.source is None
         if result.status != "ok" and (keep or (self._scores == "all" and only_copy)):
-            self._kept.add(snapshot)
+            self._ended[snapshot] = True
         else:
             self._remove(snapshot)  # first, since the disk may be full
-        self._write_unwritten()
+        self._results.write()
         del self._entries[snapshot]
 
     def _waiting(self) -> list[Snapshot]:
@@ -170,28 +171,25 @@ class SnapshotQueue:
 
     def _apply(self, checkpoint: Checkpoint, change: Change) -> None:
         snapshot = Snapshot.of(self._run.spool, checkpoint)
-        if snapshot in self._removed or snapshot in self._kept:
+        if snapshot in self._ended:
             return
         if change == "due":
             self._entries.setdefault(snapshot, _Entry(checkpoint, time.monotonic()))
-            if (checkpoint.name, "skipped") in self._reported:  # it gets another try
-                self._unwritten.pop(checkpoint.name, None)
-                self._run.forget_skip(checkpoint.name)
+            self._results.forget_skip(checkpoint.name)
         elif change == "scored" or snapshot in self._entries:
             self._finish(snapshot, None if change == "scored" else change)
         else:
-            self._unwritten[checkpoint.name] = Evaluation.of(checkpoint, **change._asdict())
-            self._tell(self._unwritten[checkpoint.name])
+            self._results.add(Evaluation.of(checkpoint, **change._asdict()), is_new=True)
 
     def _scan(self, now: float) -> None:
         """Finds what other jobs have left in the spool, and what they have taken from it."""
         if self._scores != "none":
             self.lock.try_acquire()
         present = set(snapshots(self._run.spool))
-        for snapshot in sorted(present - self._kept):
-            if snapshot in self._removed:
-                snapshot.remove()
-            elif snapshot not in self._entries:
+        for snapshot in sorted(present):
+            if (is_kept := self._ended.get(snapshot)) is False:
+                snapshot.remove()  # a slow rank has written there again
+            elif not is_kept and snapshot not in self._entries:
                 self._adopt(snapshot, now)
         for snapshot, entry in list(self._entries.items()):
             if snapshot in present:
@@ -202,17 +200,15 @@ class SnapshotQueue:
                 elif now - entry.since > self.timeout_s:
                     self._finish(snapshot, Unscored("failed", "The snapshot is not in the spool."))
         if not self.scoring:
-            names = self._run.result_names()
-            for result in filter(None, map(self._run.result, sorted(names - self._known_results))):
-                self._tell(result)
-            self._known_results = names
+            self._results.add_other_jobs()
 
     def _adopt(self, snapshot: Snapshot, now: float) -> None:
-        if self.training_attempt and snapshot.attempt > self.training_attempt:
+        if self._training and snapshot.attempt > self._training:
             return
         stored = self._run.result(snapshot.path.name)
         # `watch` scores an abandoned branch even so, since a later resume can bring it back.
-        unwanted = self.scoring and self._scores == "newest" and self._is_rolled_back(snapshot)
+        unwanted = self.scoring and self._scores == "newest"
+        unwanted = unwanted and self._results.lineage().rolled_back(snapshot.attempt, snapshot.step)
         if unwanted or (stored and stored.status == "ok"):
             self._remove(snapshot)
         else:
@@ -224,7 +220,7 @@ class SnapshotQueue:
         if entry.manifest and not failure and done >= entry.manifest.writers:
             entry.checkpoint, entry.state = entry.manifest.checkpoint, State.WAITING
             return
-        if snapshot.attempt < (self.training_attempt or 0):
+        if snapshot.attempt < (self._training or 0):
             failure = failure or "The snapshot is torn: the job ended while it was being written."
         elif now - entry.since > self.timeout_s:
             late = f"The snapshot is torn: a rank had not written it in {self.timeout_s:g} s."
@@ -233,30 +229,41 @@ class SnapshotQueue:
             self._finish(snapshot, Unscored("failed", failure))
 
     def _remove(self, snapshot: Snapshot) -> None:
-        self._removed.add(snapshot)
+        self._ended[snapshot] = False
         with suppress(OSError):  # the next scan tries again
             snapshot.remove()
 
-    def _was_exported(self, snapshot: Snapshot) -> bool:
-        self._read_attempts()
-        attempt = self._attempts.get(snapshot.attempt)
-        return attempt is not None and attempt.settings.get("mode") == "export"
 
-    def _is_rolled_back(self, weights: Snapshot | Evaluation) -> bool:
-        return self._read_attempts().rolled_back(weights.attempt, weights.step)
+class _Results:
+    """Reports each result once, and stores those that the worker has not."""
 
-    def _read_attempts(self) -> Lineage:
-        if self._lineage is None:
-            self._attempts = {attempt.number: attempt for attempt in self._run.attempts()}
-            self._lineage = Lineage([*self._attempts.values()])
-        return self._lineage
+    def __init__(self, run: RunFolder, report: Callable[[Evaluation], None]) -> None:
+        self._run, self._report = run, report
+        self.lineage = cache(lambda: Lineage(run.attempts()))  # read at most once a tick
+        self._unwritten: dict[str, Evaluation] = {}
+        self._reported: set[tuple[str, str]] = set()
+        self._listed = run.result_names()
 
-    def _tell(self, result: Evaluation) -> None:
-        if (result.name, result.status) not in self._reported and not self._is_rolled_back(result):
+    def add(self, result: Evaluation, *, is_new: bool = False) -> None:
+        if is_new:
+            self._unwritten[result.name] = result
+        is_known = (result.name, result.status) in self._reported
+        if not (is_known or self.lineage().rolled_back(result.attempt, result.step)):
             self._reported.add((result.name, result.status))
             self._report(result)
 
-    def _write_unwritten(self) -> None:
+    def add_other_jobs(self) -> None:
+        names = self._run.result_names()
+        for result in filter(None, map(self._run.result, sorted(names - self._listed))):
+            self.add(result)
+        self._listed = names
+
+    def forget_skip(self, name: str) -> None:
+        if (name, "skipped") in self._reported:
+            self._unwritten.pop(name, None)
+            self._run.forget_skip(name)
+
+    def write(self) -> None:
         with suppress(OSError):  # a full disk may have room again at the next tick
             for name, result in list(self._unwritten.items()):
                 if not ((stored := self._run.result(name)) and stored.status == "ok"):

@@ -33,7 +33,7 @@ class Job(BaseModel):
     run: Path
     attempt: int  # whose tokenizer and config to use
     settings: dict[str, Any]
-    window: int
+    max_context: int
     devices: list[str] | None  # None: the first visible GPU, if there is one
     only_check: bool = False  # whether to end once the live model has been checked
 
@@ -50,19 +50,18 @@ class Event(BaseModel):
 class Supervisor:
     """Does its work in `tick`, which never waits for an evaluation."""
 
-    def __init__(self, job: Job, settings: Settings, queue: SnapshotQueue) -> None:
+    def __init__(
+        self, job: Job, settings: Settings, queue: SnapshotQueue, *, in_training: bool = False
+    ) -> None:
         self._job, self._settings, self._queue = job, settings.sidecar, queue
+        self._in_training, self._beside_training = in_training, in_training and not settings.blocks
         self._worker: _Worker | None = None
         self._current: Checkpoint | None = None
         self._failures = 0.0
         self._warnings: set[str] = set()  # each new worker repeats those of its start
-        self._runs_beside_training = queue.training_attempt is not None and not settings.blocks
         self._first_event: Event | None = None  # ready, refused or broken
-        self.introduction: Event | None = None  # the first "ready"
+        self.ready: Event | None = None  # the first "ready"
         self.gave_up: str | None = None
-        self.low_priority = False
-        # Beside training, a passing fault must not use up all restarts between two snapshots.
-        self.restarts_on_demand = False
         self._crashed = False
 
     def wait_until_ready(self, patience_s: float) -> None:
@@ -83,11 +82,11 @@ class Supervisor:
             raise
         if not self._queue.scoring:
             self.close()
-        if not self.introduction:
+        if not self.ready:
             cause = self._first_event.message if self._first_event else "It is still starting."
             logger.warning(f"The sidecar has not checked the model and the settings. {cause}")
 
-    def tick(self) -> None:
+    def tick(self, *, training_waits: bool = False) -> None:
         if self._queue.scoring:
             self._poll_worker()
         else:
@@ -98,7 +97,8 @@ class Supervisor:
             self._current = self._queue.next_to_score()
             self._send_current()
         if self._worker:
-            self._worker.set_priority(_LOW_PRIORITY if self.low_priority else 0)
+            yields = self._beside_training and not training_waits
+            self._worker.set_priority(_LOW_PRIORITY if yields else 0)
 
     def close(self) -> None:
         if self._worker:
@@ -110,12 +110,13 @@ class Supervisor:
             self._worker.send(self._current.name)
 
     def _poll_worker(self) -> None:
-        early = self._crashed and self.restarts_on_demand and not self._queue.has_whole_snapshots
+        # In training, a passing fault must not use up all restarts between two snapshots.
+        early = self._crashed and self._in_training and not self._queue.has_whole_snapshots
         if self._worker is None and not self.gave_up and not early:
             self._crashed = False
             try:
                 self._job.only_check = not self._queue.scoring
-                self._worker = _Worker(self._job, self._runs_beside_training)
+                self._worker = _Worker(self._job, self._beside_training)
             except OSError as error:
                 message = f"The sidecar did not start: {describe(error)}"
                 self._current = self._current or self._queue.next_to_score()
@@ -130,8 +131,8 @@ class Supervisor:
     def _handle(self, event: Event) -> None:
         self._first_event = self._first_event or event
         if event.kind == "ready":
-            if not self.introduction:
-                self.introduction = event
+            if not self.ready:
+                self.ready = event
                 if event.message:
                     logger.info(event.message)
             self._send_current()
@@ -202,7 +203,7 @@ class _Worker:
         if events:
             return events
         if not alive:
-            ended = f"The sidecar ended. {self._tethered.last_words()}"
+            ended = f"The sidecar ended. {self._tethered.last_errors()}"
             return [Event(kind="broken", message=ended)]
         if self._busy_since and time.monotonic() - self._busy_since > timeout_s:
             hung = f"The sidecar hung: no progress in {timeout_s:g} s (sidecar.timeout_s)."
@@ -223,15 +224,9 @@ class _Worker:
         for group in groups:
             with suppress(OSError):
                 os.setpriority(os.PRIO_PGRP, group, niceness)
-            for _ in range(3):  # the kernel takes one such write in a tenth of a second
-                try:
-                    Path(f"/proc/{group}/autogroup").write_text(str(niceness))
-                except BlockingIOError:
-                    time.sleep(0.1)
-                    continue
-                except OSError:
-                    pass
-                break
+            with suppress(OSError):
+                time.sleep(0.11)  # the kernel takes one such write in a tenth of a second
+                Path(f"/proc/{group}/autogroup").write_text(str(niceness))
 
     def stop(self) -> None:
         self._tethered.stop()

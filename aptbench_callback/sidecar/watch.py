@@ -1,25 +1,27 @@
 """The sidecar as a job of its own, over a run's spool or a folder of checkpoints."""
 
 import shutil
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
+from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from aptbench_callback.backends.runtime import choose_runtime
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.base.files import list_names
-from aptbench_callback.base.log import logger
+from aptbench_callback.base.files import list_names, write_atomically
+from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.base.processes import in_background
-from aptbench_callback.config.loading import Config, choose_window, load_settings
+from aptbench_callback.config.loading import Config, choose_context, load_settings
 from aptbench_callback.config.settings import Settings, walk
-from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
+from aptbench_callback.evaluation.annotate import standing_stop
 from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager, Turn
-from aptbench_callback.sidecar.outputs import LogTo, Outputs
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
 from aptbench_callback.sidecar.supervisor import Job, Supervisor
 from aptbench_callback.stats.stopping import rule_of
@@ -28,17 +30,100 @@ from aptbench_callback.store.results import Evaluation, Method
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
 from aptbench_callback.suites.registry import check_settings
+from aptbench_callback.trackers import mlflow
+from aptbench_callback.trackers.base import TrackerContext
+from aptbench_callback.trackers.registry import Trackers
+from aptbench_callback.trackers.wandb.commands import open_own_run
 from aptbench_callback.weights.checkpoint_formats import matching
+from aptbench_callback.weights.checkpoint_reader import CheckpointReader
 from aptbench_callback.weights.checkpoint_sources import open_location
 from aptbench_callback.weights.checkpoint_steps import STATE
 from aptbench_callback.weights.checkpoints import CONFIG_FILES, SavedCheckpoint, children, has_step
-from aptbench_callback.weights.model_config import count_parameters, load_config, model_window
+from aptbench_callback.weights.model_config import count_parameters, load_config, model_context
 from aptbench_callback.weights.sizing import Sizing
 from aptbench_callback.weights.tokenizer import TOKENIZER_FILES, save_tokenizer
 
+_WAIT_AT_END_S = 600  # no training waits for `watch`
 _BUSY_POLL_S, _IDLE_POLL_S = 0.1, 2.0
 # These belong to the training job's own machine and mode.
 _NOT_INHERITED = {"mode": "async", "sidecar": {"devices": None, "share": None}}
+
+
+class LogTo(NamedTuple):
+    wandb_project: str | None = None
+    tensorboard: Path | None = None
+    mlflow_experiment: str | None = None
+
+
+class Outputs:
+    def __init__(
+        self,
+        run: RunFolder,
+        show: Callable[[RunFolder, Evaluation], None],
+        log_to: LogTo,
+        settings: Settings,
+    ) -> None:
+        if log_to.tensorboard and not find_spec("tensorboard"):
+            raise UsageError("--tensorboard needs TensorBoard: pip install tensorboard.")
+        self._run, self._show = run, show
+        self._settings: Settings | None = None
+        self._stop_reason: str | None = None
+        self._tracked: set[tuple[str, str]] = set()
+        context = TrackerContext(run, {"wandb"}, log_to.tensorboard, _WAIT_AT_END_S, settings)
+        with ExitStack() as stack:
+            if log_to.wandb_project:
+                stack.callback(open_own_run(run, log_to.wandb_project).finish)
+            if log_to.mlflow_experiment:
+                stack.enter_context(mlflow.open_own_run(run, log_to.mlflow_experiment))
+            self._trackers = Trackers(context) if any(log_to) or settings.extensions else None
+            self._own_runs = stack.pop_all()
+
+    def begin(self, settings: Settings) -> None:
+        """Once this job holds the scoring lock. `settings` has the stop rule."""
+        self._settings = settings
+        for evaluation in self._run.evaluations():
+            self._track(evaluation)
+        self._update_stop_file()
+        self.advance()
+
+    def add(self, evaluation: Evaluation) -> None:
+        self._track(evaluation)
+        if evaluation.status != "skipped":  # which replaces nothing, and may come in thousands
+            self._update_stop_file()
+        self._show(self._run, evaluation)
+        for remark in evaluation.remarks:
+            warn_once(remark)
+        self.advance()
+
+    def advance(self) -> None:
+        if self._trackers:
+            self._trackers.advance(sys.maxsize)  # nothing else logs to this run
+
+    def close(self) -> None:
+        with self._own_runs:
+            if self._trackers:
+                self._trackers.close()
+
+    def _track(self, evaluation: Evaluation) -> None:
+        if self._trackers and (entry := (evaluation.name, evaluation.status)) not in self._tracked:
+            self._tracked.add(entry)
+            # The training log's tracker keeps quiet about earlier results.
+            self._trackers.add(evaluation, evaluation.health, earlier=True)
+
+    def _update_stop_file(self) -> None:
+        """It goes again if the rule has changed, or its checkpoint has been written anew."""
+        assert self._settings is not None
+        stop, path = standing_stop(self._settings, self._run), self._run.path / "STOP"
+        reason, warn_only = stop.reason if stop else None, self._settings.early_stop.warn_only
+        if reason is None or warn_only:
+            path.unlink(missing_ok=True)
+        elif reason != self._stop_reason:
+            write_atomically(path, f"{reason}\n")
+        if reason and not self._stop_reason:
+            logger.warning(reason if warn_only else f"{reason} That is now in {path}.")
+            if self._trackers:
+                self._trackers.alert(reason)
+        self._stop_reason = reason
 
 
 def watch_folder(
@@ -77,7 +162,7 @@ def watch_folder(
     reader = CheckpointReader(run, settings, **reading)
     checkpoints = CheckpointFolder(location, reader, patient=not once, pattern=pattern)
     with (
-        closing(Outputs(run, show, log_to)) as outputs,
+        closing(Outputs(run, show, log_to, settings)) as outputs,
         closing(CheckpointWatch(checkpoints, run, settings, outputs)) as watch,
     ):
         watch.start(once=once)
@@ -102,7 +187,7 @@ def _watch_spool(
             f"{run.path} is a callback's run folder, whose snapshots need no --convert or "
             "--model-config. To score saved checkpoints, give an --output-dir of their own."
         )
-    with closing(Outputs(run, show, log_to)) as outputs:
+    with closing(Outputs(run, show, log_to, load_settings(*layers))) as outputs:
         # A new launch may have other settings, or another tokenizer.
         while (training := run.last_training()) and not _watch_launch(
             run, training, layers, outputs, once=once
@@ -119,14 +204,13 @@ def _watch_launch(
     if rule_of(settings) != rule_of(own := load_settings(training.settings)):
         logger.warning("Snapshots are judged by the training job's stop rule, and not by this one.")
     config = load_config(run.model_folder(training.number), settings.trust_remote_code)
-    window = choose_window(settings, model_window(config), training.window)
-    run.begin_attempt(settings, window, start_step=None)
-    queue = SnapshotQueue(run, outputs.add, "all", settings.sidecar.timeout_s)
+    max_context = choose_context(settings, model_context(config), training.window)
+    run.begin_attempt(settings, max_context, start_step=None)
+    queue = SnapshotQueue(run, outputs.add, "all", settings.sidecar.timeout_s, training.number)
     with (
         closing(queue),
-        closing(_start_sidecar(run, settings, training.number, window, queue)) as supervisor,
+        closing(_start_sidecar(run, settings, training.number, max_context, queue)) as supervisor,
     ):
-        queue.training_attempt = training.number
         outputs.begin(own)
         while True:
             ended = run.progress(training.number).ended  # before the scan, to miss nothing
@@ -234,10 +318,13 @@ class CheckpointWatch:
         run, trusted = self._run, self._settings.trust_remote_code
         config, tokenizer = load_config(folder, trusted), self._folder.reader.tokenizer(folder)
         kept = next((e.method.window for e in reversed(run.evaluations()) if e.method), None)
-        window = choose_window(self._settings, model_window(config), kept)
+        max_context = choose_context(self._settings, model_context(config), kept)
         size = count_parameters(config, trusted)
-        self._filled_in, self._window = Sizing(size, 2 * size).fill_in(self._settings), window
-        attempt = self._stager.attempt = self._begin_attempt()
+        self._filled_in, self._max_context = (
+            Sizing(size, 2 * size).fill_in(self._settings),
+            max_context,
+        )
+        attempt = self._stager.begin_attempt()
         save_tokenizer(tokenizer, run.model_folder(attempt))
         for name in matching(names, CONFIG_FILES):
             shutil.copy(folder / name, run.model_folder(attempt))
@@ -245,17 +332,17 @@ class CheckpointWatch:
             logger.info("The tokenizer or the config has changed, so the sidecar starts again.")
             self._supervisor.close()  # its next tick revives it, should the new one refuse
         self._supervisor: Supervisor = _start_sidecar(
-            run, self._filled_in, attempt, window, self._queue
+            run, self._filled_in, attempt, max_context, self._queue
         )
         self._description = description
-        while not self._supervisor.introduction:  # it may have been restarted
+        while not self._supervisor.ready:  # it may have been restarted
             _score_what_is_whole(self._supervisor, self._queue)
             time.sleep(_BUSY_POLL_S)
-        assert self._supervisor.introduction.method is not None
-        self._method: Method = self._supervisor.introduction.method
+        assert self._supervisor.ready.method is not None
+        self._method: Method = self._supervisor.ready.method
 
     def _begin_attempt(self) -> int:
-        return self._run.begin_attempt(self._filled_in, self._window, start_step=None).number
+        return self._run.begin_attempt(self._filled_in, self._max_context, start_step=None).number
 
     def _report(self, result: Evaluation) -> None:
         self._stager.note(result)
@@ -289,14 +376,14 @@ def _take_lock(run: RunFolder, queue: SnapshotQueue) -> None:
 
 
 def _start_sidecar(
-    run: RunFolder, settings: Settings, attempt: int, window: int, queue: SnapshotQueue
+    run: RunFolder, settings: Settings, attempt: int, max_context: int, queue: SnapshotQueue
 ) -> Supervisor:
     devices = settings.sidecar.devices
     job = Job(
         run=run.path,
         attempt=attempt,
         settings=settings.model_dump(),
-        window=window,
+        max_context=max_context,
         devices=[str(device) for device in devices] if devices else None,
     )
     _take_lock(run, queue)

@@ -55,11 +55,13 @@ class Worker:
                 self._settings.items != "official" and not self._settings.trajectories
             ):  # no download
                 vocabulary = config.get_text_config().vocab_size
-                warnings += EvalPlan(self._settings, job.window, tokenizer, vocabulary).warnings
+                warnings += EvalPlan(
+                    self._settings, job.max_context, tokenizer, vocabulary
+                ).warnings
             self._send_ready(warnings, Event(kind="ready"))
             return None
         gpus = min(1, torch.cuda.device_count()) if job.devices is None else len(job.devices)
-        evaluator = Evaluator(self._run, self._settings, job.window, tokenizer, config, gpus)
+        evaluator = Evaluator(self._run, self._settings, job.max_context, tokenizer, config, gpus)
         ready = Event(kind="ready", message=evaluator.summary, method=evaluator.method)
         self._send_ready(warnings + evaluator.warnings, ready)
         return evaluator
@@ -80,7 +82,7 @@ class Worker:
                 weights = snapshot_weights(snapshot, described, trusted, self._progress)
                 health = {"pause_s": manifest.pause_s}
             else:
-                weights = open_weights(snapshot.model, trusted)
+                weights = open_weights(snapshot.model, self._settings)
             evaluator.evaluate(
                 weights, manifest.checkpoint, self._progress, health, loading=self._progress
             )

@@ -15,8 +15,7 @@ from aptbench_callback.stats.caveats import caveats, why_no_items, why_no_points
 from aptbench_callback.stats.curves import Axis, Curve, Mix, line_up, parts_of, require_tokens
 from aptbench_callback.stats.estimates import ERROR_RATE, NOISE_SPAN, Estimate, neighbours
 from aptbench_callback.stats.paired import KeyPanel, NetPanel, Panel, read_panels
-from aptbench_callback.store.item_records import ItemId
-from aptbench_callback.store.results import ItemRecord
+from aptbench_callback.store.results import ItemId, ItemRecord
 from aptbench_callback.suites.registry import all_suites, key_info, main_key
 
 Winner = Literal["a", "b", "unclear"]
@@ -145,9 +144,9 @@ class Comparison:
         """Of two mixes: at each point, each of these keys, or every key."""
         return self._judge_points(keys or list(self.panels), None)
 
-    def over_time(self, key: str) -> list[Verdict]:
-        """Of two mixes, for a chart: each point has its own 95% interval."""
-        return [verdict for [verdict] in self._judge_points([key], ERROR_RATE)]
+    def over_time(self, key: str, a: int, b: int) -> list[Verdict]:
+        """For a chart: each point has its own 95% interval."""
+        return [verdict for [verdict] in self._judge_points([key], ERROR_RATE, a, b)]
 
     def ranking(self) -> list[Standing]:
         """The best first, on the primary key."""
@@ -183,7 +182,9 @@ class Comparison:
         most_specific = max(net.low / change, net.high / change)
         return "general" if most_specific <= _MOST_SPECIFIC_SHARE else "unclear"
 
-    def _judge_points(self, keys: Sequence[str], rate: float | None) -> list[list[Verdict]]:
+    def _judge_points(
+        self, keys: Sequence[str], rate: float | None, a: int = 0, b: int = 1
+    ) -> list[list[Verdict]]:
         """Holds only a few points' items in memory at a time."""
         verdicts: list[list[Verdict]] = [[] for _ in self.lined]
         steps, released = self.panels[self.key].steps, 0
@@ -197,13 +198,13 @@ class Comparison:
                     curve.item_scores(evaluation).loaded = None
             released = needed.start
             for key in keys:
-                net = self._net_panel(key, 0, 1)
+                net = self._net_panel(key, a, b)
                 panels = [self.panels[key], *([net, net.control] if net else [])]
                 for panel in panels:
                     panel.load(needed)
                 for index in points:
                     own_rate = rate or self._rate(key, [index])
-                    verdicts[index].append(self._judge(key, 0, 1, [index], own_rate))
+                    verdicts[index].append(self._judge(key, a, b, [index], own_rate))
                 for panel in panels:
                     panel.unload()
         return verdicts

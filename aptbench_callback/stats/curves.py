@@ -9,8 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.store.item_records import ItemColumns
-from aptbench_callback.store.results import Evaluation, ItemRecord
+from aptbench_callback.store.results import Evaluation, ItemColumns, ItemRecord
 from aptbench_callback.store.run_folder import RunFolder
 
 Axis = str  # "step", "tokens", or "final" for each run's last evaluation wherever that is

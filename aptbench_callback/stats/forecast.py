@@ -14,8 +14,7 @@ from scipy.special import stdtrit
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.stats.curves import Curve
 from aptbench_callback.store.results import EndForecast
-from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.training_log import read_log
+from aptbench_callback.store.run_folder import RunFolder, read_log
 from aptbench_callback.suites.registry import featured_keys, key_info
 
 EARLIEST = 0.2  # of the schedule
@@ -32,7 +31,7 @@ _Array = NDArray[np.float64]
 
 
 class Calibration(NamedTuple):
-    window: float  # the fit takes the evaluations from this share of the latest step on
+    fitted_from: float  # the fit takes the evaluations from this share of the latest step on
     exponent: float  # of the summed learning rate
     rate_weight: float  # of the current learning rate
     gain_error: float  # the model's error, as a share of the gain that it predicts
@@ -173,7 +172,7 @@ class Forecast:
         if history.is_finished:
             raise NoForecastError(f"The schedule has ended, at step {history.end:,}.")
         warm = np.flatnonzero((steps >= self._steps[self._rates.argmax()]) & (steps > 0))
-        fitted_from = self.calibration.window * steps.max(initial=0)
+        fitted_from = self.calibration.fitted_from * steps.max(initial=0)
         if history.changed_after and history.changed_after >= fitted_from:
             raise NoForecastError(
                 f"The series changed after step {history.changed_after:,}: earlier scores had "
@@ -266,6 +265,12 @@ def history_of(curve: Curve, key: str, rates: Sequence[tuple[int, float]] = ()) 
         at_chance={e.step for e in scored if e.scores[key].above_chance is False},
         changed_after=max(earlier, default=0),
     )
+
+
+def forecast_of(curve: Curve, key: str) -> Forecast | None:
+    with suppress(NoForecastError):
+        return Forecast(history_of(curve, key))
+    return None
 
 
 def schedule_of(run: RunFolder) -> Sequence[tuple[int, float]]:

@@ -17,8 +17,7 @@ from aptbench_callback.stats.estimates import (
     between_seeds,
     neighbours,
 )
-from aptbench_callback.store.item_records import ItemColumns, ItemId, ItemIndex
-from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.results import Evaluation, ItemColumns, ItemId, ItemIndex
 from aptbench_callback.suites.registry import key_info
 from aptbench_callback.suites.scoring import Array, Key, jackknife
 

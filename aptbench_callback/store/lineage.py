@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from aptbench_callback.store.versioned import Stored
+from aptbench_callback.base.files import Stored
 
 Schedule = dict[str, str]  # the settings that decide the learning rate at each step
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import Field
 
+from aptbench_callback.base.files import Stored
 from aptbench_callback.store.results import Evaluation, ItemRecord
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.versioned import Stored
 
 _CHARACTERS = 1500
 

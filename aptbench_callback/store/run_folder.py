@@ -9,19 +9,13 @@ from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import list_names
+from aptbench_callback.base.files import Stored, list_names
 from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.store.item_records import (
-    ItemColumns,
-    read_columns,
-    read_items,
-    require_items,
-    write_items,
-)
 from aptbench_callback.store.lineage import (
     Attempt,
     Lineage,
@@ -34,13 +28,17 @@ from aptbench_callback.store.lineage import (
 from aptbench_callback.store.lock import Lock
 from aptbench_callback.store.results import (
     Evaluation,
+    ItemColumns,
     ItemRecord,
     Method,
+    read_columns,
+    read_items,
+    require_items,
     series_name,
     split_by_precision,
+    write_items,
 )
 from aptbench_callback.store.spool import snapshots
-from aptbench_callback.store.versioned import Stored
 
 _PACKAGES = ("aptbench-callback", "torch", "transformers", "accelerate", "deepspeed")
 _RESULT_FILE = re.compile(r"(step-(\d+)\.attempt-(\d+))\.(json|items\.\w+|unscored)")
@@ -76,7 +74,7 @@ class RunFolder:
     def attempts(self) -> list[Attempt]:
         names = list_names(self.path / "attempts")
         numbers = sorted(int(name) for name in names if name.isdecimal())
-        found = {number: self._attempt(number) for number in numbers}
+        found = {number: self.attempt(number) for number in numbers}
         if not all(found.values()):
             # A launch that was refused has no file either, and nothing refers to it.
             used = {a.parent for a in found.values() if a} | {n for _, n in self._listed().values()}
@@ -129,7 +127,7 @@ class RunFolder:
     def holds(self, launch_id: str) -> bool:
         """Opens one exact path, since a network file system may list a folder as it was."""
         with suppress(OSError, ValueError):
-            attempt = self._attempt(int(launch_id.split("-")[0]))
+            attempt = self.attempt(int(launch_id.split("-")[0]))
             return attempt is not None and attempt.is_launch(launch_id)
         return False
 
@@ -301,7 +299,7 @@ class RunFolder:
             return None
         return known[1] if isinstance(known[1], kind) else None
 
-    def _attempt(self, number: int) -> Attempt | None:
+    def attempt(self, number: int) -> Attempt | None:
         path = self._attempt_file(number)
         if attempt := self._cached(Attempt, path):
             return attempt
@@ -348,7 +346,7 @@ def _last_training(attempts: Sequence[Attempt]) -> Attempt | None:
     return next((a for a in trainings if not a.never_trained), None)
 
 
-class Launch(NamedTuple):
+class Claim(NamedTuple):
     """A training job's hold on its run folder."""
 
     run: RunFolder
@@ -417,3 +415,33 @@ def versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
+
+
+class LogRow(BaseModel):
+    step: int
+    tokens: int | None = None
+    loss: float | None = None
+    learning_rate: float | None = None
+
+
+def append_log(run: RunFolder, attempt: int, rows: Sequence[LogRow]) -> None:
+    with _file(run, attempt).open("a", encoding="utf-8") as file:
+        file.writelines(row.model_dump_json(exclude_none=True) + "\n" for row in rows)
+
+
+def read_log(run: RunFolder) -> list[LogRow]:
+    """The steps that led to the run's present weights."""
+    attempts, rows = run.attempts(), {}
+    lineage = Lineage(attempts)
+    for attempt in attempts:
+        if (path := _file(run, attempt.number)).is_file():
+            for line in path.read_bytes().splitlines():
+                with suppress(ValidationError):  # a killed job leaves half a line
+                    row = LogRow.model_validate_json(line)
+                    if not lineage.rolled_back(attempt.number, row.step):
+                        rows[row.step] = row
+    return [rows[step] for step in sorted(rows)]
+
+
+def _file(run: RunFolder, attempt: int) -> Path:
+    return run.model_folder(attempt).with_name("log.jsonl")

@@ -5,9 +5,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from aptbench_callback.base.files import list_names, write_atomically
+from aptbench_callback.base.files import Stored, list_names, write_atomically
 from aptbench_callback.store.results import Checkpoint
-from aptbench_callback.store.versioned import Stored
 
 _NAME = re.compile(r"step-(\d+)\.attempt-(\d+)")
 

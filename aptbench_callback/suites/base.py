@@ -3,15 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from aptbench_callback.backends.base import Request, Response
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.scoring import Key, score_keys
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 __all__ = ["BPB", "UNREADABLE", "Ask", "Key", "Suite", "SuiteTable", "bits"]
 
@@ -39,8 +36,13 @@ class Suite(ABC):
     warnings: Sequence[str] = ()
 
     @classmethod
-    @abstractmethod
-    def enabled(cls, settings: Settings) -> bool: ...
+    def enabled(cls, settings: Settings) -> bool:
+        return cls.name in (settings.extensions or {})
+
+    @classmethod
+    def extension(cls) -> str | None:
+        """Its name, if it comes from another package."""
+        return None if cls.__module__.startswith(f"{__package__}.") else cls.name
 
     @classmethod  # noqa: B027
     def check(cls, settings: Settings) -> None:
@@ -66,7 +68,7 @@ class Suite(ABC):
         return ""
 
     @abstractmethod
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int): ...
+    def __init__(self, tokenizer: Any, settings: Settings, max_context: int): ...
 
     @abstractmethod
     def identity(self) -> Iterator[bytes]:

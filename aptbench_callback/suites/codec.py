@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import Any
 
 from aptbench_callback.backends.base import Stop, Tokens, as_tokens
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.items.tasks import AnswerKind
 from aptbench_callback.suites.aptbench.answers import TERMINATORS, is_settled
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _BATCH = 64
 # Text to tokenise ahead of a continuation, to take the dummy prefix in its place.
@@ -20,7 +17,7 @@ _IN_NO_VOCABULARY = "\U00010900\U00010901"  # two Phoenician letters
 
 
 class Codec:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._stops: dict[AnswerKind, Stop] = {}
         if not self._plain("a"):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 from aptbench_callback.backends.base import Request
 from aptbench_callback.base.errors import UsageError
@@ -15,9 +15,6 @@ from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import BPB, Ask, Key, Suite, bits
 from aptbench_callback.suites.codec import ByteCounter, Codec
 from aptbench_callback.suites.scoring import score_keys
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _PASSAGE_CHARACTERS = 2000
 
@@ -48,10 +45,10 @@ class ControlSuite(Suite):
     def expected_keys(cls, settings: Settings) -> list[str]:
         return [task + BPB for task in _files(settings)]
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
+    def __init__(self, tokenizer: Any, settings: Settings, max_context: int):
         self._codec = Codec(tokenizer)
         [self._prompt] = self._codec.prompts(["\n"])
-        self._room = window - len(self._prompt)
+        self._room = max_context - len(self._prompt)
         self._passages = {
             task: list(self._split(_read(path))) for task, path in _files(settings).items()
         }

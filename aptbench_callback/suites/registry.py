@@ -1,14 +1,15 @@
-"""Finds the suites in this package: each is a module NAME.py, or NAME/suite.py."""
+"""Finds the suites: our own, each in NAME.py or NAME/suite.py, and those of other packages."""
 
-import difflib
-import inspect
 import pkgutil
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from aptbench_callback import suites
-from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.entry_points import KINDS, guarded, installed
+from aptbench_callback.base.errors import UsageError, did_you_mean
+from aptbench_callback.base.log import warn_once
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.store.results import Evaluation, Method, Score
 from aptbench_callback.suites.aptbench.suite import APTBenchSuite
@@ -17,17 +18,17 @@ from aptbench_callback.suites.base import Key, Suite
 
 @cache
 def all_suites() -> list[type[Suite]]:
-    found: list[type[Suite]] = []
-    for entry in pkgutil.iter_modules(suites.__path__, f"{suites.__name__}."):
-        module = import_module(f"{entry.name}.suite" if entry.ispkg else entry.name)
-        for _, member in inspect.getmembers(module, inspect.isclass):
-            if (
-                member.__module__ == module.__name__
-                and member is not Suite
-                and issubclass(member, Suite)
-            ):
-                found.append(member)
-    return sorted(found, key=lambda suite: (suite.order, suite.name))
+    for own in pkgutil.iter_modules(suites.__path__, f"{suites.__name__}."):
+        import_module(f"{own.name}.suite" if own.ispkg else own.name)
+    found: dict[str, Any] = {s.name: s for s in Suite.__subclasses__() if not s.extension()}
+    for name, entry in installed("suites").items():
+        with guarded(name):
+            if not issubclass(suite := entry.load(), Suite) or suite.name != name:
+                raise UsageError(f"it must be a subclass of Suite whose name is {name!r}.")
+            if name in (*found, *Method.model_fields, *Evaluation.model_fields):
+                raise UsageError("its name is taken.")
+            found[name] = suite
+    return sorted(found.values(), key=lambda suite: (suite.order, suite.name))
 
 
 def enabled_suites(settings: Settings) -> list[type[Suite]]:
@@ -105,11 +106,14 @@ def check_settings(settings: Settings) -> None:
     names = [name for name, key in expected_keys(settings).items() if key.stoppable]
     wanted = settings.early_stop.key
     if settings.early_stop.rule and wanted not in names:
-        near = difflib.get_close_matches(wanted.lower(), names, n=1, cutoff=0)
-        hint = f" Did you mean {near[0]}?" if near else ""
+        hint = did_you_mean(wanted, names, cutoff=0)
         raise UsageError(f"early_stop.key: this run will have no {wanted!r} to stop on.{hint}")
+    known = [name for kind in KINDS for name in installed(kind)] if settings.extensions else []
+    for name in {*(settings.extensions or {})} - {*known}:
+        warn_once(f"extensions: {name} is not installed here.{did_you_mean(name, known)}")
     for suite in reversed(enabled_suites(settings)):
-        suite.check(settings)
+        with guarded(suite.extension()):
+            suite.check(settings)
 
 
 def listed_keys(names: Iterable[str]) -> list[str]:

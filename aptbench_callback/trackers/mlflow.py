@@ -15,8 +15,15 @@ from aptbench_callback.base.log import warn_once
 from aptbench_callback.base.processes import in_background
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.trackers.base import Tracker, TrackerContext, own_run_id, own_run_name
-from aptbench_callback.trackers.metrics import TOKENS, deserves_a_chart, to_row
+from aptbench_callback.trackers.base import (
+    TOKENS,
+    Tracker,
+    TrackerContext,
+    deserves_a_chart,
+    own_run_id,
+    own_run_name,
+    to_row,
+)
 
 _BATCH = 1000  # the most metrics that MLflow takes in one request
 _RETRY_AFTER_S, _WAIT_AT_END_S = 60, 20

@@ -12,8 +12,8 @@ _STEPS_TO_WATCH = 10
 class BatchLengthCheck:
     """Looks at shapes as they reach the model: drawing a batch of its own would change the run."""
 
-    def __init__(self, model: Any, window: int) -> None:
-        self._window, self._longest, self._steps = window, 0, 0
+    def __init__(self, model: Any, max_context: int) -> None:
+        self._max_context, self._longest, self._steps = max_context, 0, 0
         self._hook = model.register_forward_pre_hook(self._see, with_kwargs=True)
 
     def after_step(self) -> None:
@@ -24,11 +24,11 @@ class BatchLengthCheck:
     def conclude(self) -> None:
         self._hook.remove()
         # One short is a batch that was shifted against its labels.
-        if 0 < self._longest < self._window - 1:
+        if 0 < self._longest < self._max_context - 1:
             logger.warning(
                 f"Training batches hold up to {self._longest:,} tokens, but prompts may reach "
-                f"{self._window:,}. Unless the model was trained that long before, those positions "
-                f"are untrained and the scores too low: lower max_context to match."
+                f"{self._max_context:,}. Unless the model was trained that long before, those "
+                f"positions are untrained and the scores too low: lower max_context to match."
             )
         self._longest = 0
 

@@ -18,8 +18,7 @@ from aptbench_callback.sidecar.supervisor import Job, Supervisor
 from aptbench_callback.stats.stopping import rule_of
 from aptbench_callback.store.lineage import Progress
 from aptbench_callback.store.results import Checkpoint, Evaluation, StopDecision
-from aptbench_callback.store.run_folder import Launch
-from aptbench_callback.store.training_log import LogRow, append_log
+from aptbench_callback.store.run_folder import Claim, LogRow, append_log
 from aptbench_callback.trackers.base import TrackerContext
 from aptbench_callback.trackers.registry import Trackers
 from aptbench_callback.training.batch_length import BatchLengthCheck
@@ -35,30 +34,29 @@ _MOST_UNWRITTEN_LOG_ROWS = 100_000
 
 class Coordinator:
     def __init__(
-        self, settings: Settings, launch: Launch, job: Job, sizing: Sizing, trainer: TrainerInfo
+        self, settings: Settings, claim: Claim, job: Job, sizing: Sizing, trainer: TrainerInfo
     ) -> None:
-        self._settings, self._launch, self._sizing = settings, launch, sizing
-        self._run, self._is_training = launch.run, trainer.is_training
+        self._settings, self._claim, self._sizing = settings, claim, sizing
+        self._run, self._is_training = claim.run, trainer.is_training
         self._results: deque[Evaluation] = deque()
         self._log_rows: deque[LogRow] = deque(maxlen=_MOST_UNWRITTEN_LOG_ROWS)
         self.queue = SnapshotQueue(
-            launch.run,
+            claim.run,
             self._results.append,
             "none" if settings.mode == "export" else "newest",
             settings.sidecar.timeout_s,
+            claim.attempt.number,
         )
-        self.queue.training_attempt = launch.attempt.number
-        self._supervisor = Supervisor(job, settings, self.queue)
-        self._supervisor.restarts_on_demand = True
+        self._supervisor = Supervisor(job, settings, self.queue, in_training=True)
         self.trackers = Trackers(
             TrackerContext(
-                launch.run, trainer.reports_to, trainer.tensorboard, suffix=trainer.suffix
+                claim.run, trainer.reports_to, trainer.tensorboard, None, settings, trainer.suffix
             )
         )
         self.stop_reason: str | None = None
-        self.training_waits = False
-        self._step = self._noted_step = launch.attempt.start_step or 0
-        self._free_bytes = shutil.disk_usage(launch.run.path).free
+        self._training_waits = False
+        self._step = self._noted_step = claim.attempt.start_step or 0
+        self._free_bytes = shutil.disk_usage(claim.run.path).free
         self._why_unscored: str | None = None
         self._is_replaced = False
         self._noted_at = self._ticked_at = 0.0
@@ -92,13 +90,13 @@ class Coordinator:
     @property
     def busy(self) -> bool:
         """Whether waiting would bring a result."""
-        working = self._launch.lock.held and self._is_working()
+        working = self._claim.lock.held and self._is_working()
         return working and self.queue.scoring and not self.queue.settled
 
     def refusal(self, *, last: bool) -> Unscored | None:
         """Why a step that is due now should get no snapshot."""
-        if not (self._launch.lock.held and self._is_working()):
-            why = "cannot be used" if self._launch.lock.held else "now belongs to another launch"
+        if not (self._claim.lock.held and self._is_working()):
+            why = "cannot be used" if self._claim.lock.held else "now belongs to another launch"
             # The queue cannot report it.
             warn_once(f"{self._run.path} {why}, so training goes on without evaluations.")
             return Unscored("failed", f"The run folder {why}.")
@@ -112,6 +110,9 @@ class Coordinator:
                 f"{reserve / 1e9:.3g} GB for the run's next checkpoint (min_free_gb).",
             )
         return self.queue.refusal(self._settings.export_limit_gb * 1e9 / size, last=last)
+
+    def set_waiting(self, training_waits: bool) -> None:
+        self._training_waits = training_waits
 
     def post(self, checkpoint: Checkpoint, change: Change) -> None:
         self.queue.post(checkpoint, change)
@@ -157,13 +158,13 @@ class Coordinator:
     def _work(self) -> None:
         while not self._stopping.is_set() and not self._is_replaced and self._is_training():
             self._wake.clear()
-            work = self._tick if self._launch.lock.held else self._take_folder_back
+            work = self._tick if self._claim.lock.held else self._take_folder_back
             hurry = self._try(work) and self.busy
             self._wake.wait(_BUSY_POLL_S if hurry else _IDLE_POLL_S)
         self._supervisor.close()
         self._try(lambda: self.queue.close(self._why_unscored))
         self._take_notes(Progress(step=self._step, ended=self._why_unscored is not None))
-        self._launch.lock.release()
+        self._claim.lock.release()
 
     def _try(self, work: Callable[[], None]) -> bool:
         try:
@@ -177,7 +178,7 @@ class Coordinator:
 
     def _take_folder_back(self) -> None:
         """This job stood still, and another launch took over. One that has trained keeps it."""
-        run, attempt, lock = self._launch
+        run, attempt, lock = self._claim
         try:
             lock.try_acquire()  # first, so that the other can take no step after the look
             self._is_replaced = run.has_trained_since(attempt.number)
@@ -194,15 +195,14 @@ class Coordinator:
         if now - self._noted_at > _NOTE_EVERY_S or self.queue.has_news:
             self._take_notes(Progress.under_way(self._step, self._step - self._noted_step))
             self._noted_at, self._free_bytes = now, shutil.disk_usage(self._run.path).free
-        supervisor.low_priority = not (self._settings.blocks or self.training_waits)
-        supervisor.tick()
+        supervisor.tick(training_waits=self._training_waits)
         while supervisor.gave_up and (checkpoint := self.queue.next_to_score()):
             self.queue.post(checkpoint, Unscored("failed", supervisor.gave_up))
 
     def _take_notes(self, progress: Progress) -> None:
         with suppress(OSError):  # a full disk is reported where it costs a result
             if rows := [self._log_rows.popleft() for _ in range(len(self._log_rows))]:
-                append_log(self._run, self._launch.attempt.number, rows)
+                append_log(self._run, self._claim.attempt.number, rows)
             if progress.step != self._noted_step or progress.at_most is None:
-                self._run.note_progress(self._launch.attempt.number, progress)
+                self._run.note_progress(self._claim.attempt.number, progress)
                 self._noted_step = progress.step

@@ -14,15 +14,14 @@ from torch.distributed.tensor import DTensor
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.log import logger
-from aptbench_callback.config.settings import Settings
+from aptbench_callback.config.settings import DEFAULT_EVERY_STEPS, Settings
 from aptbench_callback.sidecar.queue import Unscored
 from aptbench_callback.store.lineage import Origin
 from aptbench_callback.store.results import Checkpoint
+from aptbench_callback.store.run_folder import LogRow
 from aptbench_callback.store.spool import Snapshot
-from aptbench_callback.store.training_log import LogRow
 from aptbench_callback.training.distributed import Ranks, wait_while
 from aptbench_callback.training.exporter import Exporter
-from aptbench_callback.training.schedule import SnapshotSchedule
 from aptbench_callback.training.startup import RunContext, open_run
 from aptbench_callback.training.trainer_info import TrainerInfo
 
@@ -31,6 +30,53 @@ _WRITER_WAIT_AT_EXIT_S = 10
 _STEPS_BETWEEN_POLLS = 10
 _FIRST_WAIT_MESSAGE_S, _LATER_WAIT_MESSAGES_S = 10, 60
 _STILL_WRITING = Unscored("skipped", "The previous snapshot was still being written.")
+
+
+class SnapshotSchedule:
+    def __init__(self, settings: Settings, step: int, tokens: int | None) -> None:
+        self._settings = settings
+        self.step, self.tokens = self._position(step, tokens)
+        self._done_with: int | None = None
+
+    def is_due_at_start(self) -> bool:
+        """A resume knows only the tokens of the average step."""
+        if not self.step:
+            return True
+        return self._passed_a_multiple(
+            self.step - 1, self.tokens and self.tokens - self.tokens // self.step
+        )
+
+    def advance(self, step: int, tokens: int | None) -> bool:
+        """Whether a snapshot is due at this step."""
+        before = self.step, self.tokens
+        self.step, self.tokens = self._position(step, tokens)
+        return self._passed_a_multiple(*before)
+
+    def note_snapshot(self, *, exported: bool, last: bool) -> None:
+        """A step that was refused gets another try if it turns out to be the last."""
+        if exported or last:
+            self._done_with = self.step
+
+    @property
+    def lacks_last_snapshot(self) -> bool:
+        return self._done_with != self.step
+
+    def _passed_a_multiple(self, step: int, tokens: int | None) -> bool:
+        if interval := self._settings.every_tokens:
+            return (self.tokens or 0) // interval > (tokens or 0) // interval
+        interval = self._settings.every_steps or DEFAULT_EVERY_STEPS
+        return self.step // interval > step // interval
+
+    def _position(self, step: int, tokens: int | None) -> tuple[int, int | None]:
+        if tokens is None and self._settings.tokens_per_step:
+            tokens = step * self._settings.tokens_per_step
+        if tokens is None and self._settings.every_tokens:
+            raise UsageError(
+                "every_tokens needs a token count. Set tokens_per_step, or turn on Trainer's "
+                "include_num_input_tokens_seen, or give the monitor start_tokens and each step's "
+                "total."
+            )
+        return int(step), None if tokens is None else int(tokens)
 
 
 class Session:
@@ -197,10 +243,10 @@ class Session:
             return self._agree(waiting() and time.monotonic() - started < limit_s)[0]
 
         if self._coordinator:
-            self._coordinator.training_waits = True
+            self._coordinator.set_waiting(True)
         wait_while(anyone_waits)
         if self._coordinator:
-            self._coordinator.training_waits = False
+            self._coordinator.set_waiting(False)
 
     def _agree(self, *flags: int) -> list[int]:
         """One all-reduce. It also tells rank 0 of an export that failed and could leave no word."""

@@ -15,14 +15,14 @@ from aptbench_callback.backends.runtime import choose_runtime
 from aptbench_callback.base.errors import EvaluationError, UsageError, describe
 from aptbench_callback.base.log import logger
 from aptbench_callback.base.processes import in_background
-from aptbench_callback.config.loading import choose_window, load_settings
+from aptbench_callback.config.loading import choose_context, load_settings
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.annotate import standing_stop
 from aptbench_callback.items.download import UnreachableError
 from aptbench_callback.sidecar.supervisor import Job
-from aptbench_callback.stats.baseline import require_same_plan
+from aptbench_callback.stats.stopping import require_same_plan
 from aptbench_callback.store.lineage import Attempt, rolled_back
-from aptbench_callback.store.run_folder import Launch, RunFolder, claim_folder
+from aptbench_callback.store.run_folder import Claim, RunFolder, claim_folder
 from aptbench_callback.store.spool import snapshots
 from aptbench_callback.suites.registry import check_settings
 from aptbench_callback.training.batch_length import BatchLengthCheck
@@ -31,7 +31,7 @@ from aptbench_callback.training.distributed import Ranks, wait_while
 from aptbench_callback.training.placement import NoIdleGpuError, place, training_gpus, visible_gpus
 from aptbench_callback.training.trainer_info import TrainerInfo
 from aptbench_callback.weights.live_model import describe_model
-from aptbench_callback.weights.model_config import model_window
+from aptbench_callback.weights.model_config import model_context
 from aptbench_callback.weights.shards import Shard, find_shards, snapshot_bytes, unwrap
 from aptbench_callback.weights.sizing import Sizing, export_dtype
 
@@ -149,15 +149,15 @@ def _launch(
     attempt, model = None, unwrap(model)
     try:
         previous = run.last_training() if step else None
-        window = choose_window(
-            settings, model_window(model.config), previous.window if previous else None
+        max_context = choose_context(
+            settings, model_context(model.config), previous.window if previous else None
         )
         _check_stop_rule(settings, run, trainer, previous)
         with _no_mistake_on_resume(UnreachableError, resuming=previous is not None):
             check_settings(settings)
         before = run.evaluations()
         attempt = run.begin_attempt(
-            settings, window, step, trainer.schedule, trainer.origin, trainer.stamps
+            settings, max_context, step, trainer.schedule, trainer.origin, trainer.stamps
         )
         run.store_planned_rates(attempt.number, trainer.planned_rates)
         describe_model(
@@ -167,12 +167,14 @@ def _launch(
             run=run.path,
             attempt=attempt.number,
             settings=settings.model_dump(),
-            window=window,
+            max_context=max_context,
             devices=devices,
         )
         kept, has_start = {e.name for e in run.evaluations()}, _has_step(run, step)
-        coordinator = Coordinator(settings, Launch(run, attempt, lock), job, sizing, trainer)
-        coordinator.start(lambda: BatchLengthCheck(model, window), standing_stop(settings, run))
+        coordinator = Coordinator(settings, Claim(run, attempt, lock), job, sizing, trainer)
+        coordinator.start(
+            lambda: BatchLengthCheck(model, max_context), standing_stop(settings, run)
+        )
     except BaseException:
         if attempt:
             run.withdraw(attempt)

@@ -9,10 +9,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import read_yaml, shipped
+from aptbench_callback.base.files import Stored, read_yaml, shipped
 from aptbench_callback.items.download import fetch
 from aptbench_callback.items.tasks import short_hash
-from aptbench_callback.store.versioned import Stored
 from aptbench_callback.trajectories.files import Unreadable, find_files, read_runs
 from aptbench_callback.trajectories.left_out import LeftOutText
 from aptbench_callback.trajectories.outcomes import FAILURES, UNKNOWN, Outcomes

@@ -5,21 +5,26 @@ import re
 import zipfile
 from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from safetensors import safe_open
 
-from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.entry_points import guarded, installed
+from aptbench_callback.base.errors import EvaluationError, UsageError, describe
+from aptbench_callback.config.settings import Settings
 from aptbench_callback.weights.checkpoint_sources import Location
 from aptbench_callback.weights.hf_folder import weight_names
 from aptbench_callback.weights.model_weights import SavedWeights, Weights
-from aptbench_callback.weights.pickles import load_metadata, reading
 from aptbench_callback.weights.torch_checkpoints import (
     Index,
     distributed_index,
     indexed_weights,
+    load_metadata,
+    reading,
     state_dict_index,
+    tensor_index,
     zero_index,
 )
 
@@ -50,12 +55,10 @@ _TRAINERS = {
 
 
 class Format(Protocol):
-    """A subclass needs only `name`, `marks` and `open`."""
-
     name: str
     marks: tuple[str, ...]  # patterns for the files that tell it
 
-    def open(self, folder: Path, files: Sequence[Path], trust_remote_code: bool) -> Weights:
+    def open(self, folder: Path, files: Sequence[Path], settings: Settings) -> Weights:
         """`folder` holds the config."""
 
     def files(self, folder: Location, names: Collection[str]) -> list[str]:
@@ -71,8 +74,8 @@ class HuggingFace(Format):
     name = "Hugging Face"
     marks = ("model.safetensors*", "model-*-of-*.safetensors", "adapter_config.json")
 
-    def open(self, folder: Path, files: Sequence[Path], trust_remote_code: bool) -> Weights:
-        return SavedWeights(folder, trust_remote_code)
+    def open(self, folder: Path, files: Sequence[Path], settings: Settings) -> Weights:
+        return SavedWeights(folder, settings.trust_remote_code)
 
     def files(self, folder: Location, names: Collection[str]) -> list[str]:
         return weight_names(folder, names)
@@ -81,8 +84,8 @@ class HuggingFace(Format):
 class _Pickled(Format):
     index: Callable[[Sequence[Path]], Index]
 
-    def open(self, folder: Path, files: Sequence[Path], trust_remote_code: bool) -> Weights:
-        return indexed_weights(folder, self.index(files), trust_remote_code)
+    def open(self, folder: Path, files: Sequence[Path], settings: Settings) -> Weights:
+        return indexed_weights(folder, self.index(files), settings.trust_remote_code)
 
     def require_whole(self, files: Sequence[Path]) -> None:
         self.index(files)
@@ -135,8 +138,29 @@ class StateDict(_Pickled):
         return files
 
 
+class _Extension(Format):
+    def __init__(self, name: str, kind: Any) -> None:
+        self.name, self.marks, self._kind = name, tuple(kind.marks), kind
+
+    def open(self, folder: Path, files: Sequence[Path], settings: Settings) -> Weights:
+        try:
+            tensors = self._kind(settings.options(self.name)).tensors(files)
+        except Exception as error:
+            raise EvaluationError(f"The extension {self.name} failed: {describe(error)}") from error
+        return indexed_weights(folder, tensor_index(tensors), settings.trust_remote_code)
+
+
 HUGGING_FACE = HuggingFace()
-FORMATS: list[Format] = [HUGGING_FACE, ZeRO(), Distributed(), StateDict()]  # the best first
+
+
+@cache
+def formats() -> list[Format]:
+    """The best first."""
+    found: list[Format] = [HUGGING_FACE, ZeRO(), Distributed(), StateDict()]
+    for name, entry in installed("formats").items():
+        with guarded(name):
+            found.append(_Extension(name, entry.load()))
+    return found
 
 
 def matching(names: Collection[str], patterns: Collection[str]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.store.training_log import LogRow
+from aptbench_callback.store.run_folder import LogRow
 from aptbench_callback.weights.checkpoint_sources import Location
 
 STATE = "trainer_state.json"

@@ -13,12 +13,13 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.config.settings import Settings
 from aptbench_callback.weights.checkpoint_formats import (
     ANY_CONVERTER,
-    FORMATS,
     HUGGING_FACE,
     TORCH_SUFFIXES,
     Format,
+    formats,
     matching,
     refuse_trainers_own,
     require_whole_files,
@@ -104,12 +105,12 @@ class SavedCheckpoint:
         (folder / _STAMPS).write_text(json.dumps(stamps))
 
 
-def open_weights(folder: Path, trust_remote_code: bool) -> Weights:
+def open_weights(folder: Path, settings: Settings) -> Weights:
     """`folder` holds the weights and their config side by side."""
     require_unchanged(folder)
     saved = find_checkpoint(folder, None)
     assert saved.format is not None
-    return saved.format.open(folder, _paths(saved.weights), trust_remote_code)
+    return saved.format.open(folder, _paths(saved.weights), settings)
 
 
 def require_unchanged(folder: Path) -> None:
@@ -132,8 +133,8 @@ def find_checkpoint(
     listing = list_files(root) if listing is None else listing
     for file in listing.keys() - {root}:
         names[file.parent].append(file.name)
-    found = {kind: [f for f in names if matching(names[f], kind.marks)] for kind in FORMATS}
-    kind = next((kind for kind in FORMATS if found[kind]), None)
+    found = {kind: [f for f in names if matching(names[f], kind.marks)] for kind in formats()}
+    kind = next((kind for kind in found if found[kind]), None)
     # torchtitan exports no config, and leaves its shards in `sharded`.
     if can_convert and not any(
         has_config(folder) or (model_config and folder / "sharded" in names)

@@ -14,7 +14,7 @@ import torch
 from accelerate import init_empty_weights
 from pydantic import BaseModel
 
-from aptbench_callback.store.versioned import Stored
+from aptbench_callback.base.files import Stored
 from aptbench_callback.weights.shards import module_prefixes
 
 DERIVED_FILE = "derived.json"  # beside the config, in a launch's folder and in each snapshot

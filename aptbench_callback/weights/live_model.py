@@ -8,9 +8,8 @@ from typing import Any
 from transformers.dynamic_module_utils import custom_object_save
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.base.files import write_atomically
+from aptbench_callback.base.files import Stored, write_atomically
 from aptbench_callback.base.log import logger
-from aptbench_callback.store.versioned import Stored
 from aptbench_callback.weights.averaging import warning_for
 from aptbench_callback.weights.derived import DERIVED_FILE, Derived, derived_problem
 from aptbench_callback.weights.model_config import load_config

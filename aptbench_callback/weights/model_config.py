@@ -17,7 +17,7 @@ from transformers import __version__ as transformers_version
 from aptbench_callback.base.errors import UsageError, first_line
 from aptbench_callback.base.log import warn_once
 
-_WINDOW_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length")
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length")
 _ROPE_NAMES = ("rope_theta", "partial_rotary_factor")
 # Training may set these otherwise. They change what a forward pass returns, and no logit.
 _SCORING_CONFIG = {
@@ -68,16 +68,18 @@ def _check_rope(config: Any, path: Path) -> None:
             warn_once(f"{path} gives {name} as {written[name]} at the top level, but {used}.")
 
 
-def model_window(config: Any) -> int | None:
+def model_context(config: Any) -> int | None:
     """The context length. YaRN extends it, whether or not the config's length was raised too."""
     text = config.get_text_config()
-    window = next((size for name in _WINDOW_NAMES if (size := getattr(text, name, None))), None)
+    max_context = next(
+        (size for name in _CONTEXT_NAMES if (size := getattr(text, name, None))), None
+    )
     rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
     rope = rope.get("full_attention") or rope  # some models scale each kind of layer apart
-    if window and rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
-        original = rope.get("original_max_position_embeddings") or window
-        return max(window, int(original * rope["factor"]))
-    return window
+    if max_context and rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+        original = rope.get("original_max_position_embeddings") or max_context
+        return max(max_context, int(original * rope["factor"]))
+    return max_context
 
 
 def skeletons(config: Any, trust_remote_code: bool, **changes: Any) -> Iterator[Any]:

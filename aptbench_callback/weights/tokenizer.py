@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from aptbench_callback.base.errors import UsageError, first_line
-from aptbench_callback.store.versioned import Stored
+from aptbench_callback.base.files import Stored
 
 TOKENIZER_MARKS = ("tokenizer*", "vocab*")
 TOKENIZER_FILES = (

@@ -1,10 +1,13 @@
 """Reads the model's tensors from what `torch.save`, ZeRO and torch.distributed.checkpoint wrote."""
 
+import io
 import math
+import pickle
 import re
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from aptbench_callback.base.errors import EvaluationError
+from aptbench_callback.base.errors import EvaluationError, describe
 from aptbench_callback.weights.model_config import load_config, skeletons
 from aptbench_callback.weights.model_weights import (
     SavedWeights,
@@ -22,11 +25,81 @@ from aptbench_callback.weights.model_weights import (
     choose_model,
     layout_problem,
 )
-from aptbench_callback.weights.pickles import load_metadata, load_saved, reading
 from aptbench_callback.weights.slices import TensorReader
 
+# What trainers save beside the weights. It is never imported: a Record takes its place.
+_RECORDS = {
+    "builtins": "getattr",  # how some Pythons pickle a member of an enum
+    "argparse": "Namespace",
+    "pathlib": "PosixPath",
+    "pathlib._local": "PosixPath",
+    "numpy": "dtype ndarray",
+    "numpy.core.multiarray": "scalar _reconstruct",
+    "numpy._core.multiarray": "scalar _reconstruct",
+    "deepspeed.runtime.fp16.loss_scaler": "LossScaler DynamicLossScaler LossScaleProfile",
+    "deepspeed.runtime.zero.config": "ZeroStageEnum",
+    "deepspeed.utils.tensor_fragment": "fragment_address",
+}
+# The plain data in a .metadata, which `torch.load` cannot read.
+_METADATA = {
+    "torch": "Size",
+    "torch.serialization": "_get_layout",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorProperties "
+    "BytesStorageMetadata ChunkStorageMetadata TensorStorageMetadata _MEM_FORMAT_ENCODING",
+}
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _THREADS = 4
+
+
+class Record:
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in _METADATA.get(module, "").split():
+            return super().find_class(module, name)
+        if name in _RECORDS.get(module, "").split():
+            return Record
+        raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")  # in torch's words
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except EvaluationError:
+        raise
+    except Exception as error:  # a damaged pickle can make anything of any value
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            raise EvaluationError(
+                f"The checkpoint is refused: it holds a pickled {refused[1]!r}, and loading that "
+                "could run code. If you trust the checkpoint, give its converter with --convert."
+            ) from None
+        cause = str(error) if type(error) is ValueError else describe(error)
+        raise EvaluationError(f"The checkpoint is not whole, or is damaged: {cause}.") from error
+
+
+@reading()
+def load_metadata(content: bytes) -> Any:
+    """The index of a torch.distributed checkpoint."""
+    return _MetadataUnpickler(io.BytesIO(content)).load()
+
+
+@reading()
+def load_saved(path: Path) -> Any:
+    """What `torch.save` wrote. Its tensors are read from the file as they are used."""
+    if not zipfile.is_zipfile(path):
+        raise ValueError(f"{path.name} is cut short, or is not from torch.save")
+    names = [f"{module}.{name}" for module, names in _RECORDS.items() for name in names.split()]
+    with torch.serialization.safe_globals([(Record, name) for name in names]):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
 class _Entry(NamedTuple):
@@ -56,10 +129,10 @@ def indexed_weights(folder: Path, index: Index, trust_remote_code: bool) -> Weig
 
 @reading()
 def state_dict_index(files: Sequence[Path]) -> Index:
-    return {name: entry for file in files for name, entry in _whole(load_saved(file)).items()}
+    return {name: entry for file in files for name, entry in tensor_index(load_saved(file)).items()}
 
 
-def _whole(state: Mapping[str, Any]) -> Index:
+def tensor_index(state: Mapping[str, Any]) -> Index:
     return {
         name: _Entry(tuple(t.shape), t.dtype, partial(torch.Tensor.copy_, other=t))
         for name, t in state.items()
@@ -71,7 +144,7 @@ def _whole(state: Mapping[str, Any]) -> Index:
 def zero_index(files: Sequence[Path]) -> Index:
     """DeepSpeed's own reader would run any pickle."""
     if files[0].name.startswith("mp_rank"):  # below stage 3, one file holds the whole model
-        return _whole(load_saved(files[0])["module"])
+        return tensor_index(load_saved(files[0])["module"])
     models, optimizers = (
         sorted((f for f in files if f.name.endswith(end)), key=_rank)
         for end in ("model_states.pt", "optim_states.pt")
@@ -88,7 +161,7 @@ def zero_index(files: Sequence[Path]) -> Index:
         if state.get("ds_zero_partition_groups"):
             raise EvaluationError("ZeRO-3 with expert parallelism needs --convert.")
         groups.append(state["fp32_flat_groups"])
-    module = _whole(first["module"])
+    module = tensor_index(first["module"])
     index = {name: module[name] for name in first["buffer_names"] if name in module}
 
     def add(name: str, shape: tuple[int, ...], shards: Sequence[torch.Tensor]) -> None:

@@ -22,8 +22,7 @@ from aptbench_callback.backends.hf import forward_passes, unshared
 from aptbench_callback.backends.hf.memory_budget import Limits
 from aptbench_callback.backends.hf.tree_runner import TreeRunner
 from aptbench_callback.backends.hf.unshared import run_plainly
-from aptbench_callback.backends.registry import open_backend
-from aptbench_callback.backends.runtime import Runtime
+from aptbench_callback.backends.runtime import Runtime, open_backend
 from aptbench_callback.base.errors import BackendError, EvaluationError
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.weights.model_weights import SavedWeights, SnapshotWeights

@@ -39,10 +39,16 @@ from vllm_checks import (
 )
 
 from aptbench_callback import APTBenchCallback
-from aptbench_callback.backends.base import Request, Stop, added_tokens, as_tokens
+from aptbench_callback.backends.base import (
+    TOLERANCE,
+    Request,
+    Stop,
+    added_tokens,
+    as_tokens,
+    distance,
+)
 from aptbench_callback.backends.hf.unshared import run_plainly
-from aptbench_callback.backends.probe import TOLERANCE, distance
-from aptbench_callback.backends.vllm.transfer import swap_weights
+from aptbench_callback.backends.vllm.backend import swap_weights
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.processes import TetheredProcess
 from aptbench_callback.config.loading import load_settings

@@ -6,7 +6,7 @@ from gpu_checks import WINDOW, gpu_model
 from gpu_machine import GPUS, VLLM_PYTHON
 from vllm_checks import ask, load, starts, vllm_backend
 
-from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
+from aptbench_callback.backends.base import TOLERANCE, distance, probe_requests
 
 pytestmark = [
     pytest.mark.gpu,

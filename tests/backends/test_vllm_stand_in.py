@@ -15,7 +15,7 @@ from vllm_checks import ask, saved
 from aptbench_callback.backends.base import Request, Response, as_tokens
 from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.backends.vllm import backend as vllm
-from aptbench_callback.backends.vllm.transfer import swap_weights
+from aptbench_callback.backends.vllm.backend import swap_weights
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.config.loading import load_settings
 

@@ -83,7 +83,7 @@ def test_any_value_of_a_setting_is_refused_by_name_or_survives_being_stored(
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("limit: " + "[" * 100_000, "limit of 32 levels"),
+        ("limit: " + "[" * 100_000, "nested too deeply"),
         ("#" * (1 << 20) + "\n", "limit of 1 MiB"),
         ("limit: 4\nsidecar:\n\tdevices: 1", "line 3 is not valid YAML"),
         ("limit: " + "9" * 5000, "4300 digits"),

@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 from support import ROOT
 
 from aptbench_callback import UsageError
-from aptbench_callback.config.loading import choose_window, load_settings
+from aptbench_callback.config.loading import choose_context, load_settings
 from aptbench_callback.config.settings import Settings, SidecarSettings, walk
 from aptbench_callback.items.item_sets import official_manifest, select
 
@@ -100,10 +100,10 @@ def test_the_manual_lists_every_setting():
 
 
 def test_the_window():
-    assert choose_window(Settings(), 8192) == 4096
-    assert choose_window(Settings(), 1024) == 1024
-    assert choose_window(Settings(protocol="official"), 8192) == 8192
-    assert choose_window(Settings(), 32768, kept=2048) == 2048
-    assert choose_window(Settings(max_context=32768), 32768, kept=2048) == 32768
+    assert choose_context(Settings(), 8192) == 4096
+    assert choose_context(Settings(), 1024) == 1024
+    assert choose_context(Settings(protocol="official"), 8192) == 8192
+    assert choose_context(Settings(), 32768, kept=2048) == 2048
+    assert choose_context(Settings(max_context=32768), 32768, kept=2048) == 32768
     with pytest.raises(UsageError, match="max_context"):
-        choose_window(Settings(max_context=2048), 1024)
+        choose_context(Settings(max_context=2048), 1024)

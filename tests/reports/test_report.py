@@ -12,10 +12,9 @@ from support import ROOT, aptbench, missing, show
 
 MARKUP = "</script></pre><img src=x onerror='window.ran=1'><b>{{ 7 * 7 }}"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-DRAWN = """() => [...document.querySelectorAll('.js-plotly-plot')].map(chart => ({
-    title: chart.querySelector('.gtitle').textContent,
-    shapes: chart.querySelectorAll('.scatterlayer path').length,
-    traces: chart.data.map(trace => ({y: trace.y, fill: trace.fill, name: trace.name})),
+DRAWN = """() => [...document.querySelectorAll('.charts svg')].map(chart => ({
+    texts: [...chart.querySelectorAll('text')].map(text => text.textContent),
+    hovers: [...chart.querySelectorAll('.hover title')].map(title => title.textContent),
 }))"""
 
 
@@ -35,7 +34,7 @@ def opened(browser, path):
     page.on("console", lambda line: line.type == "error" and troubles.append(line.text))
     page.on("request", lambda sent: sent.url != path.as_uri() and troubles.append(sent.url))
     page.goto(path.as_uri())
-    page.wait_for_selector(".scatterlayer path", state="attached")
+    page.wait_for_selector("svg", state="attached")
     yield page
     context.close()
     assert troubles == []
@@ -57,18 +56,18 @@ def test_the_report_draws_the_stored_curves_and_keeps_text_as_text(tmp_path, bro
     assert aptbench("report", *mixes, "--output", path).code == 0
     with opened(browser, path) as page:
         assert "code is the better mix" in page.inner_text("h1")
-        assert "<b>$web$" in page.text_content(".picture.wide")
+        assert "<b>$web$" in page.text_content(".picture")
         page.set_viewport_size({"width": 390, "height": 800})
-        assert page.locator(".picture.narrow svg").bounding_box()["y"] < 400  # on the first screen
-        assert not page.locator(".picture.wide").is_visible()
+        assert page.locator(".picture svg").first.bounding_box()["y"] < 400  # on the first screen
         page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
-        charts = {chart["title"].split()[0]: chart for chart in page.evaluate(DRAWN)}
-        assert {"training", "overall_bpb", "action_bpb"} <= charts.keys()
-        assert all(chart["shapes"] for chart in charts.values())
-        band, line = charts["action_bpb"]["traces"][:2]
-        stored = show(tmp_path / "a0")
-        assert line["y"] == [result["scores"]["action_bpb"] for result in stored]
-        assert band["y"][:4] == [result["details"]["action_bpb"]["low"] for result in stored]
+        curves = [chart for chart in page.evaluate(DRAWN) if "(a0)" in chart["hovers"][0]]
+        charts = {chart["texts"][-1].split()[0]: chart["hovers"] for chart in curves}
+        assert {"overall_bpb", "action_bpb"} <= charts.keys()
+        assert any("training loss" in " ".join(chart["texts"]) for chart in curves)
+        for hover, result in zip(charts["action_bpb"], show(tmp_path / "a0"), strict=True):
+            value, low = result["scores"]["action_bpb"], result["details"]["action_bpb"]["low"]
+            assert f"<b>$web$ (a0), step {result['step']}: {value:.4g} ({low:.4g} to" in hover
+            assert hover.count("\n") == 3
         task = page.locator("table.tasks tr", has_text=TASKS[0]).first.text_content()
         assert "25.0" in task
         assert "30/60 rows" in task
@@ -96,14 +95,14 @@ def test_the_analysis_plots_each_key_against_the_downstream_score_and_size(tmp_p
     path, table = tmp_path / "analysis.html", ROOT / "items/paper_scores.csv"
     assert aptbench("analyze", table, "--against=swe_bench_verified", "-o", path).code == 0
     with opened(browser, path) as page:
-        charts = [chart for chart in page.evaluate(DRAWN) if chart["title"].startswith("swe:")]
-        assert [chart["shapes"] for chart in charts] == [8, 14]
+        charts = [chart for chart in page.evaluate(DRAWN) if "swe: r" in "".join(chart["texts"])]
+        assert ["\n".join(chart["hovers"]).count("\n") + 1 for chart in charts] == [8, 14]
 
 
 def test_the_workspace_puts_loss_beside_keys_that_runs_log(tmp_path):
     from aptbench_callback.store.run_folder import RunFolder
-    from aptbench_callback.trackers.metrics import to_row
-    from aptbench_callback.trackers.wandb.workspace import build_workspace
+    from aptbench_callback.trackers.base import to_row
+    from aptbench_callback.trackers.wandb.commands import build_workspace
 
     run = on_disk(tmp_path, World(np.random.default_rng(0)).mix(1)[0][:1])
     logged = to_row(RunFolder(run).evaluations()[0], {})

@@ -18,7 +18,7 @@ from aptbench_callback.store.lock import Lock
 from aptbench_callback.store.results import Checkpoint, Evaluation, Method
 from aptbench_callback.store.run_folder import claim_folder
 from aptbench_callback.store.spool import Snapshot, SnapshotManifest
-from aptbench_callback.training.schedule import SnapshotSchedule
+from aptbench_callback.training.session import SnapshotSchedule
 
 SETTINGS, TIMEOUT_S, ROOM = Settings(every_steps=1), 100, 3
 
@@ -73,8 +73,9 @@ class Job:
         self.attempt = self.run.begin_attempt(SETTINGS, 64, step, origin=origin)
         self.scores, self.writing = scores, None
         self.schedule = SnapshotSchedule(SETTINGS, step, None)
-        self.queue = SnapshotQueue(self.run, lambda result: None, scores, TIMEOUT_S)
-        self.queue.training_attempt = self.attempt.number
+        self.queue = SnapshotQueue(
+            self.run, lambda result: None, scores, TIMEOUT_S, self.attempt.number
+        )
         if scores != "none":
             self.queue.lock.acquire()
         self.take(last=False)
@@ -217,8 +218,9 @@ class Training(RuleBasedStateMachine):
         had_room = job.end()
         if job.scores == "none" or not alone:
             self.other_scorer.release()
-            watch = SnapshotQueue(job.run, lambda result: None, "all", TIMEOUT_S)
-            watch.training_attempt = job.attempt.number
+            watch = SnapshotQueue(
+                job.run, lambda result: None, "all", TIMEOUT_S, job.attempt.number
+            )
             assert watch.lock.acquire()
             while score_next(job.run, watch):
                 pass

@@ -33,10 +33,8 @@ from support import (
 from transformers import TrainerCallback
 
 from aptbench_callback.base.processes import in_background
-from aptbench_callback.sidecar.outputs import LogTo
-from aptbench_callback.sidecar.watch import watch_folder
-from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.training_log import read_log
+from aptbench_callback.sidecar.watch import LogTo, watch_folder
+from aptbench_callback.store.run_folder import RunFolder, read_log
 from aptbench_callback.weights import checkpoint_sources
 from aptbench_callback.weights.checkpoint_sources import Bucket
 

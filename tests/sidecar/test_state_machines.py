@@ -16,7 +16,7 @@ from aptbench_callback.store import lock, run_folder
 from aptbench_callback.store.lineage import find_parent
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import Snapshot
-from aptbench_callback.training.schedule import SnapshotSchedule
+from aptbench_callback.training.session import SnapshotSchedule
 
 EXAMPLES = int(os.environ.get("APTBENCH_TEST_TRIALS", 40))
 

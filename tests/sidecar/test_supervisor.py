@@ -22,10 +22,11 @@ def supervise(script, folder, monkeypatch, *, training=True, **settings):
     run = RunFolder(folder)
     run.logs.mkdir()
     queue = SnapshotQueue(run, lambda _: None, "newest", settings.pop("timeout_s", 60))
-    queue.training_attempt = 1 if training else None
     assert queue.lock.acquire()
     job = Job(run=folder, attempt=1, settings={}, window=64, devices=[])
-    return closing(Supervisor(job, load_settings(settings), queue)), closing(queue)
+    return closing(Supervisor(job, load_settings(settings), queue, in_training=training)), closing(
+        queue
+    )
 
 
 def echo(kind, message=""):
@@ -82,4 +83,4 @@ def test_the_worker_leaves_cores_to_training(variables, cores, how, threads, tmp
     running, queue = supervise(script, tmp_path, monkeypatch, **how)
     with queue, running as sidecar:
         sidecar.wait_until_ready(30)
-        assert sidecar.introduction == Event(kind="ready", message=threads)
+        assert sidecar.ready == Event(kind="ready", message=threads)

@@ -25,11 +25,11 @@ from support import (
 from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.backends.hf.backend import TransformersBackend
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
 from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager
 from aptbench_callback.sidecar.queue import SnapshotQueue
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
+from aptbench_callback.weights.checkpoint_reader import CheckpointReader
 from aptbench_callback.weights.checkpoint_sources import DISK, open_location
 from aptbench_callback.weights.checkpoint_steps import TrainerState
 

@@ -22,16 +22,20 @@ from safetensors.numpy import load_file, save
 from state_machines import CLOCK, SETTINGS, TIMEOUT_S, method
 
 from aptbench_callback.base.errors import EvaluationError
-from aptbench_callback.evaluation.checkpoint_reader import CheckpointReader
 from aptbench_callback.sidecar import checkpoint_folder
-from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager
+from aptbench_callback.sidecar.checkpoint_folder import (
+    CheckpointFolder,
+    Conversions,
+    Stager,
+    WholeSaves,
+)
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
-from aptbench_callback.sidecar.whole_saves import WholeSaves
 from aptbench_callback.store import run_folder
 from aptbench_callback.store.results import Evaluation, series_name
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import Snapshot, snapshots
 from aptbench_callback.weights import checkpoints
+from aptbench_callback.weights.checkpoint_reader import CheckpointReader
 
 pytestmark = pytest.mark.slow
 quick = test_state_machines.quick

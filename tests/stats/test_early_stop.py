@@ -14,8 +14,7 @@ from aptbench_callback.config.loading import load_settings
 from aptbench_callback.stats.curves import Curve
 from aptbench_callback.stats.stopping import decide, looks
 from aptbench_callback.store.results import Evaluation
-from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.training_log import LogRow, append_log
+from aptbench_callback.store.run_folder import LogRow, RunFolder, append_log
 
 PLATEAU = ["--early-stop-rule=plateau", "--early-stop-min-delta=0.05", "--early-stop-patience=3"]
 EVERY_STEP = FEW_ITEMS | {"every_steps": 1, "mode": "blocking"}

@@ -17,10 +17,9 @@ from aptbench_callback.reports import picture
 from aptbench_callback.stats.curves import Curve
 from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History, history_of
 from aptbench_callback.store.lineage import Progress
-from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.training_log import LogRow, append_log
+from aptbench_callback.store.run_folder import LogRow, RunFolder, append_log
+from aptbench_callback.trackers.base import to_row
 from aptbench_callback.trackers.console import log_line
-from aptbench_callback.trackers.metrics import to_row
 
 END, STEPS = 10_000, np.arange(100, 10_001, 100)
 COSINE = 1e-3 * (0.55 + 0.45 * np.cos(np.pi * (STEPS - 100) / (END - 100)))

@@ -11,8 +11,7 @@ from simulated_runs import CLUSTERS, METHOD, SIZES, STEPS, World
 from aptbench_callback import UsageError
 from aptbench_callback.stats.compare import Comparison, Net
 from aptbench_callback.stats.curves import Curve, Mix
-from aptbench_callback.store.item_records import ItemColumns
-from aptbench_callback.store.results import Evaluation, ItemRecord, Score
+from aptbench_callback.store.results import Evaluation, ItemColumns, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder
 
 TRIALS = int(os.environ.get("APTBENCH_TEST_TRIALS", 200))

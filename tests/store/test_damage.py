@@ -13,8 +13,7 @@ from aptbench_callback.config.settings import Settings
 from aptbench_callback.store import run_folder
 from aptbench_callback.store.lineage import Origin, Progress
 from aptbench_callback.store.results import Evaluation
-from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.store.training_log import LogRow, append_log
+from aptbench_callback.store.run_folder import LogRow, RunFolder, append_log
 
 
 @pytest.fixture(autouse=True)

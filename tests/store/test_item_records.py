@@ -8,8 +8,7 @@ from simulated_runs import World, on_disk
 from support import aptbench
 
 from aptbench_callback import UsageError
-from aptbench_callback.store.item_records import read_columns, read_items, write_items
-from aptbench_callback.store.results import ItemRecord
+from aptbench_callback.store.results import ItemRecord, read_columns, read_items, write_items
 from aptbench_callback.store.run_folder import RunFolder
 
 RECORDS = [

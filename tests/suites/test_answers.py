@@ -5,8 +5,13 @@ from rouge import Rouge as ReferenceRouge
 from support import json_lines, outside, tiny_tokenizer
 
 from aptbench_callback.items.item_sets import open_items
-from aptbench_callback.suites.aptbench.answers import extract, is_correct, is_settled, split_options
-from aptbench_callback.suites.aptbench.rouge import Rouge
+from aptbench_callback.suites.aptbench.answers import (
+    Rouge,
+    extract,
+    is_correct,
+    is_settled,
+    split_options,
+)
 
 KINDS = st.sampled_from(["letter", "command", "phrase", "letter set"])
 OUTPUTS = st.text("AB x*()];,\n\r\u3000", max_size=8)

@@ -47,8 +47,8 @@ from aptbench_callback.items.download import UnreachableError
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.lm_eval.suite import HarnessSuite
 from aptbench_callback.suites.registry import check_settings, key_info
+from aptbench_callback.trackers.base import to_row
 from aptbench_callback.trackers.console import log_line
-from aptbench_callback.trackers.metrics import to_row
 
 WRITTEN = [{"text": "Say yes:", "answer": "yes"}, {"text": "Say no:", "answer": "no"}]
 
@@ -311,9 +311,9 @@ def own_task(folder, code):
     ("code", "call"),
     [
         ("def judge(text): return [eval(line) for line in text]", "eval"),
-        ("import subprocess\ndef judge(text): subprocess.run(['true', text])", "subprocess"),
-        ("from subprocess import run\ndef judge(text): run(['true', text])", "run"),
-        ("def judge(text): import os; os.system('true')", "system"),
+        ("import subprocess\ndef judge(text): subprocess.run(['true', text])", "subprocess.run"),
+        ("from subprocess import run\ndef judge(text): run(['true', text])", "subprocess.."),
+        ("def judge(text): import os; os.system('true')", "os.system"),
         ("def judge(text): from sympy import parse_expr; parse_expr(text)", "parse_expr"),
         ("import functools\n@functools.cache\ndef judge(text): exec(text)", "exec"),
         ("class Judge:\n def __call__(self, text): exec(text)\njudge = Judge()", "exec"),
@@ -344,10 +344,10 @@ def test_a_task_that_only_parses_answers_is_scored(tmp_path):
     ],
 )
 def test_the_harnesss_own_unmarked_code_is_read(module, call):
-    from aptbench_callback.suites.lm_eval.unsafe import running_calls
+    from aptbench_callback.suites.lm_eval.tasks import running_call
 
-    calls = running_calls(import_module(f"lm_eval.tasks.{module}").process_results)
-    assert {found.split()[-1] for found in calls} == {call} - {None}
+    found = running_call(import_module(f"lm_eval.tasks.{module}").process_results)
+    assert (found and found.split()[-1]) == call
 
 
 def test_a_task_file_is_read_as_people_save_it(tmp_path):

@@ -77,7 +77,7 @@ def test_tasks_without_real_rows_work_with_their_real_templates(name, tmp_path):
     assert render(template, items.rows(task)[0], len(template.shots)) == "".join(parts)
 
     tokenizer = tiny_tokenizer()
-    suite = APTBenchSuite(tokenizer, load_settings({"items": folder}), window=4096)
+    suite = APTBenchSuite(tokenizer, load_settings({"items": folder}), 4096)
     said = tokenizer.encode(output)
     [record] = suite.run(
         lambda asked: [Response(said, [[-1.0] * len(c) for c in r.continuations]) for r in asked]

@@ -1,39 +1,111 @@
-"""A suite plugs in as one file, and no other code names a suite."""
+"""Extensions come from other packages, and no code outside a suite names it."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from simulated_runs import METHOD
-from support import ROOT, aptbench, save_checkpoint, show, tiny_model
+from support import (
+    FEW_ITEMS,
+    ROOT,
+    aptbench,
+    assert_same_records,
+    flags,
+    json_lines,
+    save_checkpoint,
+    show,
+    tiny_model,
+    tiny_trainer,
+)
 
-from aptbench_callback import UsageError, suites
+from aptbench_callback import APTBenchCallback, UsageError
+from aptbench_callback.base import log
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.store.results import Evaluation, series_name
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.registry import all_suites, check_settings, key_info
+from aptbench_callback.trackers.base import deserves_a_chart, to_row
 from aptbench_callback.trackers.console import log_line
-from aptbench_callback.trackers.metrics import deserves_a_chart, to_row
+from aptbench_callback.weights.checkpoint_formats import formats
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    """The example, installed as pip does it, beside a package whose extensions are all broken."""
+    target = tmp_path_factory.mktemp("packages")
+    source = shutil.copytree(ROOT / "examples/counting", target / "source")
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", *offline, "-t", target, source], check=True
+    )
+    (about := target / "broken-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (about / "entry_points.txt").write_text(
+        "[aptbench.suites]\nabsent = nowhere:Suite\nearly = broken:Early\nlate = broken:Late\n"
+        "[aptbench.trackers]\nmute = nowhere:Tracker\n[aptbench.formats]\nodd = nowhere:Format\n"
+    )
+    (target / "broken.py").write_text(
+        "from aptbench_counting import CountingSuite\n"
+        "class Early(CountingSuite): name, keys, identity = 'early', (), lambda self: 1 / 0\n"
+        "class Late(CountingSuite): name, keys, run = 'late', (), lambda self, ask: 1 / 0\n"
+    )
+    return target
 
 
 @pytest.fixture
-def example_suite(tmp_path, monkeypatch):
-    """As if the file were copied into the package."""
-    (folder := tmp_path / "suites").mkdir()
-    shutil.copy(ROOT / "examples/counting_suite.py", folder)
-    monkeypatch.setattr(suites, "__path__", [*suites.__path__, str(folder)])
-    all_suites.cache_clear()
+def extensions(packages, monkeypatch):
+    monkeypatch.syspath_prepend(packages)
+    monkeypatch.setenv("PYTHONPATH", str(packages), prepend=os.pathsep)
+    monkeypatch.setattr(log, "_warned", set())
+    for found in (all_suites, formats):
+        found.cache_clear()
     yield
-    all_suites.cache_clear()
-    sys.modules.pop(f"{suites.__name__}.counting_suite", None)
+    for found in (all_suites, formats):
+        found.cache_clear()
 
 
 @pytest.mark.slow
-def test_the_manuals_suite_gets_curves_a_verdict_a_report_and_a_stop(example_suite, tmp_path):
+def test_extensions_run_beside_training_and_broken_ones_cost_only_themselves(
+    extensions, tmp_path, caplog
+):
+    chosen = {"counting": {"questions": 7}, "jsonl": {"path": str(tmp_path / "log.jsonl")}}
+    broken = dict.fromkeys(["absent", "early", "late", "mute", "countign"])
+    callback = APTBenchCallback(FEW_ITEMS, mode="blocking", extensions=chosen | broken)
+    tiny_trainer(tmp_path, [callback], steps=1).train()
+    lines, logged = show(tmp_path), json_lines((tmp_path / "log.jsonl").read_text())
+    assert [line["details"]["counting_bpb"]["scored"] for line in lines] == [7, 7]
+    for line, row in zip(lines, logged, strict=True):
+        assert all(row[f"aptbench/{k}"] == line["scores"][k] for k in ("counting_bpb", "overall"))
+    for name in ("extension absent", "extension early", "extension late", "Logging to mute"):
+        assert f"{name} failed" in caplog.text
+    assert "countign is not installed here. Did you mean counting?" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_format_from_another_package_scores_as_the_same_weights_do(
+    extensions, checkpoint, tmp_path, caplog
+):
+    folder = shutil.copytree(checkpoint, tmp_path / "saved")
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    np.savez(folder / "weights.npz", **{f"own-{name}": array for name, array in weights.items()})
+    options = [*flags(FEW_ITEMS), "--extensions={npz: {prefix: own-}}", "--json", "--output-dir"]
+    [ours] = aptbench("eval", folder, *options, tmp_path / "a").lines
+    [plain] = aptbench("eval", checkpoint, *options, tmp_path / "b").lines
+    assert_same_records(ours, plain, bits=1e-6)
+    assert "counting" not in plain and "extension odd failed" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_manuals_suite_gets_curves_a_verdict_a_report_and_a_stop(extensions, tmp_path):
     rule = {"rule": "target", "key": "counting_bpb", "target": 100, "patience": 1}
-    settings = {"items": "none", "backend": "transformers", "early_stop": rule}
+    settings = {"items": "none", "extensions": {"counting": {}}, "early_stop": rule}
     (config := tmp_path / "config.yaml").write_text(json.dumps(settings))
     check_settings(load_settings(settings))
     for seed, name in enumerate("ab"):

@@ -29,7 +29,7 @@ from trajectory_checks import (
 )
 
 from aptbench_callback import APTBenchCallback, UsageError
-from aptbench_callback.backends.registry import open_backend
+from aptbench_callback.backends.runtime import open_backend
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.suites.trajectories.suite import TrajectorySuite
 from aptbench_callback.weights.model_weights import SavedWeights

@@ -7,7 +7,7 @@ from support import FEW_ITEMS, at_step, show, tiny_trainer, wait_for
 
 from aptbench_callback import APTBenchCallback
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.sidecar.outputs import LogTo, Outputs
+from aptbench_callback.sidecar.watch import LogTo, Outputs
 from aptbench_callback.store.results import Evaluation, Score
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.trackers import mlflow as tracker_module
@@ -68,7 +68,7 @@ def test_watch_logs_to_its_own_run_and_to_tensorboard_once_across_restarts(
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")  # so that it is put back
     for step in (2, 3):
         monkeypatch.setenv("MLFLOW_RUN_ID", "the-trainers")
-        outputs = Outputs(run, print, LogTo(None, tmp_path / "board", "watched"))
+        outputs = Outputs(run, print, LogTo(None, tmp_path / "board", "watched"), Settings())
         outputs.begin(Settings()), outputs.begin(Settings())
         run.write(result(step))
         outputs.add(result(step))

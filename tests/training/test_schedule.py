@@ -1,7 +1,7 @@
 import pytest
 
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.training.schedule import SnapshotSchedule
+from aptbench_callback.training.session import SnapshotSchedule
 
 
 @pytest.mark.parametrize(

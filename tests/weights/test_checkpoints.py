@@ -11,7 +11,7 @@ from support import FEW_ITEMS, aptbench, flags, save_checkpoint, tiny_model, tin
 from transformers import AutoConfig
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.weights.model_config import model_window
+from aptbench_callback.weights.model_config import model_context
 from aptbench_callback.weights.model_weights import SavedWeights
 
 
@@ -145,7 +145,7 @@ def test_loading_reports_progress(checkpoint):
 )
 def test_yarn_extends_the_context_length_once(length, rope, window):
     config = AutoConfig.for_model("llama", max_position_embeddings=length, rope_scaling=rope)
-    assert model_window(config) == window
+    assert model_context(config) == window
 
 
 def test_an_eos_that_the_tokenizer_appends_changes_no_prompt_and_no_score(tmp_path):

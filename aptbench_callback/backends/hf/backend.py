@@ -7,15 +7,22 @@ from typing import Any
 
 import torch
 
-from aptbench_callback.backends.base import Request, Response, added_tokens, split_by_prefix
+from aptbench_callback.backends.base import (
+    TOLERANCE,
+    Request,
+    Response,
+    added_tokens,
+    distance,
+    probe_requests,
+    split_by_prefix,
+)
 from aptbench_callback.backends.hf.memory_budget import GB, Limits, choose_limits, usable_bytes
 from aptbench_callback.backends.hf.tree_runner import TreeRunner
 from aptbench_callback.backends.hf.unshared import run_plainly
-from aptbench_callback.backends.probe import TOLERANCE, distance, probe_requests
 from aptbench_callback.backends.runtime import Runtime
 from aptbench_callback.base.errors import BackendError, first_line
 from aptbench_callback.base.log import logger, warn_once
-from aptbench_callback.config.settings import FIT_WINDOW, Settings, SidecarSettings
+from aptbench_callback.config.settings import FIT_CONTEXT, Settings, SidecarSettings
 from aptbench_callback.weights.model_config import count_parameters
 from aptbench_callback.weights.model_weights import Weights
 
@@ -26,10 +33,10 @@ _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
 class TransformersBackend:
     name = "transformers"
 
-    def __init__(self, settings: Settings, runtime: Runtime, window: int) -> None:
+    def __init__(self, settings: Settings, runtime: Runtime, max_context: int) -> None:
         self.dtype = runtime.dtype
         self.replicas: list[Replica] = []
-        self._settings, self._gpus, self._window = settings, runtime.gpus, window
+        self._settings, self._gpus, self._max_context = settings, runtime.gpus, max_context
         self._config: str | None = None  # of the weights that the models hold
         self._as_built: list[Any] = []
 
@@ -44,14 +51,16 @@ class TransformersBackend:
             dtype = getattr(torch, self.dtype)
             models = [weights.new_model(dtype, where, progress) for where in self._places(weights)]
             self._as_built = _state(models)
-        self.replicas = [Replica(model, self._window, self._settings.sidecar) for model in models]
+        self.replicas = [
+            Replica(model, self._max_context, self._settings.sidecar) for model in models
+        ]
         self._config = weights.config.to_json_string()
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         if self._config is None:
             raise BackendError("No weights are loaded.")
         # With room to spare, so that prompts which grow from call to call keep their tree.
-        span = max([min(self._window, FIT_WINDOW), *(request.size for request in requests)])
+        span = max([min(self._max_context, FIT_CONTEXT), *(request.size for request in requests)])
         for replica in self.replicas:  # in turn, since torch cannot compile beside a running pass
             replica.prepare(span + -span % _SPAN_STEP)
         if len(self.replicas) == 1:
@@ -84,10 +93,10 @@ class TransformersBackend:
 class Replica:
     """Finds the fastest exact way to run, for each set of weights: early ones can hide a fault."""
 
-    def __init__(self, model: Any, window: int, sidecar: SidecarSettings) -> None:
-        self.model, self._sidecar, self._window = model, sidecar, window
+    def __init__(self, model: Any, max_context: int, sidecar: SidecarSettings) -> None:
+        self.model, self._sidecar, self._max_context = model, sidecar, max_context
         self.runner: TreeRunner | None = None
-        self._probe = probe_requests(model.config.get_text_config().vocab_size, window)
+        self._probe = probe_requests(model.config.get_text_config().vocab_size, max_context)
         self._span = 0  # the longest request that it is prepared for
 
     def prepare(self, span: int) -> None:
@@ -128,7 +137,7 @@ class Replica:
         layers = set(getattr(config, "layer_types", None) or [])
         rope = str([getattr(config, name, None) for name in ("rope_parameters", "rope_scaling")])
         return not (
-            any(span and span < self._window for span in spans)
+            any(span and span < self._max_context for span in spans)
             or layers - {"full_attention", "sliding_attention", "chunked_attention"}
             or "dynamic" in rope  # these two look at the longest position in a pass
             or "longrope" in rope

@@ -94,7 +94,7 @@ class PrefixTree:
             shared = shared_prefix(previous, path)
             ends[previous[shared:]] = count
             branches.append(path[shared:])
-            previous, count = path, count + np.count_nonzero(self._stale[branches[-1]])
+            previous, count = path, count + int(np.count_nonzero(self._stale[branches[-1]]))
         needed = self._stale[keys := np.concatenate(branches)]
         self._stale[queries := keys[needed]] = False
         return Batch(queries, keys, needed.cumsum(dtype=np.int32) - needed, ends[keys])

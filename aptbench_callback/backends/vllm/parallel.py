@@ -27,11 +27,11 @@ def valid_sizes(config: Any, gpus: int) -> list[int]:
 
 
 def tensor_parallel_size(
-    config: Any, weight_bytes: int, window: int, itemsize: int, gpu_bytes: float, gpus: int
+    config: Any, weight_bytes: int, max_context: int, itemsize: int, gpu_bytes: float, gpus: int
 ) -> int | None:
     """The fewest of `gpus` that hold the weights and a cache, or None if all of them do not."""
     for size in valid_sizes(config, gpus):
-        cache = cache_bytes(config, max(window, _CACHED_TOKENS), itemsize, size)
+        cache = cache_bytes(config, max(max_context, _CACHED_TOKENS), itemsize, size)
         if weight_bytes / size + cache + _WORKSPACE_BYTES <= GPU_SHARE * gpu_bytes:
             return size
     return None

@@ -52,12 +52,12 @@ class VllmServer:
         weights: Weights,
         settings: Settings,
         runtime: Runtime,
-        window: int,
+        max_context: int,
         logs: Path,
         progress: Callable[[], None],
     ) -> None:
-        options = serve_options(settings, runtime, weights.config, window)
-        self.window, self.timeout_s = window, settings.sidecar.timeout_s
+        options = serve_options(settings, runtime, weights.config, max_context)
+        self.max_context, self.timeout_s = max_context, settings.sidecar.timeout_s
         self.replicas = int(options.get("data-parallel-size") or 1)
         self.can_sleep = options.get("enable-sleep-mode") or not runtime.gpus
         self.renew_cache_salt()
@@ -87,7 +87,7 @@ class VllmServer:
             self._wait_until_ready(progress)
             # These are absent under disable_log_stats. Half of two windows always fits.
             metrics = self.metrics()
-            self.cache_tokens = _label(metrics, "kv_cache_size_tokens", 2 * window)
+            self.cache_tokens = _label(metrics, "kv_cache_size_tokens", 2 * max_context)
             self.block_tokens = _label(metrics, "block_size", 256)
             self.close = stack.pop_all().close
 
@@ -122,7 +122,7 @@ class VllmServer:
         return self._call("GET", "/metrics", None, self.timeout_s)
 
     def failure(self, what: str) -> BackendError:
-        return BackendError(f"vLLM {what}. {self._process.last_words()}")
+        return BackendError(f"vLLM {what}. {self._process.last_errors()}")
 
     def _call(
         self, method: str, route: str, body: Any, timeout_s: float | None, headers: Any = ()
@@ -162,13 +162,16 @@ class VllmServer:
         raise self.failure(f"hung for {self.timeout_s:g} s (sidecar.timeout_s) while starting")
 
 
-def serve_options(settings: Settings, runtime: Runtime, config: Any, window: int) -> dict[str, Any]:
+def serve_options(
+    settings: Settings, runtime: Runtime, config: Any, max_context: int
+) -> dict[str, Any]:
     """The flags of `vllm serve`, by name."""
     sidecar, itemsize = settings.sidecar, getattr(torch, runtime.dtype).itemsize
     given = {k.lstrip("-").replace("_", "-"): v for k, v in (sidecar.vllm_args or {}).items()}
     options: dict[str, Any] = {
         "dtype": runtime.dtype,
-        "max-model-len": window + settings.scores_after_full_window,  # counted, but never read
+        "max-model-len": max_context
+        + settings.scores_after_full_context,  # counted, but never read
         "generation-config": "vllm",  # the checkpoint's could add sampling or penalties
         "skip-tokenizer-init": True,
         "language-model-only": True,
@@ -183,9 +186,9 @@ def serve_options(settings: Settings, runtime: Runtime, config: Any, window: int
         options["enable-sleep-mode"] = bool(sidecar.share) or None
         recurrent = any(map(_RECURRENT.search, vars(config.get_text_config())))
         options["max-num-seqs"] = _MAX_RECURRENT_SEQUENCES if recurrent else MAX_SEQUENCES
-        options |= _parallel_sizes(settings, runtime, config, window, given)
+        options |= _parallel_sizes(settings, runtime, config, max_context, given)
     else:
-        cache = max(1 << 30, parallel.cache_bytes(config, 2 * window, itemsize))
+        cache = max(1 << 30, parallel.cache_bytes(config, 2 * max_context, itemsize))
         options |= {"enforce-eager": True, "block-size": 32, "kv-cache-memory-bytes": cache}
     if sidecar.memory_gb:  # vLLM's figure is for each GPU
         options["kv-cache-memory-bytes"] = int(sidecar.memory_gb * 1e9 / max(1, runtime.gpus))
@@ -198,7 +201,7 @@ def serve_options(settings: Settings, runtime: Runtime, config: Any, window: int
 
 
 def _parallel_sizes(
-    settings: Settings, runtime: Runtime, config: Any, window: int, given: dict[str, Any]
+    settings: Settings, runtime: Runtime, config: Any, max_context: int, given: dict[str, Any]
 ) -> dict[str, int]:
     """Fills in the sizes that `sidecar.vllm_args` leaves open."""
     stages, nodes = (int(given.get(name) or 1) for name in ("pipeline-parallel-size", "nnodes"))
@@ -209,7 +212,12 @@ def _parallel_sizes(
         count = count_parameters(config, settings.trust_remote_code)
         memory = runtime.gpu_bytes * (settings.sidecar.share or parallel.GPU_SHARE)
         size = parallel.tensor_parallel_size(
-            config, count * itemsize // stages, window, itemsize, memory / parallel.GPU_SHARE, gpus
+            config,
+            count * itemsize // stages,
+            max_context,
+            itemsize,
+            memory / parallel.GPU_SHARE,
+            gpus,
         )
     size = int(size or parallel.valid_sizes(config, gpus)[-1])
     replicas = int(given.get("data-parallel-size") or (max(1, gpus // size) if nodes == 1 else 1))

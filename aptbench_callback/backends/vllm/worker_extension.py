@@ -36,7 +36,7 @@ class Extension:
     """Naming it makes each worker import this file, which registers the engine."""
 
 
-class LayerEngine(WeightTransferEngine):  # type: ignore[misc]
+class LayerEngine(WeightTransferEngine):
     """Its checks raise, since only one replica's reply is sent.
 
     During an update a module's tensors are on the meta device. Once all their parts have come,

@@ -1,13 +1,21 @@
 """APTBench's rules for reading a prediction out of a model's output."""
 
 import re
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
 
+from tokenizers import Tokenizer
+
+from aptbench_callback.base.errors import UsageError
 from aptbench_callback.items.tasks import AnswerKind
 
 # What follows the gold answer in a shot.
 TERMINATORS = {"command": "\n", "phrase": "]", "letter": ")", "letter set": ")"}
 
 _LONE_LETTER = re.compile(r"\b([A-Za-z])[)\n]")
+_CJK = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_WORD = re.compile(rf"[{_CJK}]|[^\W{_CJK}]+")
 
 
 def extract(kind: AnswerKind, output: str) -> str | None:
@@ -52,3 +60,36 @@ def split_options(choices: str) -> dict[str, str]:
         letter: choices[label.end() : end].strip()
         for (letter, label), end in zip(labels.items(), ends, strict=True)
     }
+
+
+class Rouge:
+    """ROUGE-1 F: the reference's, given its tokenizer; else over words and Chinese characters."""
+
+    def __init__(self, reference_tokenizer: Path | None) -> None:
+        from rouge_score.rouge_scorer import RougeScorer  # imports nltk, which is slow
+
+        self.name = "reference" if reference_tokenizer else "words"
+        tokenize = _as_the_reference(reference_tokenizer) if reference_tokenizer else _words
+        self._scorer = RougeScorer(["rouge1"], tokenizer=SimpleNamespace(tokenize=tokenize))
+
+    def score(self, prediction: str | None, gold: str) -> float:
+        return self._scorer.score(gold, prediction)["rouge1"].fmeasure if prediction else 0.0
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.lower())
+
+
+def _as_the_reference(path: Path) -> Callable[[str], list[str]]:
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise UsageError(f"{path} is not a tokenizer: {error}") from error
+
+    def tokenize(text: str) -> list[str]:
+        joined = " ".join(tokenizer.encode(text, add_special_tokens=False).tokens)
+        # The `rouge` package splits at ".", counts a token once, and counts a blank piece as one.
+        pieces = [piece.split() or [""] for piece in joined.split(".") if piece]
+        return sorted({token for piece in pieces for token in piece})
+
+    return tokenize

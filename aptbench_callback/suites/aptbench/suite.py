@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from scipy.special import softmax
 
@@ -12,9 +12,9 @@ from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.item_sets import official_manifest, open_items, select
 from aptbench_callback.items.tasks import render
 from aptbench_callback.store.results import APTBENCH, ItemRecord, Score
-from aptbench_callback.suites.aptbench.answers import extract, is_correct
-from aptbench_callback.suites.aptbench.fitting import Fit
+from aptbench_callback.suites.aptbench.answers import Rouge, extract, is_correct
 from aptbench_callback.suites.aptbench.plan import (
+    Fit,
     PlannedItem,
     plan_tasks,
     require_some_fit,
@@ -28,9 +28,6 @@ from aptbench_callback.suites.aptbench.scores import (
 )
 from aptbench_callback.suites.base import BPB, Ask, Key, Suite, bits
 from aptbench_callback.suites.codec import ByteCounter, Codec
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 # Raise this whenever the same responses would give other scores.
 _SCORING_VERSION = 1
@@ -63,9 +60,9 @@ class APTBenchSuite(Suite):
         likelihoods = (BPB, ":gold_prob", ":rank")
         return [n for n in names if n.endswith(likelihoods) or not settings.likelihood_only]
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
+    def __init__(self, tokenizer: Any, settings: Settings, max_context: int):
         items, codec = open_items(settings.items, settings.tasks), Codec(tokenizer)
-        self.plans = plan_tasks(items, codec, settings, window)
+        self.plans = plan_tasks(items, codec, settings, max_context)
         require_some_fit(self.plans)
         self.warnings = thin_coverage(self.plans)
         self._items, self._codec = items, codec
@@ -77,8 +74,6 @@ class APTBenchSuite(Suite):
         official = settings.protocol == "official"
         self._rouge = None
         if any(task.answer == "phrase" for task in items.tasks):
-            from aptbench_callback.suites.aptbench.rouge import Rouge  # imports nltk, which is slow
-
             self._rouge = Rouge(items.rouge_tokenizer if official else None)
         self.comparable_with_paper = (
             official

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
@@ -14,9 +14,6 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.suites.base import Ask
 from aptbench_callback.suites.codec import Codec
 from aptbench_callback.suites.lm_eval.tasks import Task, generation_options
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _SURELY_GREEDY = math.log(0.5)
 
@@ -36,8 +33,8 @@ class Row(NamedTuple):
 
 
 class Prompts:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", window: int) -> None:
-        self._tokenizer, self._codec, self._window = tokenizer, Codec(tokenizer), window
+    def __init__(self, tokenizer: Any, max_context: int) -> None:
+        self._tokenizer, self._codec, self._max_context = tokenizer, Codec(tokenizer), max_context
         starts = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]
         if not starts:
             raise UsageError("lm_eval_tasks: the harness needs a tokenizer with a BOS or an EOS.")
@@ -64,11 +61,13 @@ class Prompts:
             kind, tokens = instance.request_type, [encoded[text] for text in _texts(instance)]
             if kind == "loglikelihood":
                 prompt, continuation = self._pair(instance, tokens)
-                room = self._window + 1 - len(continuation)  # the last token is only predicted
+                room = self._max_context + 1 - len(continuation)  # the last token is only predicted
                 truncated |= len(prompt) > room
                 call = _Call(kind, [place(prompt[-room:], continuation, int(task.reads_greedy))])
             elif kind == "loglikelihood_rolling":
-                spans = get_rolling_token_windows(tokens[0].tolist(), self._start, self._window, 1)
+                spans = get_rolling_token_windows(
+                    tokens[0].tolist(), self._start, self._max_context, 1
+                )
                 call = _Call(kind, [])
                 for context, scored in map(make_disjoint_window, spans):
                     call.places.append((len(self.requests), 0))
@@ -77,7 +76,7 @@ class Prompts:
             else:
                 options = generation_options(instance.args[1])
                 until = (*options["until"], *filter(None, [self._tokenizer.eos_token]))
-                if (room := self._window - options["max_gen_toks"]) <= 0:
+                if (room := self._max_context - options["max_gen_toks"]) <= 0:
                     raise self._too_long(instance, options["max_gen_toks"])
                 truncated |= len(tokens[0]) > room
                 prompt = tokens[0][-room:] or as_tokens([self._start])
@@ -148,14 +147,14 @@ class Prompts:
                 f"lm_eval_tasks: in row {instance.doc_id} of {instance.task_name}, the answer "
                 f"{instance.args[1][:40]!r} adds no token to its prompt. Check target_delimiter."
             )
-        if len(continuation) > self._window:
+        if len(continuation) > self._max_context:
             raise self._too_long(instance, len(continuation))
         return prompt, continuation
 
     def _too_long(self, instance: Any, tokens: int) -> UsageError:
         return UsageError(
             f"lm_eval_tasks: {instance.task_name} has answers of up to {tokens:,} tokens, which "
-            f"leave no room for a prompt in {self._window:,}. Raise max_context, or leave it out."
+            f"leave no room for a prompt in {self._max_context:,}. Raise max_context, or drop it."
         )
 
     def _stop(self, until: tuple[str, ...]) -> Stop:

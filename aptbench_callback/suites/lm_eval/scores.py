@@ -27,11 +27,13 @@ class Scorer:
         tasks: Sequence[Task],
         groups: Sequence[Group],
         rows: Mapping[str, Sequence[Row]],
-        window: int,
+        max_context: int,
     ) -> None:
         self._tasks, self._groups = tasks, groups
         with isolated():
-            self._asked = {task.name: [*_asked(task, rows[task.name], window)] for task in tasks}
+            self._asked = {
+                task.name: [*_asked(task, rows[task.name], max_context)] for task in tasks
+            }
 
     def only(self, tasks: Sequence[Task]) -> Self:
         part = copy(self)
@@ -64,7 +66,7 @@ class Scorer:
                 asked = zip(self._asked[task.name], task, strict=True)
                 records[task.name] = own = [_answered(task, record, row) for record, row in asked]
                 keys[task] = {metric.label: name for name, metric in metrics.items()}
-                values[task.task.task_name] = figures = {"sample_len": task.size}
+                figures = values.setdefault(task.task.task_name, {"sample_len": task.size})
                 for name, metric in metrics.items():
                     figures[metric.label] = value = _value(metric)
                     if math.isfinite(value):
@@ -75,7 +77,7 @@ class Scorer:
         return [record for own in records.values() for record in own], averages | scores
 
 
-def _asked(task: Task, rows: Sequence[Row], window: int) -> Iterator[ItemRecord]:
+def _asked(task: Task, rows: Sequence[Row], max_context: int) -> Iterator[ItemRecord]:
     scoring = _as_json([type(task.task).__name__, *task.scoring])
     for (number, instances), row in zip(task.rows.items(), rows, strict=True):
         doc, gold, metrics = _as_json(instances[0].doc), None, {}
@@ -85,7 +87,7 @@ def _asked(task: Task, rows: Sequence[Row], window: int) -> Iterator[ItemRecord]
             choices = task.task.doc_to_choice(instances[0].doc)
             gold = choices[gold] if isinstance(gold, int) and 0 <= gold < len(choices) else gold
             metrics["chance"] = 1 / len(choices)
-        asked = [scoring, doc, [i.args for i in instances], window * row.depends_on_window]
+        asked = [scoring, doc, [i.args for i in instances], max_context * row.depends_on_window]
         yield ItemRecord(
             suite="lm_eval",
             task=task.name,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 from aptbench_callback.backends.base import Request
 from aptbench_callback.base.errors import EvaluationError, UsageError
@@ -17,9 +17,6 @@ from aptbench_callback.items.download import UnreachableError
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import Ask, Key, Suite
 from aptbench_callback.suites.lm_eval.keys import PREFIX, parse_key
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _REFUSED = 2  # the exit code of the check
 
@@ -69,23 +66,23 @@ class HarnessSuite(Suite):
         """Only the harness knows them, so `check` is what refuses a wrong key to stop on."""
         return [name for name in [settings.early_stop.key] if name.startswith(PREFIX)]
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
+    def __init__(self, tokenizer: Any, settings: Settings, max_context: int):
         _require_harness()
         from aptbench_callback.suites.lm_eval.prompts import Prompts
         from aptbench_callback.suites.lm_eval.scores import Scorer
         from aptbench_callback.suites.lm_eval.tasks import load_tasks
 
-        (self._tasks, groups), self._prompts = load_tasks(settings), Prompts(tokenizer, window)
+        (self._tasks, groups), self._prompts = load_tasks(settings), Prompts(tokenizer, max_context)
         rows = {task.name: [self._prompts.add(task, row) for row in task] for task in self._tasks}
-        self._scorer = Scorer(self._tasks, groups, rows, window)
+        self._scorer = Scorer(self._tasks, groups, rows, max_context)
         self._scores: dict[str, Score] = {}
         cut = {name: sum(row.truncated for row in own) for name, own in rows.items()}
         self.warnings = [warning for group in groups for warning in group.warnings()]
         if counts := [f"{n:,} of {len(rows[name]):,} in {name}" for name, n in cut.items() if n]:
             more = f", and some in {len(counts) - 5} more tasks" if len(counts) > 5 else ""
             self.warnings += [
-                f"Prompts that do not fit {window:,} tokens lose their start, as in the harness: "
-                f"{', '.join(counts[:5])}{more}."
+                f"Prompts that do not fit {max_context:,} tokens lose their start, as in the "
+                f"harness: {', '.join(counts[:5])}{more}."
             ]
 
     @classmethod

@@ -3,12 +3,15 @@
 As a script, it checks the settings on its standard input, so that training never imports this.
 """
 
-import difflib
+import ast
+import inspect
 import io
 import json
 import os
 import random
+import re
 import sys
+import sysconfig
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -25,7 +28,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from aptbench_callback.base.errors import UsageError, describe
+from aptbench_callback.base.errors import UsageError, describe, did_you_mean
 from aptbench_callback.base.files import read_text
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.download import UnreachableError
@@ -37,11 +40,14 @@ from aptbench_callback.suites.lm_eval.keys import (
     key_name,
     known_key,
 )
-from aptbench_callback.suites.lm_eval.unsafe import is_marked, running_calls
 
 # The last three mean nothing without sampling.
 _GREEDY_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "min_p"}
 _SCORING_OPTIONS = ("metric_list", "filter_list", "process_results")
+# SymPy's two call `eval`.
+_RUNS_TEXT = re.compile(
+    r"eval|exec|os\.(system|popen)|(subprocess|runpy)\..*|.*(parse_expr|sympify)"
+)
 _TRIAL_ANSWERS = {"loglikelihood": (-1.0, False), "loglikelihood_rolling": -1.0}
 
 
@@ -64,9 +70,7 @@ class Task:
         if getattr(task, "UNSAFE_CODE", False):
             raise _unsafe(task.task_name)
         self.scoring = [*map(task.get_config, _SCORING_OPTIONS)]
-        filters = [ensemble.filters for ensemble in getattr(task, "_filters", [])]
-        metrics = getattr(task, "_metric_fn_list", None), task.aggregation()
-        if call := next(running_calls(type(task), self.scoring, filters, metrics), None):
+        if call := running_call(type(task), self.scoring, task.aggregation()):
             raise _refusal(f"{task.task_name} could run code that the model wrote: {call}.")
         if getattr(task, "MULTIMODAL", False):
             raise _refusal(f"{task.task_name} has images or audio, and only text is scored.")
@@ -233,15 +237,15 @@ def _find(entries: Sequence[str]) -> tuple[Any, list[str]]:
         elif not (matches := manager.match_tasks([config["group"] if config else entry])):
             if config:
                 raise _refusal(f"{entry} is a group, so its name must end in .yaml.")
-            near = difflib.get_close_matches(entry.lower(), manager.all_tasks, n=1)
-            hint = f"Did you mean {near[0]}?" if near else "`lm_eval ls tasks` lists them."
+            hint = did_you_mean(entry, manager.all_tasks) or " `lm_eval ls tasks` lists them."
             raise _refusal(
-                f"the harness has no task {entry!r}. {hint} Give a task of your own as the path "
+                f"the harness has no task {entry!r}.{hint} Give a task of your own as the path "
                 "of its YAML file."
             )
         for match in matches:
             for own in _configs(files.get(match, match), manager.task_index, set()):
-                if is_marked(own):  # before loading: some run a program as they are imported
+                # Before loading, since some run a program as they are imported.
+                if own.get("unsafe_code") or "'code_eval'" in str(own.get("metric_list")):
                     raise _unsafe(str(own.get("group", own.get("task"))))
                 _require_distinct_members(own, manager)
         specs += matches
@@ -271,6 +275,33 @@ def _require_distinct_members(config: dict[str, Any], manager: Any) -> None:
                 f"{config.get('group')} lists `task: {name}`, of which the harness would score "
                 f"only one task. List it as `- {name}`, with its options at the top of the group."
             )
+
+
+def running_call(*parts: Any) -> str | None:
+    """A call in the source of a task's own modules that runs text, since not all are marked.
+
+    This catches accidents, and is no sandbox.
+    """
+    waiting, seen = list(parts), set()
+    while waiting:
+        if isinstance(part := waiting.pop(), dict | list):
+            waiting += part.values() if isinstance(part, dict) else part
+        elif (file := _own_file(module := inspect.getmodule(part))) and file not in seen:
+            seen.add(file)
+            waiting += [value for name, value in vars(module).items() if not name.startswith("__")]
+            for node in ast.walk(ast.parse(Path(file).read_bytes())):
+                name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+                name = f"{node.module}.*" if isinstance(node, ast.ImportFrom) else name
+                if _RUNS_TEXT.fullmatch(name):
+                    return f"{Path(file).name} uses {name}"
+    return None
+
+
+def _own_file(module: Any) -> str | None:
+    file = getattr(module, "__file__", None) or ""
+    libraries = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),)
+    is_own = "/lm_eval/tasks/" in file or not file.startswith(libraries)
+    return file if is_own and file.endswith(".py") else None
 
 
 def _key_prefix(name: str) -> str:
@@ -335,8 +366,7 @@ def _require_stop_key(wanted: str, has_items: dict[str, bool]) -> None:
             f"early_stop.key: {wanted} has no interval, so no rule can be sure of it. That takes "
             "a metric that is a mean over items, and sets higher_is_better."
         )
-    near = difflib.get_close_matches(wanted, has_items, n=1, cutoff=0)
-    hint = f" Did you mean {near[0]}?" if near else ""
+    hint = did_you_mean(wanted, has_items, cutoff=0)
     raise UsageError(f"early_stop.key: this run will have no {wanted!r} to stop on.{hint}")
 
 

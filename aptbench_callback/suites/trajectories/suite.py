@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from aptbench_callback.backends.base import Request, Response, Tokens, as_tokens
 from aptbench_callback.base.errors import UsageError
@@ -26,9 +26,6 @@ from aptbench_callback.suites.trajectories.windows import (
 )
 from aptbench_callback.trajectories.sources import SuccessfulRuns
 from aptbench_callback.trajectories.transcript import AGENT_KINDS
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 TASK = "trajectory"
 _CONTROL = "trajectory/observation_bpb"
@@ -121,13 +118,13 @@ class TrajectorySuite(Suite):
     def check(cls, settings: Settings) -> None:
         next(iter(SuccessfulRuns(settings.trajectories or [], settings.outcomes)))
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: Settings, window: int):
-        self._tokenizer, self._codec, self._context = tokenizer, Codec(tokenizer), window
-        chosen, self.total, self.runs, warnings = plan_windows(settings, window)
+    def __init__(self, tokenizer: Any, settings: Settings, max_context: int):
+        self._tokenizer, self._codec, self._context = tokenizer, Codec(tokenizer), max_context
+        chosen, self.total, self.runs, warnings = plan_windows(settings, max_context)
         self.windows: dict[int, EncodedWindow] = {}
         recut = unspelled = 0
         for row, planned in chosen.items():
-            parts = list(self._fit(planned, window))
+            parts = list(self._fit(planned, max_context))
             recut += parts[0].window != planned
             unspelled += sum(part.unspelled for part in parts)
             parts = [part for part in parts if part.spans]

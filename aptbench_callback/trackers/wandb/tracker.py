@@ -10,19 +10,115 @@ import sys
 import time
 from collections import deque
 from concurrent.futures import Future, wait
+from threading import Lock
 from typing import Any
+from urllib.parse import quote
 
+from pydantic import Field
+
+from aptbench_callback.base.errors import describe
+from aptbench_callback.base.files import Stored
+from aptbench_callback.base.log import warn_once
 from aptbench_callback.base.processes import in_background
+from aptbench_callback.store.questions import read_questions, shortened
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.trackers.base import Tracker, TrackerContext
-from aptbench_callback.trackers.metrics import AXIS, deserves_a_chart, to_row
-from aptbench_callback.trackers.wandb.published import Ledgers
-from aptbench_callback.trackers.wandb.samples import SampleTable
+from aptbench_callback.trackers.base import AXIS, Tracker, TrackerContext, deserves_a_chart, to_row
+from aptbench_callback.trackers.samples import bits_per_byte, correct, sample
 
+NAME = "aptbench_samples/answers"
+_ROWS, _CELL_CHARACTERS = 34, 2000
+_COLUMNS = ["step", "task", "row", "question", "gold", "output", "correct", "bits_per_byte"]
 _ANSWER_WITHIN_S, _ANSWER_AT_END_WITHIN_S = 0.5, 10.0
 # Asking for W&B's counter is a round trip to its service, so not every fast step does.
 _ASK_EVERY_S = 2.0
+
+
+class Ledger(Stored):
+    entity: str | None
+    project: str | None
+    run_id: str
+    published: list[str] = Field(default_factory=list)
+
+
+class Ledgers:
+    """Read once, and written in the background, since their user may be the training thread."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._folder = run.path / "published"
+        paths = sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+        self._by_id = {one.run_id: one for one in map(Ledger.read_unless_damaged, paths) if one}
+        self._writing, self._saves = Lock(), list[Future[None]]()
+        self._unsaved: set[str] = set()
+
+    @property
+    def latest(self) -> Ledger | None:
+        return next(reversed(self._by_id.values()), None)
+
+    def of(self, wandb_run: Any) -> Ledger:
+        entity, project = wandb_run.entity or None, wandb_run.project or None
+        fresh = Ledger(entity=entity, project=project, run_id=wandb_run.id)
+        return self._by_id.setdefault(wandb_run.id, fresh)
+
+    def save(self, ledger: Ledger) -> None:
+        """One write serves all the calls that came while it waited."""
+
+        def write() -> None:
+            with self._writing:
+                self._unsaved.discard(ledger.run_id)
+                ledger.write(self._folder / f"{quote(ledger.run_id, safe='')}.json")
+
+        if ledger.run_id not in self._unsaved:
+            self._unsaved.add(ledger.run_id)
+            self._saves = [*(save for save in self._saves if not save.done()), in_background(write)]
+
+    def wait(self, timeout_s: float) -> None:
+        for save in wait(self._saves, timeout_s).done:
+            save.result()
+
+
+class SampleTable:
+    """It goes in the summary, where it takes no row of the history and replaces the one before."""
+
+    def __init__(self, wandb_run: Any, run: RunFolder, suffix: str) -> None:
+        self._wandb_run, self._run, self._name = wandb_run, run, NAME + suffix
+        self._waiting: Evaluation | None = None
+        self._sending: Future[None] | None = None
+
+    def offer(self, evaluation: Evaluation) -> None:
+        if evaluation.status == "ok":
+            self._waiting = evaluation
+
+    def advance(self) -> None:
+        if self._waiting and (self._sending is None or self._sending.done()):
+            evaluation, self._waiting = self._waiting, None
+            self._sending = in_background(lambda: self._send(evaluation))  # it touches files
+
+    def flush(self, timeout_s: float) -> None:
+        for _ in range(2):  # the one being sent, and the one that waits
+            self.advance()
+            wait([self._sending] if self._sending else [], timeout_s)
+
+    def _send(self, evaluation: Evaluation) -> None:
+        import wandb
+
+        try:
+            questions = read_questions(self._run, evaluation)
+            rows = [
+                [
+                    *(evaluation.step, record.task, record.row, questions.of(record)),
+                    *(
+                        shortened(text or "", _CELL_CHARACTERS)
+                        for text in (record.gold, record.output)
+                    ),
+                    *(correct(record), bits_per_byte(record)),
+                ]
+                for record in sample(self._run.items(evaluation), _ROWS)
+            ]
+            self._wandb_run.summary[self._name] = wandb.Table(_COLUMNS, rows)
+        except Exception as error:
+            message = f"W&B did not take the table of sample items: {describe(error)}"
+            warn_once(message, cause=f"{self._run.path} samples")
 
 
 class WandbTracker(Tracker):

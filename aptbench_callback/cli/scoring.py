@@ -1,8 +1,10 @@
-"""`aptbench eval`, which scores one saved model."""
+"""`aptbench eval` and `aptbench watch`, which score saved weights."""
 
 import os
+import signal
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -15,11 +17,12 @@ from aptbench_callback.cli.flags import (
     Tokenizer,
     with_settings,
 )
+from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
+from aptbench_callback.cli.show import print_evaluation_json, print_log_line, print_scores
+from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import Settings
-
-if TYPE_CHECKING:
-    from aptbench_callback.store.results import Evaluation
-    from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.run_folder import RunFolder
 
 app = typer.Typer()
 Model = Annotated[str, typer.Argument(help="A checkpoint's folder or URL, or a hub model.")]
@@ -42,9 +45,6 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a checkpoint folder or hub model."""
-    from aptbench_callback.cli.evaluations import print_evaluation_json, print_scores
-    from aptbench_callback.config.loading import load_settings
-
     settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
     if settings.output_dir is None:
         raise UsageError("output_dir: name a run folder with --output-dir.")
@@ -68,10 +68,7 @@ def score_model(
     model_config: str | None = None,
     convert: str | None = None,
     revision: str | None = None,
-) -> tuple["RunFolder", "Evaluation"]:
-    from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
-    from aptbench_callback.store.run_folder import RunFolder
-
+) -> tuple[RunFolder, Evaluation]:
     if devices := settings.sidecar.devices:  # now, since importing transformers may start CUDA
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, devices))
     run = RunFolder.find(folder) or RunFolder(folder)
@@ -89,3 +86,49 @@ def score_model(
             convert=convert,
             revision=revision,
         )
+
+
+@app.command()
+@with_settings("items", "prompts", "model", "sidecar", "stop")
+def watch(
+    folder: Annotated[
+        str, typer.Argument(help="A run folder, or checkpoints: a folder, a URL or hf://ORG/MODEL.")
+    ],
+    layers: Layers,
+    output_dir: Annotated[
+        Path | None, typer.Option(help="For checkpoints: the run folder. Default: FOLDER/aptbench.")
+    ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Score what is there, and end.")] = False,
+    pattern: Annotated[
+        str | None,
+        typer.Option(help="Only checkpoints with such names, as in 'stage1-*' or 'model_{step}'."),
+    ] = None,
+    tokenizer: Tokenizer = None,
+    model_config: ModelConfig = None,
+    convert: Convert = None,
+    wandb_project: Annotated[
+        str | None, typer.Option(help="Log live to a W&B run of its own, in [ENTITY/]PROJECT.")
+    ] = None,
+    tensorboard: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the curves for TensorBoard to DIR/aptbench."),
+    ] = None,
+    mlflow_experiment: Annotated[
+        str | None, typer.Option(help="Log live to an MLflow run of its own, in this experiment.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score a run's exports, or a folder of checkpoints, as they appear."""
+    from aptbench_callback.sidecar.watch import LogTo, watch_folder
+
+    report = print_evaluation_json if as_json else print_log_line
+    reading = {"tokenizer": tokenizer, "model_config": model_config, "convert": convert}
+    log_to = LogTo(wandb_project, tensorboard, mlflow_experiment)
+    # A job script ends it with SIGTERM, and W&B must still get its last rows.
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        watch_folder(
+            folder, output_dir, layers, report, reading, log_to, once=once, pattern=pattern
+        )
+    finally:
+        signal.signal(signal.SIGTERM, usual)

@@ -1,16 +1,24 @@
-"""What `eval`, `show` and `watch` print of evaluations."""
+"""`aptbench show`, whose tables and lines `eval` and `watch` print too."""
 
+import io
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import typer
+
+from aptbench_callback.base.errors import UsageError
+from aptbench_callback.cli.flags import JsonFlag, Run
 from aptbench_callback.cli.output import print_json, print_paragraphs, print_table, print_text
+from aptbench_callback.reports.results_tables import load_results, to_csv
 from aptbench_callback.store.results import Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.base import UNREADABLE, Key
 from aptbench_callback.suites.registry import featured_keys, key_info, suite_of, suites_of
 from aptbench_callback.trackers.console import log_line, score_details
 
+app = typer.Typer()
 _MARKERS = "*+ox#"  # one for each curve of a chart
 _TABLE_COLUMNS = 100
 
@@ -18,6 +26,35 @@ _TABLE_COLUMNS = 100
 class _Curve(NamedTuple):
     key: Key
     values: dict[int, float]  # by step
+
+
+@app.command()
+def show(
+    run: Run,
+    as_json: JsonFlag = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the scores as CSV.")] = False,
+    records: Annotated[
+        bool, typer.Option("--items", help="With --csv: print the item records instead.")
+    ] = False,
+) -> None:
+    """Print a run's evaluations."""
+    if (as_json and as_csv) or (records and not as_csv):
+        raise UsageError("Give --json, or --csv, or --csv with --items.")
+    folder = RunFolder.open(run)
+    if as_csv:
+        results = load_results(run)
+        text = to_csv(results.items if records else results.scores)
+        if sys.stdout.isatty():
+            print_text(text)
+        else:
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(encoding="utf-8", newline="")
+            sys.stdout.write(text)
+    elif as_json:
+        for evaluation in folder.evaluations():
+            print_evaluation_json(folder, evaluation)
+    else:
+        print_run(folder)
 
 
 def print_log_line(run: RunFolder, evaluation: Evaluation) -> None:

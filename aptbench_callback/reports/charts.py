@@ -1,0 +1,219 @@
+"""Draws charts: each alone for a page, where it has hover text, or several in one picture."""
+
+import colorsys
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from markupsafe import Markup
+
+GREY = "#767676"
+# Okabe and Ito's, which people with any common colour blindness can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_PICTURE_INCHES = 10
+_STYLE = {
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#bbb",
+    "axes.formatter.useoffset": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "aptbench",
+    "text.parse_math": False,  # a run's name may hold dollar signs
+}
+Hover = tuple[float, float | None, str]  # at a point, or with no y, anywhere above that x
+
+
+class Range(NamedTuple):
+    value: float
+    low: float = math.nan
+    high: float = math.nan
+
+
+class Bar(NamedTuple):
+    label: str
+    range: Range
+    text: str
+    colour: str
+
+
+class Bars(NamedTuple):
+    """Values with their intervals, one above the other."""
+
+    title: str
+    bars: list[Bar]
+    sides: tuple[str, str] | None = None  # who is better to the left and to the right of zero
+
+    def draw(self, axes: Any) -> Iterator[Hover]:
+        values, lows, highs = np.array([bar.range for bar in self.bars]).T
+        left, right = -math.inf, math.inf
+        if self.sides:  # the first bar sets the scale, so that a noisy one cannot
+            ends = np.maximum(-lows, highs)
+            right = 1.1 * max(*abs(values), min(ends.max(), 3 * ends[0])) or 1
+            axes.set_xlim(1.04 * (left := -right), 1.04 * right)
+            axes.axvline(0, color="#444", linewidth=0.8, zorder=0)
+            place = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "top"}
+            first, second = map(_cut, self.sides)
+            axes.annotate(f"← {first}\nis better", (0.48, 0), (0, -18), ha="right", **place)
+            axes.annotate(f"{second} →\nis better", (0.52, 0), (0, -18), ha="left", **place)
+        for row, (label, (value, low, high), text, colour) in enumerate(self.bars):
+            axes.plot([max(low, left), min(high, right)], [row, row], color=colour, linewidth=2.5)
+            axes.plot(value, row, "o", color=colour)
+            axes.plot(left if low < left else math.nan, row, "<", color=colour)
+            axes.plot(right if high > right else math.nan, row, ">", color=colour)
+            place = {"textcoords": "offset points", "ha": "center"}
+            paper = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
+            axes.annotate(text, (value, row), (0, 6), color=colour, bbox=paper, **place)
+            yield value, row, f"{label}: {value:.4g} ({low:.4g} to {high:.4g})"
+        axes.set_yticks(range(len(self.bars)), [_cut(bar.label) for bar in self.bars])
+        axes.set_ylim(len(self.bars) - 0.6, -0.8)
+        axes.tick_params(axis="y", length=0)
+        axes.spines["left"].set_visible(False)
+        axes.locator_params(axis="x", nbins=4)
+
+
+class Line(NamedTuple):
+    name: str
+    x: Sequence[float]
+    ranges: Sequence[Range]
+    colour: str
+    style: str = "-"
+
+
+class Lines(NamedTuple):
+    title: str
+    axis: str
+    lines: list[Line]
+    level: tuple[float, str] | None = None  # a horizontal line, and its label
+
+    def draw(self, axes: Any) -> Iterator[Hover]:
+        from matplotlib.ticker import EngFormatter
+
+        for name, x, ranges, colour, style in self.lines:
+            axes.plot(x, [r.value for r in ranges], style, color=colour, linewidth=1.5)
+            axes.update_datalim([(x[0], end) for r in ranges for end in r if math.isfinite(end)])
+            for at, (value, low, high) in zip(x, ranges, strict=True):
+                interval = "" if math.isnan(low) else f" ({low:.4g} to {high:.4g})"
+                yield at, None, f"{name}, {self.axis} {at:,.0f}: {value:.4g}{interval}"
+        if self.level:
+            height, label = self.level
+            axes.axhline(height, color="#444", linewidth=0.8, linestyle=":" if label else "-")
+            axes.annotate(label, (0.01, height), xycoords=("axes fraction", "data"), va="bottom")
+        axes.autoscale_view()
+        limits = axes.set_ylim(axes.get_ylim())  # an open interval runs to the edge
+        for line in self.lines:
+            _, lows, highs = np.clip(line.ranges, *limits).T
+            axes.fill_between(line.x, lows, highs, color=line.colour, alpha=0.15, linewidth=0)
+        axes.set_xlabel(self.axis, color="#444", labelpad=1)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.locator_params(nbins=4)
+
+
+class Points(NamedTuple):
+    title: str
+    axes_names: tuple[str, str]
+    points: list[tuple[str, float, float, str]]  # each with its name first, and its colour last
+    x_scale: str = "linear"
+
+    def draw(self, axes: Any) -> Iterator[Hover]:
+        _, xs, ys, colours = zip(*self.points, strict=True)
+        axes.scatter(xs, ys, color=colours)
+        axes.set(xlabel=self.axes_names[0], ylabel=self.axes_names[1], xscale=self.x_scale)
+        if self.x_scale == "log":
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.tick_params(which="minor", labelbottom=False)
+        return ((x, y, f"{name}: {x:.4g}, {y:.4g}") for name, x, y, _ in self.points)
+
+
+Chart = Bars | Lines | Points
+
+
+def palette(count: int) -> list[str]:
+    """No two are the same."""
+    if count <= len(COLOURS):
+        return [*COLOURS[:count]]
+    shades = (colorsys.hls_to_rgb(0.6 + n / count, 0.3 + n % 2 / 4, 0.8) for n in range(count))
+    return ["#" + bytes(round(255 * part) for part in shade).hex() for shade in shades]
+
+
+def inline_svg(chart: Chart, large: bool = False) -> Markup:
+    """Matplotlib and Markup escape its text."""
+    width, file = 5.0 if large else 3.5, io.StringIO()
+    with _figure(width, height := _height(chart, large)) as figure:
+        [(axes, hovers)] = _draw_grid(figure, [chart], 1, width)
+        figure.savefig(file, format="svg", metadata={"Date": None})
+    shapes: dict[str, list[str]] = {}
+    for x, y, text in hovers:  # one text for all the lines there, so that none is mistaken
+        across, up = axes.transData.transform((x, y or 0))
+        shape = f'rect x="{across // 8 * 8}" width="8" height="100%"'
+        if y is not None:
+            shape = (
+                f'rect x="{across - 6:.0f}" y="{72 * height - up - 6:.0f}" width="12" height="12"'
+            )
+        shapes.setdefault(shape, []).append(text)
+    hover = Markup('<{} class="hover"><title>{}</title></rect>')
+    added = "".join(hover.format(Markup(at), "\n".join(texts)) for at, texts in shapes.items())
+    svg = file.getvalue()
+    return Markup(svg[svg.index("<svg") :].replace("</svg>", f"{added}</svg>"))
+
+
+class Picture(NamedTuple):
+    main: list[Chart]
+    small: list[Chart]
+    small_title: str = ""
+
+    def render(self, kind: str, headline: str, paragraphs: Sequence[str]) -> bytes:
+        """As "png" or "svg"."""
+        title = textwrap.wrap(headline, 86)
+        lines = [line for paragraph in paragraphs for line in textwrap.wrap(paragraph, 145)]
+        heights = [0.25 + 0.24 * len(title) + 0.17 * len(lines)]
+        heights.append(max(_height(chart, large=True) for chart in self.main))
+        heights.append(0.01 + bool(self.small) * 0.3 + 1.7 * math.ceil(len(self.small) / 5))
+        with _figure(_PICTURE_INCHES, sum(heights)) as figure:
+            top, middle, bottom = figure.subfigures(3, height_ratios=heights)
+            top.text(0.01, 0.92, "\n".join(title), size=13, weight="bold", va="top")
+            top.text(0.01, 0.08, "\n".join(lines), color="#444", va="bottom", linespacing=1.35)
+            _draw_grid(middle, self.main, len(self.main), _PICTURE_INCHES)
+            if self.small:
+                bottom.suptitle(self.small_title, x=0.01, ha="left", size=9.5, color="#444")
+                _draw_grid(bottom, self.small, min(len(self.small), 5), _PICTURE_INCHES)
+            metadata = {"Date": None} if kind == "svg" else {}
+            figure.savefig(file := io.BytesIO(), format=kind, dpi=150, metadata=metadata)
+        return file.getvalue()
+
+
+@contextmanager
+def _figure(width: float, height: float) -> Iterator[Any]:
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a browser has fonts of its own
+        yield Figure((width, height), dpi=72, layout="constrained")
+
+
+def _height(chart: Chart, large: bool) -> float:
+    return 0.95 + 0.38 * len(chart.bars) if isinstance(chart, Bars) else 2.9 if large else 2.1
+
+
+def _draw_grid(
+    figure: Any, charts: Sequence[Chart], across: int, inches: float
+) -> list[tuple[Any, list[Hover]]]:
+    grid, drawn = figure.add_gridspec(math.ceil(len(charts) / across), across), []
+    for chart, cell in zip(charts, grid, strict=False):
+        axes = figure.add_subplot(cell)
+        axes.set_title(textwrap.fill(chart.title, int(11 * inches / across)))
+        drawn.append((axes, list(chart.draw(axes))))
+    return drawn
+
+
+def _cut(text: str) -> str:
+    """Keeps both ends of a long line, since runs' names often differ at either."""
+    return "\n".join(x if len(x) <= 24 else f"{x[:11]}…{x[-12:]}" for x in text.split("\n"))
