@@ -1,5 +1,9 @@
+import gc
 import os
+import socket
+import subprocess
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -45,6 +49,37 @@ def wandb_in_tmp_path(monkeypatch, tmp_path):
     yield
     if wandb := sys.modules.get("wandb"):
         wandb.teardown()  # it reads the environment once
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A backend collects garbage as it closes, which would walk every imported module again."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    script = str(ROOT / "tests/jobs/fork_server.py")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
+    ):
+        listener.bind(path := f"{folder}/socket")
+        listener.listen()
+        command = [sys.executable, script, "serve", str(listener.fileno())]
+        with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
+            yield [sys.executable, "-I", "-S", script, path]
+            server.kill()
+
+
+@pytest.fixture(autouse=True)
+def forked_sidecar(request, monkeypatch):
+    """It is the real sidecar, but no child of the test. Jobs in other processes start their own."""
+    if not any(map(request.node.get_closest_marker, ("own_sidecar", "vllm", "gpu"))):
+        from aptbench_callback.sidecar import supervisor
+
+        monkeypatch.setattr(supervisor, "COMMAND", request.getfixturevalue("fork_server"))
 
 
 @pytest.fixture

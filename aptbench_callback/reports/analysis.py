@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.special import ndtri
-from scipy.stats import rankdata
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.reports.charts import COLOURS, Bar, Bars, Points, Range
@@ -47,7 +47,7 @@ def correlate(points: Sequence[tuple[float, float]]) -> Correlation | None:
     if len(points) < FEWEST_MODELS or not np.ptp(values, axis=1).all():
         return None
     pearson = float(np.corrcoef(values)[0, 1])
-    spearman = float(np.corrcoef(rankdata(values, axis=1))[0, 1])
+    spearman = float(np.corrcoef(pd.DataFrame(points).rank().T)[0, 1])
     count = len(points)
     # Ranks in perfect order have no interval of their own, so they get that of one swap.
     one_swap = 1 - 12 / (count**3 - count)

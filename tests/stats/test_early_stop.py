@@ -59,7 +59,7 @@ def test_a_rule_that_is_added_later_does_not_stop_a_run_for_its_past(tmp_path, w
     assert decide(Curve.of(RunFolder(recovered)), settings, None) is None
 
 
-def test_the_newest_look_reads_few_items_and_decides_as_a_replay_does(tmp_path, world):
+def test_the_newest_look_reads_few_items_and_decides_as_a_replay_does(tmp_path, world, monkeypatch):
     ours, theirs = world.mix(2, -0.05 * np.arange(LOOKS))
     run, other = on_disk(tmp_path / "run", ours + 0.3), on_disk(tmp_path / "other", theirs)
     futility = load_settings(
@@ -73,13 +73,12 @@ def test_the_newest_look_reads_few_items_and_decides_as_a_replay_does(tmp_path, 
 
     expected = judged(futility)[-1]
     assert not judged(plateau)[-1].stops
-    items = sorted(run.glob("results/step-*.parquet"))
-    for file in items[:4]:
-        file.unlink()
-    assert judged(futility, newest_only=True) == [expected]
-    for file in items[4:]:
-        file.unlink()
+    read, columns = set(), RunFolder.item_columns
+    monkeypatch.setattr(RunFolder, "item_columns", lambda f, e: read.add(e.step) or columns(f, e))
     assert not any(look.stops for look in judged(plateau, newest_only=True))
+    assert not read
+    assert judged(futility, newest_only=True) == [expected]
+    assert len(read) == LOOKS - 4
 
 
 def test_a_target_is_from_below_for_accuracy_and_from_above_for_bits(tmp_path, world):

@@ -71,6 +71,7 @@ def extensions(packages, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.own_sidecar
 def test_extensions_run_beside_training_and_broken_ones_cost_only_themselves(
     extensions, tmp_path, caplog
 ):

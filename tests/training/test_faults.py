@@ -40,6 +40,7 @@ from aptbench_callback.trackers.registry import Trackers
 from aptbench_callback.training import coordinator, exporter
 
 SIDECAR = "aptbench_callback.sidecar"
+pytestmark = pytest.mark.own_sidecar
 
 
 def blocking(**sidecar):

@@ -41,6 +41,7 @@ def outcome(trainer):
 
 
 @pytest.mark.slow
+@pytest.mark.own_sidecar
 def test_an_async_run_is_bit_identical_and_its_results_are_logged(tmp_path, caplog, monkeypatch):
     for name in ("HF_TOKEN", "WANDB_API_KEY", "VLLM_API_KEY", "APTBENCH_LLM_KEY"):
         monkeypatch.setenv(name, "hush-hush")
@@ -81,6 +82,7 @@ def test_an_early_stop_scores_the_last_weights_and_not_the_best(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.own_sidecar
 def test_when_scoring_is_slow_the_newest_snapshot_is_kept_and_the_wait_ends(tmp_path, caplog):
     spool, held = tmp_path / "aptbench/spool", []
 
@@ -105,6 +107,7 @@ def test_when_scoring_is_slow_the_newest_snapshot_is_kept_and_the_wait_ends(tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.own_sidecar
 def test_sharing_a_device_blocks_and_ends_the_sidecar_after_each_evaluation(tmp_path):
     seen = []
 
@@ -168,6 +171,7 @@ def with_extra_head():
         ({}, with_extra_head, "cannot be exported rightly: .* no use for value_head"),
     ],
 )
+@pytest.mark.own_sidecar
 def test_a_mistake_stops_the_run_before_its_first_step(tmp_path, settings, model, named):
     trainer = tiny_trainer(
         tmp_path,
@@ -200,6 +204,7 @@ def test_the_monitor_loses_no_row_of_a_script_that_numbers_its_own(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.own_sidecar
 def test_the_sidecar_yields_to_training_only_while_training_goes_on(tmp_path, caplog):
     def niceness():
         return int(Path(f"/proc/{worker.pid}/autogroup").read_text().split()[-1])
