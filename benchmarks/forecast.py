@@ -2,7 +2,7 @@
 
 python benchmarks/forecast.py FOLDER
 
-FOLDER holds a CSV file for each finished run, named SIZE-LENGTH.csv (see docs/forecast.md).
+FOLDER holds a CSV file for each finished run, named SIZE-LENGTH.csv (see benchmarks/README.md).
 Each model size is judged with constants that were fitted on the other sizes alone.
 """
 

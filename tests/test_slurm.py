@@ -34,7 +34,8 @@ NodeName={host} NodeAddr=127.0.0.1 CPUs=80 RealMemory=100000 Gres=gpu:4
 PartitionName=all Nodes=ALL Default=YES
 """
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY")
-OWN_JOB, FIRST_NODE = re.findall(r"(?s)```sh\n(#!.*?)```", (ROOT / "docs/slurm.md").read_text())
+MANUAL = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+OWN_JOB, FIRST_NODE = re.findall(r"(?s)```sh\n(#!.*?)```", MANUAL)
 
 
 class Slurm:

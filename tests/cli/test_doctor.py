@@ -42,7 +42,7 @@ def test_the_manuals_sizes_are_those_worked_out_from_a_config_alone(column, tmp_
     sizes = dict(zip((*names, "tie_word_embeddings"), list(LLAMAS.values())[column], strict=True))
     config = LlamaConfig(vocab_size=128_256, num_key_value_heads=8, **sizes)
     config.save_pretrained(tmp_path)
-    manual = (ROOT / "docs/sizing.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/cost.md").read_text(encoding="utf-8")
 
     def cell(row):
         return re.search(rf"(?m)^\| {row}.*", manual)[0].split("|")[2 + column].strip()
