@@ -16,7 +16,7 @@ from aptbench_callback.cli.flags import JsonFlag, Layers, Run, with_settings
 from aptbench_callback.cli.output import only_ours_on_stdout, print_json, print_table, print_text
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.trackers.wandb.commands import build_workspace, save_workspace, sync_run
+from aptbench_callback.trackers.wandb import build_workspace, save_workspace, sync_run
 
 app = typer.Typer(
     help="APTBench curves for base models: planning, action and atomic abilities.",

@@ -33,7 +33,7 @@ from aptbench_callback.suites.registry import check_settings
 from aptbench_callback.trackers import mlflow
 from aptbench_callback.trackers.base import TrackerContext
 from aptbench_callback.trackers.registry import Trackers
-from aptbench_callback.trackers.wandb.commands import open_own_run
+from aptbench_callback.trackers.wandb import open_own_run
 from aptbench_callback.weights.checkpoint_formats import matching
 from aptbench_callback.weights.checkpoint_reader import CheckpointReader
 from aptbench_callback.weights.checkpoint_sources import open_location

@@ -26,7 +26,7 @@ from aptbench_callback.trackers.base import (
 )
 
 _BATCH = 1000  # the most metrics that MLflow takes in one request
-_RETRY_AFTER_S, _WAIT_AT_END_S = 60, 20
+_POLL_S, _RETRY_AFTER_S, _WAIT_AT_END_S = 1, 60, 20
 
 
 class MlflowTracker(Tracker):
@@ -37,14 +37,13 @@ class MlflowTracker(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         self._context = context
         self._unsent: deque[tuple[Evaluation, dict[str, float], bool]] = deque()
-        self._wake, self._closing = threading.Event(), threading.Event()
+        self._closing = threading.Event()
         self._sending: Future[None] | None = None
         self._history: dict[str, set[tuple[int, float]]] = {}  # by key: what MLflow already has
 
     def add(self, evaluation: Evaluation, health: dict[str, float], *, earlier: bool) -> None:
         if "mlflow" in sys.modules:  # never imported here, which would take seconds
             self._unsent.append((evaluation, health, earlier))
-            self._wake.set()
 
     def advance(self, step: int) -> None:
         # MLflow keeps the open run by thread, and Trainer closes it before our last results come.
@@ -56,7 +55,6 @@ class MlflowTracker(Tracker):
     def close(self) -> None:
         if self._sending:
             self._closing.set()
-            self._wake.set()
             wait([self._sending], self._context.wait_at_end_s or _WAIT_AT_END_S)
             if self._unsent:
                 warn_once(
@@ -66,11 +64,10 @@ class MlflowTracker(Tracker):
 
     def _send_all(self, mlflow: Any, uri: str, run_id: str) -> None:
         while True:
-            self._wake.clear()
-            is_last = self._closing.is_set()
+            is_last, pause_s = self._closing.is_set(), _POLL_S
             try:
                 while self._unsent:
-                    self._send(mlflow, mlflow.MlflowClient(uri), run_id, *self._unsent[0])
+                    self._send_first(mlflow, mlflow.MlflowClient(uri), run_id)
                     self._unsent.popleft()
             except Exception as error:
                 warn_once(
@@ -78,22 +75,13 @@ class MlflowTracker(Tracker):
                     cause=f"MLflow {run_id}",
                 )
                 self._history.clear()  # a request that timed out may have arrived
-                self._unsent[0] = (*self._unsent[0][:2], True)
-                self._closing.wait(_RETRY_AFTER_S)
-                self._wake.set()
+                self._unsent[0], pause_s = (*self._unsent[0][:2], True), _RETRY_AFTER_S
             if is_last:
                 return
-            self._wake.wait()
+            self._closing.wait(pause_s)
 
-    def _send(
-        self,
-        mlflow: Any,
-        client: Any,
-        run_id: str,
-        evaluation: Evaluation,
-        health: dict[str, float],
-        may_be_there: bool,
-    ) -> None:
+    def _send_first(self, mlflow: Any, client: Any, run_id: str) -> None:
+        evaluation, health, may_be_there = self._unsent[0]
         row = {
             _key(name + self._context.suffix): value
             for name, value in to_row(evaluation, health).items()

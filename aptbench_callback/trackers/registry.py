@@ -25,7 +25,7 @@ from aptbench_callback.trackers.base import (
 )
 from aptbench_callback.trackers.console import ConsoleTracker
 from aptbench_callback.trackers.mlflow import MlflowTracker
-from aptbench_callback.trackers.wandb.tracker import WandbTracker
+from aptbench_callback.trackers.wandb import WandbTracker
 
 _RETRY_AFTER_S, _WAIT_AT_END_S = 60, 10
 

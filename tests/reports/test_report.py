@@ -102,7 +102,7 @@ def test_the_analysis_plots_each_key_against_the_downstream_score_and_size(tmp_p
 def test_the_workspace_puts_loss_beside_keys_that_runs_log(tmp_path):
     from aptbench_callback.store.run_folder import RunFolder
     from aptbench_callback.trackers.base import to_row
-    from aptbench_callback.trackers.wandb.commands import build_workspace
+    from aptbench_callback.trackers.wandb import build_workspace
 
     run = on_disk(tmp_path, World(np.random.default_rng(0)).mix(1)[0][:1])
     logged = to_row(RunFolder(run).evaluations()[0], {})
