@@ -135,10 +135,12 @@ def in_torch():
     return rate
 
 
-COPYABLE = [
-    *(in_attributes, in_a_class, in_a_cell, in_a_global, in_a_module, in_a_default, in_a_partial)
-]
-SHARED = [in_an_iterator, in_a_generator, in_random, in_torch]
+def without_state():
+    return lambda step: 1 / (1 + step)
+
+
+STATEFUL = [in_attributes, in_a_class, in_a_cell, in_a_global, in_a_module, in_a_default]
+STATEFUL += [in_a_partial, in_an_iterator, in_a_generator, in_random, in_torch]
 WRAPPERS = [
     lambda inner: lambda step: inner(step),
     lambda inner: partial(lambda own, step: own[0](step), (inner,)),
@@ -146,7 +148,8 @@ WRAPPERS = [
     lambda inner: type("Holder", (), {"__call__": staticmethod(inner)})(),
 ]
 SCHEDULES = st.tuples(
-    st.sampled_from(COPYABLE + SHARED), st.lists(st.sampled_from(WRAPPERS), max_size=3)
+    st.just(without_state) | st.sampled_from(STATEFUL),
+    st.lists(st.sampled_from(WRAPPERS), max_size=3),
 )
 
 
@@ -171,7 +174,7 @@ def run_through(scheduler, steps):
     return rates
 
 
-@settings(max_examples=100)
+@settings(max_examples=200)
 @given(SCHEDULES, st.integers(0, 3), st.sampled_from([5, 5, 5, 1001]))
 def test_reading_ahead_changes_no_rate_and_foresees_each_or_says_why_not(schedule, start, last):
     def train(read_ahead):
@@ -182,7 +185,7 @@ def test_reading_ahead_changes_no_rate_and_foresees_each_or_says_why_not(schedul
 
     (plain, _), (watched, (planned, why)) = train(False), train(True)
     assert watched == plain
-    if schedule[0] in COPYABLE:
+    if schedule[0] is without_state:
         assert planned[-1][0] == last
         assert all(rate == plain[step] for step, rate in planned if step >= start)
     else:
@@ -198,6 +201,12 @@ def test_schedules_as_people_write_them_are_read(tmp_path, capsys):
     args = TrainingArguments(str(tmp_path), max_steps=9, report_to="none", use_cpu=True)
     plan, stage = Plan(), namedtuple("Stage", "ends rates")([2, 5], np.array([1, 0.5, 0.1]))
 
+    class Constants:
+        floor, rates = 0.1, torch.linspace(1, 0, 10, dtype=torch.float64)
+
+        def rate(self, step):
+            return max(self.floor, float(Constants.rates[step]))
+
     def with_an_import(step):
         from math import sqrt
 
@@ -209,6 +218,7 @@ def test_schedules_as_people_write_them_are_read(tmp_path, capsys):
         lambda step: stage.rates[bisect.bisect(stage.ends, step)] * np.exp(-step),
         lambda step: float(np.interp(step, [0, 9], [1, 0])),
         with_an_import,
+        Constants().rate,
     ]
     stock = {"num_warmup_steps": 2, "num_training_steps": 9}
     kinds = ("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "inverse_sqrt")
