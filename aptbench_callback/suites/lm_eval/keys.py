@@ -29,25 +29,17 @@ _LIKELIHOODS = {
 _LOWER_IS_BETTER = {*_LIKELIHOODS, "brier_score", "ter"}
 
 
-def key_name(
-    task: str, metric: str, filter_name: str, higher_is_better: bool | None, values: Iterable[Any]
-) -> str:
+def metric_name(metric: str, filter_name: str, higher: bool | None, values: Iterable[Any]) -> str:
     """A metric whose name would imply the wrong direction or range gets an ending."""
-    if higher_is_better is not None and (
-        higher_is_better == (metric in _LOWER_IS_BETTER)
-        or (
-            metric in _SHARES
-            and any(isinstance(v, Real) and not 0 <= float(v) <= 1 for v in values)
-        )
-    ):
-        metric += _HIGHER if higher_is_better else _LOWER
-    return f"{task}:{metric}" + ("" if filter_name == "none" else f",{filter_name}")
+    out_of_range = any(isinstance(v, Real) and not 0 <= float(v) <= 1 for v in values)
+    misleads = higher == (metric in _LOWER_IS_BETTER) or (metric in _SHARES and out_of_range)
+    if higher is not None and misleads:
+        metric += _HIGHER if higher else _LOWER
+    return metric if filter_name == "none" else f"{metric},{filter_name}"
 
 
-def parse_key(name: str) -> Key | None:
+def parse_key(name: str) -> Key:
     task, _, label = name.partition(":")
-    if not (task.startswith(PREFIX) and label):
-        return None
     metric, outermost = label.partition(",")[0], task.count("/") == 1
     lower = metric in _LOWER_IS_BETTER or metric.endswith(_LOWER)
     key = Key(name, task, label, lower_is_better=lower, headline=outermost, featured=outermost)
@@ -62,18 +54,6 @@ def parse_key(name: str) -> Key | None:
             exponential=is_perplexity,
         )
     return replace(key, bounds=(0, 1), binary=True) if metric in _SHARES else key
-
-
-def known_key(name: str) -> Key:
-    key = parse_key(name)
-    assert key is not None
-    return key
-
-
-def is_mean_of_items(group_key: str, by_size: bool) -> bool:
-    """Not a mean of perplexities, nor one of ratios that is weighted by rows."""
-    key = known_key(group_key)
-    return not (key.exponential or (by_size and key.per))
 
 
 def item_metrics(key: Key, aggregation: Any, value: Any) -> dict[str, float]:

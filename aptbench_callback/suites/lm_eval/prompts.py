@@ -1,19 +1,19 @@
 """Turns the harness's requests into tokens as its own `hf` model does, and reads the responses."""
 
 import math
-from collections.abc import Collection, Sequence
-from copy import copy
-from functools import partial
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
-from lm_eval.models.utils import postprocess_generated_text
+from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from aptbench_callback.backends.base import Request, Response, Stop, Tokens, as_tokens
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.suites.base import Ask
 from aptbench_callback.suites.codec import Codec
-from aptbench_callback.suites.lm_eval.tasks import Task, generation_options
+from aptbench_callback.suites.lm_eval.tasks import Task
 
 _SURELY_GREEDY = math.log(0.5)
 
@@ -35,26 +35,26 @@ class Row(NamedTuple):
 class Prompts:
     def __init__(self, tokenizer: Any, max_context: int) -> None:
         self._tokenizer, self._codec, self._max_context = tokenizer, Codec(tokenizer), max_context
+        self._stop = cache(self._new_stop)
         starts = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]
         if not starts:
             raise UsageError("lm_eval_tasks: the harness needs a tokenizer with a BOS or an EOS.")
         self._start, self._start_text = starts[0], tokenizer.decode(starts[0])
-        self._stops: dict[tuple[str, ...], Stop] = {}
         self._calls: dict[Task, list[_Call]] = {}
-        self.requests: list[Request] = []
+        self._requests: list[Request] = []
 
     def add(self, task: Task, instances: Sequence[Any]) -> Row:
         """One row's requests. Choices that have the same prompt become one request."""
-        first, truncated, split = len(self.requests), False, False
+        first, truncated, split = len(self._requests), False, False
         places: dict[bytes, int] = {}
         encoded = self._encode([text for instance in instances for text in _texts(instance)])
 
         def place(prompt: Tokens, continuation: Sequence[int], generated: int) -> tuple[int, int]:
-            index = places.setdefault(prompt.tobytes(), len(self.requests))
-            if index == len(self.requests):
-                self.requests.append(Request(prompt))
-            earlier = self.requests[index].continuations
-            self.requests[index] = Request(prompt, (*earlier, tuple(continuation)), generated)
+            index = places.setdefault(prompt.tobytes(), len(self._requests))
+            if index == len(self._requests):
+                self._requests.append(Request(prompt))
+            earlier = self._requests[index].continuations
+            self._requests[index] = Request(prompt, (*earlier, tuple(continuation)), generated)
             return index, len(earlier)
 
         for instance in instances:
@@ -65,45 +65,38 @@ class Prompts:
                 truncated |= len(prompt) > room
                 call = _Call(kind, [place(prompt[-room:], continuation, int(task.reads_greedy))])
             elif kind == "loglikelihood_rolling":
-                spans = get_rolling_token_windows(
-                    tokens[0].tolist(), self._start, self._max_context, 1
-                )
+                spans = get_rolling_token_windows([*tokens[0]], self._start, self._max_context, 1)
                 call = _Call(kind, [])
                 for context, scored in map(make_disjoint_window, spans):
-                    call.places.append((len(self.requests), 0))
-                    self.requests.append(Request(as_tokens(context), (tuple(scored),)))
+                    call.places.append((len(self._requests), 0))
+                    self._requests.append(Request(as_tokens(context), (tuple(scored),)))
                 split |= len(call.places) > 1
             else:
-                options = generation_options(instance.args[1])
+                options = normalize_gen_kwargs(instance.args[1], DEFAULT_MAX_GEN_TOKS)
                 until = (*options["until"], *filter(None, [self._tokenizer.eos_token]))
                 if (room := self._max_context - options["max_gen_toks"]) <= 0:
                     raise self._too_long(instance, options["max_gen_toks"])
                 truncated |= len(tokens[0]) > room
                 prompt = tokens[0][-room:] or as_tokens([self._start])
-                call = _Call(kind, [(len(self.requests), 0)], until)
-                self.requests.append(
+                call = _Call(kind, [(len(self._requests), 0)], until)
+                self._requests.append(
                     Request(prompt, (), options["max_gen_toks"], self._stop(until))
                 )
             self._calls.setdefault(task, []).append(call)
-        longest = max((len(request.prompt) for request in self.requests[first:]), default=0)
+        longest = max((len(request.prompt) for request in self._requests[first:]), default=0)
         return Row(longest, truncated, truncated or split)
 
-    def only(self, tasks: Collection[Task]) -> Self:
-        part, kept = copy(self), {task: self._calls[task] for task in tasks}
-        used = sorted({i for calls in kept.values() for call in calls for i, _ in call.places})
-        moved = {index: place for place, index in enumerate(used)}
-        part.requests = [self.requests[index] for index in used]
-        part._calls = {
-            task: [c._replace(places=[(moved[i], j) for i, j in c.places]) for c in calls]
-            for task, calls in kept.items()
-        }
-        return part
+    def requests(self, tasks: Sequence[Task]) -> dict[int, Request]:
+        """By their places."""
+        calls = (call for task in tasks for call in self._calls[task])
+        return {index: self._requests[index] for call in calls for index, _ in call.places}
 
-    def answers(self, ask: Ask) -> list[Any]:
-        """What the harness's model would return, for each request in the order of adding."""
-        responses = ask(self.requests)
+    def answers(self, ask: Ask, tasks: Sequence[Task]) -> list[Any]:
+        """What the harness's model would return, for each of their requests in order."""
+        requests = self.requests(tasks)
+        responses = dict(zip(requests, ask([*requests.values()]), strict=True))
         greedy, answers = self._greedy(ask, responses), list[Any]()
-        for kind, places, until in (call for calls in self._calls.values() for call in calls):
+        for kind, places, until in (call for task in tasks for call in self._calls[task]):
             if kind == "generate_until":
                 text = self._codec.decode(responses[places[0][0]].generated)
                 answers.append(postprocess_generated_text(text, list(until), None))
@@ -114,18 +107,18 @@ class Prompts:
                 )
         return answers
 
-    def _greedy(self, ask: Ask, responses: Sequence[Response]) -> set[tuple[int, int]]:
+    def _greedy(self, ask: Ask, responses: dict[int, Response]) -> set[tuple[int, int]]:
         """The continuations that the model would write. Their first token settles most."""
         found, unsure = set(), {}
-        for i, (request, response) in enumerate(zip(self.requests, responses, strict=True)):
-            for j, tokens in enumerate(request.continuations):
+        for i, response in responses.items():
+            for j, tokens in enumerate(self._requests[i].continuations):
                 if response.generated == [tokens[0]]:
                     if all(value > _SURELY_GREEDY for value in response.logprobs[j][1:]):
                         found.add((i, j))
                     else:
-                        unsure[i, j] = Request(request.prompt, (), len(tokens))
+                        unsure[i, j] = Request(self._requests[i].prompt, (), len(tokens))
         for (i, j), response in zip(unsure, ask([*unsure.values()]) if unsure else [], strict=True):
-            if tuple(response.generated) == self.requests[i].continuations[j]:
+            if tuple(response.generated) == self._requests[i].continuations[j]:
                 found.add((i, j))
         return found
 
@@ -157,23 +150,22 @@ class Prompts:
             f"leave no room for a prompt in {self._max_context:,}. Raise max_context, or drop it."
         )
 
-    def _stop(self, until: tuple[str, ...]) -> Stop:
+    def _new_stop(self, until: tuple[str, ...]) -> Stop:
         """At tokens that can complete a stop string. One that is missed only costs time."""
-        if until not in self._stops:
-            marks = [mark for mark in until if mark]
-            ends = tuple(mark[start:] for mark in marks for start in range(len(mark)))
-            tokens = frozenset(
-                token
-                for token, text in enumerate(self._codec.vocabulary)
-                if text.startswith(ends) or any(mark in text for mark in marks)
-            )
-            self._stops[until] = Stop(tokens, partial(self._has_any, marks))
-        return self._stops[until]
+        marks, vocabulary = [mark for mark in until if mark], self._codec.vocabulary
+        ends = tuple(mark[start:] for mark in marks for start in range(len(mark)))
+        tokens = frozenset(
+            token
+            for token, text in enumerate(vocabulary)
+            if text.startswith(ends) or any(mark in text for mark in marks)
+        )
 
-    def _has_any(self, marks: Sequence[str], generated: Sequence[int]) -> bool:
-        size = len(self._codec.vocabulary)  # padded embeddings can write ids beyond it
-        text = self._tokenizer.decode([token for token in generated if token < size])
-        return any(mark in text for mark in marks)
+        def has_any(generated: Sequence[int]) -> bool:
+            # Padded embeddings can write ids beyond the vocabulary.
+            text = self._tokenizer.decode([token for token in generated if token < len(vocabulary)])
+            return any(mark in text for mark in marks)
+
+        return Stop(tokens, has_any)
 
     def _plain(self, text: str) -> Tokens:
         return as_tokens(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -4,77 +4,50 @@ import inspect
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from numbers import Real
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import ItemRecord, Score
-from aptbench_callback.suites.lm_eval.keys import ACCURACIES, is_mean_of_items, known_key
+from aptbench_callback.suites.lm_eval.keys import ACCURACIES
 from aptbench_callback.suites.lm_eval.prompts import Row
 from aptbench_callback.suites.lm_eval.tasks import Group, Metric, Task, isolated
 from aptbench_callback.suites.scoring import Key, score_means
 
+Records = dict[Task, list[ItemRecord]]
 
-class Scorer:
-    def __init__(
-        self,
-        tasks: Sequence[Task],
-        groups: Sequence[Group],
-        rows: Mapping[str, Sequence[Row]],
-        max_context: int,
-    ) -> None:
-        self._tasks, self._groups = tasks, groups
-        with isolated():
-            self._asked = {
-                task.name: [*_asked(task, rows[task.name], max_context)] for task in tasks
-            }
 
-    def only(self, tasks: Sequence[Task]) -> Self:
-        part = copy(self)
-        part._tasks, part._asked = tasks, {task.name: self._asked[task.name] for task in tasks}
-        part._groups = [group for group in self._groups if set(group.tasks) <= set(tasks)]
-        return part
+def asked_records(rows: Mapping[Task, Sequence[Row]], max_context: int) -> Records:
+    with isolated():
+        return {task: [*_asked(task, own, max_context)] for task, own in rows.items()}
 
-    def identity(self) -> Iterator[bytes]:
-        for name, records in self._asked.items():
-            yield _as_json([name, [(r.prompt_hash, r.gold) for r in records]]).encode()
-        for group in self._groups:
-            members = [task.name for task in group.tasks]
-            yield ascii((group.name, members, group.group.aggregate_metric_list)).encode()
 
-    def questions(self) -> dict[str, dict[int, str]]:
-        asked = {task.name: [row[0].args[0] for row in task] for task in self._tasks}
-        for group in self._groups:
-            asked[group.name] = [text for task in group.tasks for text in asked[task.name]]
-        return {name: dict(enumerate(texts)) for name, texts in asked.items()}
-
-    def score(self, answers: Sequence[Any]) -> tuple[list[ItemRecord], dict[str, Score]]:
-        records: dict[str, list[ItemRecord]] = {}
-        scores: dict[str, Score] = {}
-        keys: dict[Task, dict[str, str]] = {}  # by the harness's labels
-        values: dict[str, dict[str, float]] = {}  # as its groups take them
-        remaining = iter(answers)
-        with isolated():
-            for task in self._tasks:
-                metrics = task.metrics([*islice(remaining, sum(map(len, task)))])
-                asked = zip(self._asked[task.name], task, strict=True)
-                records[task.name] = own = [_answered(task, record, row) for record, row in asked]
-                keys[task] = {metric.label: name for name, metric in metrics.items()}
-                figures = values.setdefault(task.task.task_name, {"sample_len": task.size})
-                for name, metric in metrics.items():
-                    figures[metric.label] = value = _value(metric)
-                    if math.isfinite(value):
-                        scores[name] = _task_score(known_key(name), value, metric, own, task.total)
-        averages: dict[str, Score] = {}
-        for group in self._groups:
-            averages |= _group_scores(group, group.group.aggregate(values), keys, scores, records)
-        return [record for own in records.values() for record in own], averages | scores
+def score(
+    asked: Records, groups: Sequence[Group], answers: Sequence[Any]
+) -> tuple[list[ItemRecord], dict[str, Score]]:
+    records: dict[str, list[ItemRecord]] = {}
+    scores: dict[str, Score] = {}
+    values: dict[str, dict[str, float]] = {}  # as the harness's groups take them
+    remaining = iter(answers)
+    with isolated():
+        for task, unanswered in asked.items():
+            task.compute([*islice(remaining, sum(map(len, task)))])
+            records[task.name] = own = list(map(partial(_answered, task), unanswered, task))
+            figures = values.setdefault(task.task.task_name, {"sample_len": task.size})
+            for label, metric in task.metrics.items():
+                figures[label] = value = _value(metric)
+                if math.isfinite(value):
+                    scores[task.key(label).name] = _task_score(task, label, value, own)
+    averages: dict[str, Score] = {}
+    for group in groups:
+        averages |= _group_scores(group, group.group.aggregate(values), records)
+    return [record for own in records.values() for record in own], averages | scores
 
 
 def _asked(task: Task, rows: Sequence[Row], max_context: int) -> Iterator[ItemRecord]:
@@ -121,23 +94,17 @@ def _value(metric: Metric) -> float:
     return float(value) if isinstance(value, Real) else math.nan
 
 
-def _task_score(
-    key: Key, value: float, metric: Metric, records: list[ItemRecord], total: int
-) -> Score:
+def _task_score(task: Task, label: str, value: float, records: list[ItemRecord]) -> Score:
     """Adds the items' values to the records."""
-    for record in (record for record in records if record.row in metric.values):
-        record.metrics |= metric.by_item(key, record.row)
-    count = len(metric.values)
-    plain = Score(value, None, None, count, total, count / total)
-    return _with_interval(plain, key.name, [key], records, {key.task: total})
+    key, by_item, count = task.key(label), task.by_item(label), len(task.metrics[label].values)
+    for record in records:
+        record.metrics |= by_item.get(record.row, {})
+    plain = Score(value, None, None, count, task.total, count / task.total)
+    return _with_interval(plain, key.name, [key], records, {task.name: task.total})
 
 
 def _group_scores(
-    group: Group,
-    figures: Mapping[str, float],
-    keys: Mapping[Task, Mapping[str, str]],
-    scores: Mapping[str, Score],
-    records: dict[str, list[ItemRecord]],
+    group: Group, figures: Mapping[str, float], records: dict[str, list[ItemRecord]]
 ) -> dict[str, Score]:
     """The harness's figures, with an interval only where the items have the same weights.
 
@@ -150,26 +117,23 @@ def _group_scores(
         for row, record in enumerate(members)
     ]
     found = {}
-    for average in group.averages(keys):
+    for average in group.averages():
         if not math.isfinite(value := figures.get(average.label, math.nan)):
             continue
-        key = known_key(name := group.key(average, keys))
-        parts = {task: known_key(keys[task][average.label]) for task in average.tasks}
-        counts = {task: scores[part.name].scored for task, part in parts.items()}
-        scored, total = sum(counts.values()), sum(task.total for task in parts)
+        name, label = (key := average.key(group.name)).name, average.label
+        counts = {task: len(task.metrics[label].values) for task in average.tasks}
+        scored, total = sum(counts.values()), sum(task.total for task in counts)
         found[name] = plain = Score(value, None, None, scored, total, scored / total)
-        with_items = {record.task for record in members if key.metric in record.metrics}
-        lacks_items = any(task.name not in with_items for task in parts)
-        if lacks_items or not is_mean_of_items(name, average.by_size):
+        if not average.is_mean_of_items(key):
             continue
         if not average.by_size:
-            found[name] = _with_interval(plain, name, [*parts.values()], members, totals)
+            parts = [task.key(label) for task in average.tasks]
+            found[name] = _with_interval(plain, name, parts, members, totals)
         elif all(count == task.size for task, count in counts.items()):
             for twin, record in zip(pooled, members, strict=True):
                 if key.metric in record.metrics:
-                    twin.metrics |= {
-                        n: v for n, v in record.metrics.items() if n in (key.metric, "chance")
-                    }
+                    kept = (key.metric, "chance")
+                    twin.metrics |= {n: v for n, v in record.metrics.items() if n in kept}
             records[group.name] = pooled
             found[name] = _with_interval(plain, name, [key], pooled, {group.name: total})
     return found

@@ -59,7 +59,7 @@ class HarnessSuite(Suite):
 
     @classmethod
     def key(cls, name: str) -> Key | None:
-        return parse_key(name)
+        return parse_key(name) if name.startswith(PREFIX) and name.partition(":")[2] else None
 
     @classmethod
     def expected_keys(cls, settings: Settings) -> list[str]:
@@ -68,17 +68,16 @@ class HarnessSuite(Suite):
 
     def __init__(self, tokenizer: Any, settings: Settings, max_context: int):
         _require_harness()
-        from aptbench_callback.suites.lm_eval.prompts import Prompts
-        from aptbench_callback.suites.lm_eval.scores import Scorer
-        from aptbench_callback.suites.lm_eval.tasks import load_tasks
+        from aptbench_callback.suites.lm_eval import prompts, scores, tasks
 
-        (self._tasks, groups), self._prompts = load_tasks(settings), Prompts(tokenizer, max_context)
-        rows = {task.name: [self._prompts.add(task, row) for row in task] for task in self._tasks}
-        self._scorer = Scorer(self._tasks, groups, rows, max_context)
+        (self._tasks, self._groups), self._score = tasks.load_tasks(settings), scores.score
+        self._prompts = prompts.Prompts(tokenizer, max_context)
+        rows = {task: [self._prompts.add(task, row) for row in task] for task in self._tasks}
+        self._asked = scores.asked_records(rows, max_context)
         self._scores: dict[str, Score] = {}
-        cut = {name: sum(row.truncated for row in own) for name, own in rows.items()}
-        self.warnings = [warning for group in groups for warning in group.warnings()]
-        if counts := [f"{n:,} of {len(rows[name]):,} in {name}" for name, n in cut.items() if n]:
+        cut = {task: sum(row.truncated for row in own) for task, own in rows.items()}
+        self.warnings = [warning for group in self._groups for warning in group.warnings()]
+        if counts := [f"{n:,} of {len(rows[t]):,} in {t.name}" for t, n in cut.items() if n]:
             more = f", and some in {len(counts) - 5} more tasks" if len(counts) > 5 else ""
             self.warnings += [
                 f"Prompts that do not fit {max_context:,} tokens lose their start, as in the "
@@ -96,7 +95,7 @@ class HarnessSuite(Suite):
     def only(self, tasks: Collection[str]) -> Self:
         part = copy(self)
         part._tasks = own = [task for task in self._tasks if self.task_of(task.name) in tasks]
-        part._prompts, part._scorer = self._prompts.only(own), self._scorer.only(own)
+        part._groups = [group for group in self._groups if set(group.tasks) <= set(own)]
         return part
 
     def rescore(self, records: Sequence[ItemRecord], scores: dict[str, Score]) -> dict[str, Score]:
@@ -107,20 +106,29 @@ class HarnessSuite(Suite):
         return f"lm_eval has {rows:,} items in {tasks:,} task{'s' * (tasks > 1)}"
 
     def identity(self) -> Iterator[bytes]:
-        yield from self._scorer.identity()
+        for task in self._tasks:
+            items = [(record.prompt_hash, record.gold) for record in self._asked[task]]
+            yield json.dumps([task.name, items]).encode()
+        for group in self._groups:
+            members = [task.name for task in group.tasks]
+            yield ascii((group.name, members, group.group.aggregate_metric_list)).encode()
         for request in self.requests():
             yield request.prompt.tobytes() + ascii(request.continuations).encode()
 
     def requests(self) -> list[Request]:
-        return self._prompts.requests
+        return list(self._prompts.requests(self._tasks).values())
 
     def questions(self) -> dict[str, dict[int, str]]:
-        return self._scorer.questions()
+        asked = {task.name: [row[0].args[0] for row in task] for task in self._tasks}
+        for group in self._groups:
+            asked[group.name] = [text for task in group.tasks for text in asked[task.name]]
+        return {name: dict(enumerate(texts)) for name, texts in asked.items()}
 
     def run(self, ask: Ask) -> list[ItemRecord]:
-        answers = self._prompts.answers(ask)
+        answers = self._prompts.answers(ask, self._tasks)
+        asked = {task: self._asked[task] for task in self._tasks}
         try:
-            records, self._scores = self._scorer.score(answers)
+            records, self._scores = self._score(asked, self._groups, answers)
         except Exception as error:  # from a task's own code, which leaves the backend sound
             raise EvaluationError(f"lm_eval_tasks: a metric failed with {error!r}.") from error
         return records

@@ -13,9 +13,10 @@ import re
 import sys
 import sysconfig
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from copy import deepcopy
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,13 +34,7 @@ from aptbench_callback.base.files import read_text
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.download import UnreachableError
 from aptbench_callback.suites.base import Key
-from aptbench_callback.suites.lm_eval.keys import (
-    PREFIX,
-    is_mean_of_items,
-    item_metrics,
-    key_name,
-    known_key,
-)
+from aptbench_callback.suites.lm_eval.keys import PREFIX, item_metrics, metric_name, parse_key
 
 # The last three mean nothing without sampling.
 _GREEDY_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "min_p"}
@@ -52,14 +47,10 @@ _TRIAL_ANSWERS = {"loglikelihood": (-1.0, False), "loglikelihood_rolling": -1.0}
 
 
 class Metric(NamedTuple):
-    label: str  # the harness's: METRIC,FILTER
-    aggregation: Any
+    name: str  # in our keys
+    aggregation: Any  # the harness's function
     has_direction: bool
     values: dict[int, Any]  # by row
-
-    def by_item(self, key: Key, row: int) -> dict[str, float]:
-        """Empty without a direction, or a verdict could name the worse run."""
-        return item_metrics(key, self.aggregation, self.values[row]) if self.has_direction else {}
 
 
 class Task:
@@ -79,7 +70,6 @@ class Task:
         with redirect_stderr(io.StringIO()):  # a progress bar for each task
             task.build_all_requests(limit=settings.limit)
         self.total = len(task.eval_docs)
-        self.size = 0  # its weight in a group: the most rows that any of the last `metrics` had
         self.rows: defaultdict[int, list[Any]] = defaultdict(list)
         for instance in sorted(task.instances, key=lambda i: (i.doc_id, i.idx)):
             self.rows[instance.doc_id].append(instance)
@@ -94,18 +84,13 @@ class Task:
             or bool(config.filter_list)
             or "exact_match" in task.aggregation()
         )
-        # The harness's labels for what it gives. The first row may lack a declared metric.
-        self.labels = {metric.label for metric in self.try_metrics().values()}
-        for name in next(iter(self))[0].filtered_resps:
-            self.labels |= {f"{metric},{name}" for metric in task.aggregation()}
+        # A trial on the first row. A metric that lacks a package or its data fails here.
+        self.compute([_TRIAL_ANSWERS.get(i.request_type, "a") for row in self for i in row], rows=1)
+        filters = next(iter(self))[0].filtered_resps  # that row may lack a declared metric
+        self.declared = {*self.metrics, *(f"{m},{f}" for m in task.aggregation() for f in filters)}
 
-    def try_metrics(self) -> dict[str, Metric]:
-        """On the first row. A metric that lacks a package or its data fails here."""
-        answers = [_TRIAL_ANSWERS.get(i.request_type, "a") for row in self for i in row]
-        return self.metrics(answers, rows=1)
-
-    def metrics(self, answers: Sequence[Any], rows: int | None = None) -> dict[str, Metric]:
-        """By key. `answers` has one for each request, row by row."""
+    def compute(self, answers: Sequence[Any], rows: int | None = None) -> None:
+        """Sets `metrics`, by the harness's labels. `answers` has one for each request, in order."""
         for instance, answer in zip((i for row in self for i in row), answers, strict=True):
             instance.resps, instance.filtered_resps = [answer] * instance.repeats, {}
         self.task.apply_filters()
@@ -116,11 +101,11 @@ class Task:
                 doc = deepcopy(instances[0].doc)  # a task may change it, and it is used again
                 for metric, value in self.task.process_results(doc, filtered).items():
                     values[metric, name][row] = value
-        self.size = max(map(len, values.values()), default=0)
+        self.size = max(map(len, values.values()), default=0)  # its weight in a group
         aggregations, directions = self.task.aggregation(), self.task.higher_is_better()
-        return {
-            key_name(self.name, metric, name, directions.get(metric), own.values()): Metric(
-                f"{metric},{name}",
+        self.metrics = {
+            f"{metric},{name}": Metric(
+                metric_name(metric, name, directions.get(metric), own.values()),
                 aggregations.get(metric, mean),
                 directions.get(metric) is not None,
                 own,
@@ -128,6 +113,14 @@ class Task:
             for (metric, name), own in values.items()
             if metric != "bypass"  # a placeholder, always 999
         }
+
+    def key(self, label: str) -> Key:
+        return parse_key(f"{self.name}:{self.metrics[label].name}")
+
+    def by_item(self, label: str) -> dict[int, dict[str, float]]:
+        """By row. Empty without a direction, or a verdict could name the worse run."""
+        key, (_, aggregation, has_direction, values) = self.key(label), self.metrics[label]
+        return {n: item_metrics(key, aggregation, v) for n, v in values.items() if has_direction}
 
     def __iter__(self) -> Iterator[list[Any]]:
         return iter(self.rows.values())
@@ -138,18 +131,29 @@ class Average(NamedTuple):
     tasks: list[Task]  # those that give it
     by_size: bool
 
+    def key(self, group: str) -> Key:
+        """With the ending, such as `.higher`, that any of its tasks' keys has."""
+        names = (task.metrics[self.label].name for task in self.tasks)
+        return parse_key(f"{group}:{max(names, key=len)}")
+
+    def is_mean_of_items(self, key: Key) -> bool:
+        """Not a mean of perplexities, nor one of ratios that is weighted by rows."""
+        items = (task.by_item(self.label).values() for task in self.tasks)
+        has_items = all(any(key.metric in item for item in own) for own in items)
+        return has_items and not (key.exponential or (self.by_size and key.per))
+
 
 class Group(NamedTuple):
     name: str
     group: Any
     tasks: list[Task]
 
-    def averages(self, labels: Mapping[Task, Collection[str]]) -> list[Average]:
-        """What it averages, where each task gives these labels."""
-        given = dict.fromkeys(label for task in self.tasks for label in labels[task])
+    def averages(self, *, declared: bool = False) -> list[Average]:
+        """Of the metrics that its tasks gave last, or else of all that they declare."""
+        labels = {task: task.declared if declared else task.metrics for task in self.tasks}
         found = {}
         for entry in self.group.aggregate_metric_list or []:
-            for label in given:
+            for label in dict.fromkeys(chain(*labels.values())):
                 metric, _, name = label.partition(",")
                 in_filters = entry.filter_list is None or name in entry.filter_list
                 if metric == entry.metric and in_filters:
@@ -157,14 +161,8 @@ class Group(NamedTuple):
                     found[label] = Average(label, tasks, entry.weight_by_size)
         return list(found.values())
 
-    def key(self, average: Average, keys: Mapping[Task, Mapping[str, str]]) -> str:
-        """With the ending, such as `.higher`, that any of its tasks' keys has."""
-        endings = (keys[task][average.label].partition(":")[2] for task in average.tasks)
-        return f"{self.name}:{max(endings, key=len)}"
-
     def warnings(self) -> Iterator[str]:
-        name = self.group.name
-        averages = self.averages({task: sorted(task.labels) for task in self.tasks})
+        name, averages = self.group.name, self.averages(declared=True)
         for metric in dict.fromkeys(entry.metric for entry in self.group.aggregate_metric_list):
             used = {t for own in averages if own.label.startswith(f"{metric},") for t in own.tasks}
             if others := [task.task.task_name for task in self.tasks if task not in used]:
@@ -211,7 +209,7 @@ def load_tasks(settings: Settings) -> tuple[list[Task], list[Group]]:
                 tasks[name] = Task(task, settings)
         averaged = _name_under_groups(tasks, groups)
         if settings.early_stop.rule and settings.early_stop.key.startswith(PREFIX):
-            _require_stop_key(settings.early_stop.key, _have_items(tasks.values(), averaged))
+            _require_stop_key(settings.early_stop.key, tasks.values(), averaged)
     return list(tasks.values()), averaged
 
 
@@ -311,14 +309,13 @@ def _key_prefix(name: str) -> str:
 def _name_under_groups(tasks: dict[str, Task], groups: dict[str, Any]) -> list[Group]:
     """Tasks are named under a group that has an average, so that MMLU's 57 subjects fill no log."""
     names = {name: _key_prefix(name) for name in tasks | groups}
-    labels = {task: task.labels for task in tasks.values()}
     found, inner = [], set[str]()
     for name, harness_group in groups.items():  # outer groups come first
         members = [task.task_name for task in harness_group.get_all_tasks()]
         group = Group(names[name], harness_group, [tasks[member] for member in members])
         if harness_group.has_aggregation:
             found.append(group)
-        if name not in inner and group.averages(labels):
+        if name not in inner and group.averages(declared=True):
             for member in (*members, *(own.name for own in harness_group.get_all_groups())):
                 short = names[member].removeprefix(PREFIX).removeprefix(f"{name}.")
                 names[member] = f"{group.name}/{short}"
@@ -328,12 +325,8 @@ def _name_under_groups(tasks: dict[str, Task], groups: dict[str, Any]) -> list[G
     return found
 
 
-def generation_options(options: dict[str, Any]) -> dict[str, Any]:
-    return normalize_gen_kwargs(options, DEFAULT_MAX_GEN_TOKS)
-
-
 def _require_greedy(task: str, given: dict[str, Any], settings: Settings) -> None:
-    options = generation_options(given)
+    options = normalize_gen_kwargs(given, DEFAULT_MAX_GEN_TOKS)
     if settings.likelihood_only:
         raise _refusal(f"{task} generates text. Leave it out, or set likelihood_only=false.")
     if other := ["do_sample"] * bool(options["do_sample"]) + sorted({*options} - _GREEDY_OPTIONS):
@@ -343,22 +336,12 @@ def _require_greedy(task: str, given: dict[str, Any], settings: Settings) -> Non
         )
 
 
-def _have_items(tasks: Collection[Task], groups: Sequence[Group]) -> dict[str, bool]:
-    """For each key, whether it will have a value for each item."""
-    found, keys = {}, {}
-    for task in tasks:
-        tried = task.try_metrics()
-        keys[task] = {metric.label: key for key, metric in tried.items()}
-        for key, metric in tried.items():
-            found[key] = bool(metric.by_item(known_key(key), min(metric.values)))
+def _require_stop_key(wanted: str, tasks: Iterable[Task], groups: Sequence[Group]) -> None:
+    has_items = {t.key(m).name: any(t.by_item(m).values()) for t in tasks for m in t.metrics}
     for group in groups:
-        for average in group.averages(keys):
-            key, parts = group.key(average, keys), [keys[t][average.label] for t in average.tasks]
-            found[key] = is_mean_of_items(key, average.by_size) and all(map(found.get, parts))
-    return found
-
-
-def _require_stop_key(wanted: str, has_items: dict[str, bool]) -> None:
+        for average in group.averages():
+            key = average.key(group.name)
+            has_items[key.name] = average.is_mean_of_items(key)
     if has_items.get(wanted):
         return
     if wanted in has_items:
