@@ -18,7 +18,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from aptbench_callback.backends.gpus import named_devices
-from aptbench_callback.backends.vllm.parallel import tensor_parallel_size
+from aptbench_callback.backends.vllm.options import tensor_parallel_size
 from aptbench_callback.base.errors import EvaluationError, UsageError, describe
 from aptbench_callback.config.loading import choose_context
 from aptbench_callback.config.settings import Settings

@@ -42,7 +42,7 @@ from vllm_checks import (
 from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.backends.gpus import find_gpus
 from aptbench_callback.backends.hf.backend import TransformersBackend
-from aptbench_callback.backends.hf.forward_passes import TreeModel
+from aptbench_callback.backends.hf.tree_runner import TreeRunner
 from aptbench_callback.backends.runtime import Runtime, choose_runtime
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.store.results import Checkpoint
@@ -183,10 +183,10 @@ def test_no_pass_of_transformers_waits_for_the_host(tmp_path, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
         return passes[-1]
 
-    compute, passes = TreeModel.compute, []
+    compute, passes = TreeRunner.compute, []
     with on_transformers(model := gpu_model(), tmp_path, "bfloat16") as backend:
         backend.run([])  # compiles
-        monkeypatch.setattr(TreeModel, "compute", without_waiting)
+        monkeypatch.setattr(TreeRunner, "compute", without_waiting)
         assert_backend_runs(backend, model, "bfloat16")
     assert len(passes) > 8
 

@@ -130,12 +130,6 @@ def probe_requests(vocabulary: int, max_context: int) -> list[Request]:
     return [Request(as_tokens(shared + tokens(4)), (tokens(16),)) for _ in range(2)]
 
 
-def next_token_request(vocabulary: int) -> Request:
-    """A sample of the vocabulary after two tokens, which is one very short forward pass."""
-    tokens = random.Random(0).choices(range(vocabulary), k=66)
-    return Request(as_tokens(tokens[:2]), tuple((token,) for token in tokens[2:]))
-
-
 def distance(first: Sequence[Response], second: Sequence[Response]) -> float:
     return fmean(
         abs(a - b)

@@ -27,6 +27,7 @@ _QUOTED_ERRORS = 4  # vLLM's processes add up to three of their own to the cause
 _EXIT_WAIT_S = 15
 _MOST_SPARE_CORES = 16  # a GPU's host needs no more
 _LOG_TAIL_BYTES = 1 << 18
+Result = TypeVar("Result")
 
 
 def child_environment(devices: Sequence[str] | None) -> dict[str, str]:
@@ -79,6 +80,12 @@ class TetheredProcess:
     def alive(self) -> bool:
         return self.process.poll() is None
 
+    def descendants(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if self.alive:
+                return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
     def mark(self) -> None:
         """What it has logged so far is not why it ends later."""
         with suppress(OSError):
@@ -92,8 +99,7 @@ class TetheredProcess:
         messages = {re.sub(r"\d+", "", line) for line in self._log_tail()}
         memory = 0
         with suppress(psutil.Error):
-            family = psutil.Process(self.process.pid).children(recursive=True)
-            memory = sum(process.memory_info().rss for process in family)
+            memory = sum(process.memory_info().rss for process in self.descendants())
         advanced = not messages <= self._messages or memory > self._peak_memory + (1 << 20)
         if advanced:
             self._messages |= messages
@@ -119,10 +125,7 @@ class TetheredProcess:
         if self._stopped:
             return
         self._stopped = True
-        family: list[psutil.Process] = []
-        if self.alive:
-            with suppress(psutil.Error):
-                family = psutil.Process(self.process.pid).children(recursive=True)
+        family = self.descendants()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         os.close(self._lifeline)
@@ -139,9 +142,6 @@ def _runs(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
-
-
-Result = TypeVar("Result")
 
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:

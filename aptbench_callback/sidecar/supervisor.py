@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 import aptbench_callback
@@ -131,10 +130,9 @@ class Supervisor:
     def _handle(self, event: Event) -> None:
         self._first_event = self._first_event or event
         if event.kind == "ready":
-            if not self.ready:
-                self.ready = event
-                if event.message:
-                    logger.info(event.message)
+            if event.message and not self.ready:
+                logger.info(event.message)
+            self.ready = self.ready or event
             self._send_current()
             return
         if event.kind in ("broken", "refused"):
@@ -157,7 +155,7 @@ class Supervisor:
         self._current = None
 
 
-class _Worker:
+class _Worker(TetheredProcess):
     """A handle on one worker process, which never waits for it."""
 
     def __init__(self, job: Job, beside_training: bool) -> None:
@@ -169,11 +167,9 @@ class _Worker:
         if not home.endswith("-packages"):
             paths = [*filter(None, [environment.get("PYTHONPATH")]), home]
             environment["PYTHONPATH"] = os.pathsep.join(paths)
-        log = job.run / "logs" / "sidecar.log"
-        self._tethered = TetheredProcess(COMMAND, environment, log, piped=True)
-        process = self._tethered.process
-        assert process.stdin and process.stdout
-        self._commands, self._events = process.stdin, process.stdout
+        super().__init__(COMMAND, environment, job.run / "logs" / "sidecar.log", piped=True)
+        assert self.process.stdin and self.process.stdout
+        self._commands, self._events = self.process.stdin, self.process.stdout
         os.set_blocking(self._events.fileno(), False)
         self._unread, self._priority = b"", 0
         self.ready = False
@@ -186,7 +182,7 @@ class _Worker:
 
     def poll(self, timeout_s: float) -> list[Event]:
         """What it has said since the last call. Its death or silence is a `broken` event."""
-        alive = self._tethered.alive
+        alive = self.alive
         *lines, self._unread = (self._unread + (self._events.read() or b"")).split(b"\n")
         events = []
         for line in lines:
@@ -194,7 +190,7 @@ class _Worker:
                 events.append(Event.model_validate_json(line))
         for event in events:
             if event.kind == "failed":
-                self._tethered.mark()
+                self.mark()
             if event.kind == "scored" and self._priority:
                 self._priority = -1  # to set it again, since vLLM may have started meanwhile
             self.ready |= event.kind == "ready"
@@ -203,8 +199,7 @@ class _Worker:
         if events:
             return events
         if not alive:
-            ended = f"The sidecar ended. {self._tethered.last_errors()}"
-            return [Event(kind="broken", message=ended)]
+            return [Event(kind="broken", message=f"The sidecar ended. {self.last_errors()}")]
         if self._busy_since and time.monotonic() - self._busy_since > timeout_s:
             hung = f"The sidecar hung: no progress in {timeout_s:g} s (sidecar.timeout_s)."
             return [Event(kind="broken", message=hung)]
@@ -217,16 +212,12 @@ class _Worker:
         """
         if niceness == self._priority:
             return
-        self._priority, groups = niceness, set()
-        with suppress(psutil.Error, OSError):
-            own = psutil.Process(self._tethered.process.pid)
-            groups = {os.getpgid(p.pid) for p in [own, *own.children(recursive=True)]}
+        self._priority, groups = niceness, {self.process.pid}
+        with suppress(OSError):
+            groups |= {os.getpgid(process.pid) for process in self.descendants()}
         for group in groups:
             with suppress(OSError):
                 os.setpriority(os.PRIO_PGRP, group, niceness)
             with suppress(OSError):
                 time.sleep(0.11)  # the kernel takes one such write in a tenth of a second
                 Path(f"/proc/{group}/autogroup").write_text(str(niceness))
-
-    def stop(self) -> None:
-        self._tethered.stop()

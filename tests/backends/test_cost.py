@@ -60,7 +60,7 @@ def overlapping_requests(plans):
 def test_each_tree_token_is_computed_once_in_a_cache_far_smaller_than_the_tree(checkpoint):
     watched, requests = Watched(checkpoint, memory_gb=0.004), overlapping_requests(30)
     responses = watched.ask(requests)
-    pools = watched.replica.runner.model.pools
+    pools = watched.replica.runner.pools
     held = sum(pool.nbytes for layer in pools for pool in layer)
     assert held < 0.004e9 * 0.6  # a pass needs the rest
     assert watched.replica.runner.limits.cache < cost(requests) / 2

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from aptbench_callback.backends.base import Request, Stop, as_tokens
 from aptbench_callback.backends.hf import backend as hf_backend
-from aptbench_callback.backends.hf import forward_passes, unshared
+from aptbench_callback.backends.hf import tree_attention, unshared
 from aptbench_callback.backends.hf.memory_budget import Limits
 from aptbench_callback.backends.hf.tree_runner import TreeRunner
 from aptbench_callback.backends.hf.unshared import run_plainly
@@ -137,8 +137,8 @@ def test_gpt2_shares_prefixes_in_bfloat16_and_a_wrong_mask_would_show(monkeypatc
     replica = hf_backend.Replica(model.eval(), 1024, Settings().sidecar)
     replica.prepare(1024)
     assert replica.runner.limits.attention == "blocks"
-    mask = forward_passes._mask
-    monkeypatch.setattr(forward_passes, "_mask", lambda *given: mask(*given).roll(1, -1))
+    mask = tree_attention._mask
+    monkeypatch.setattr(tree_attention, "_mask", lambda *given: mask(*given).roll(1, -1))
     assert "differs from plain passes" in replica._problem(TreeRunner(model, replica.runner.limits))
 
 

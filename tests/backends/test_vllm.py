@@ -48,6 +48,7 @@ from aptbench_callback.backends.base import (
     distance,
 )
 from aptbench_callback.backends.hf.unshared import run_plainly
+from aptbench_callback.backends.vllm import backend as vllm
 from aptbench_callback.backends.vllm.backend import swap_weights
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.processes import TetheredProcess
@@ -79,6 +80,18 @@ def assert_plain_answers(backend, model, requests):
         assert response.generated == expected.generated
         for found, wanted in zip(response.logprobs, expected.logprobs, strict=True):
             assert found == pytest.approx(wanted, abs=2e-3)
+
+
+def assert_a_model_that_vllm_computes_differently_is_refused(backend, folder):
+    """Untrained weights hide the difference, so it is found once they are trained."""
+    other_rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 2.0}}
+    untrained, trained = (tiny_model(initializer_range=r, **other_rope) for r in (0.01, 0.5))
+    backend._compared_at = None  # as after a start
+    with pytest.MonkeyPatch.context() as patch:  # the server keeps the usual RoPE
+        patch.setattr(vllm, "_essentials", lambda _: backend._config)
+        load(backend, untrained, folder / "untrained")
+        with pytest.raises(BackendError, match="implements this model differently"):
+            load(backend, trained, folder / "trained")
 
 
 def test_the_zero3_example_swaps_each_snapshot_into_one_server(tmp_path, vllm_python):
@@ -154,6 +167,8 @@ def test_answers_after_a_swap_and_then_on_two_replicas(tmp_path, vllm_python):
             Request(as_tokens([5]), (tokens(511), (7,), (7, 8))),
         ]
         assert_plain_answers(backend, model, full)
+        assert_a_model_that_vllm_computes_differently_is_refused(backend, tmp_path)
+    assert starts(tmp_path / "two") == 1
     print(f"tokens computed: {alone} on one replica, {computed} on two")
     assert min(computed) > 0.3 * alone
     assert sum(computed) <= 1.2 * alone
@@ -167,18 +182,6 @@ def test_bad_swaps_are_caught_in_bfloat16(tmp_path, vllm_python):
     options = {"dtype": "bfloat16", "vllm_args": FAULTY}
     with vllm_backend(vllm_python, model.config, tmp_path, **options) as backend:
         assert_bad_swaps_are_caught(backend, model, tmp_path)
-    assert starts(tmp_path) == 1
-
-
-def test_a_model_that_vllm_computes_differently_is_refused(tmp_path, vllm_python):
-    """Untrained weights hide the difference, so it is found once they are trained."""
-    other_rope = {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 2.0}}}
-    model = tiny_model(initializer_range=0.01)
-    with vllm_backend(vllm_python, model.config, tmp_path, vllm_args=other_rope) as backend:
-        load(backend, model, tmp_path / "untrained")
-        model.load_state_dict(tiny_model(initializer_range=0.5).state_dict())
-        with pytest.raises(BackendError, match="implements this model differently"):
-            load(backend, model, tmp_path / "trained")
     assert starts(tmp_path) == 1
 
 

@@ -17,7 +17,8 @@ from aptbench_callback import UsageError
 from aptbench_callback.backends.base import Request, added_tokens, as_tokens, split_by_prefix
 from aptbench_callback.backends.runtime import Runtime, choose_runtime
 from aptbench_callback.backends.vllm.client import answer_all
-from aptbench_callback.backends.vllm.server import VllmServer, serve_options
+from aptbench_callback.backends.vllm.options import serve_options
+from aptbench_callback.backends.vllm.server import VllmServer
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.config.loading import load_settings
 

@@ -23,7 +23,7 @@ def supervise(script, folder, monkeypatch, *, training=True, **settings):
     run.logs.mkdir()
     queue = SnapshotQueue(run, lambda _: None, "newest", settings.pop("timeout_s", 60))
     assert queue.lock.acquire()
-    job = Job(run=folder, attempt=1, settings={}, window=64, devices=[])
+    job = Job(run=folder, attempt=1, settings={}, max_context=64, devices=[])
     return closing(Supervisor(job, load_settings(settings), queue, in_training=training)), closing(
         queue
     )

@@ -36,7 +36,8 @@ class TransformersBackend:
     def __init__(self, settings: Settings, runtime: Runtime, max_context: int) -> None:
         self.dtype = runtime.dtype
         self.replicas: list[Replica] = []
-        self._settings, self._gpus, self._max_context = settings, runtime.gpus, max_context
+        self._sidecar, self._trusted = settings.sidecar, settings.trust_remote_code
+        self._gpus, self._max_context = runtime.gpus, max_context
         self._config: str | None = None  # of the weights that the models hold
         self._as_built: list[Any] = []
 
@@ -51,9 +52,7 @@ class TransformersBackend:
             dtype = getattr(torch, self.dtype)
             models = [weights.new_model(dtype, where, progress) for where in self._places(weights)]
             self._as_built = _state(models)
-        self.replicas = [
-            Replica(model, self._max_context, self._settings.sidecar) for model in models
-        ]
+        self.replicas = [Replica(model, self._max_context, self._sidecar) for model in models]
         self._config = weights.config.to_json_string()
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
@@ -78,13 +77,12 @@ class TransformersBackend:
 
     def _places(self, weights: Weights) -> list[str | None]:
         """Each replica's device. The weights must leave a GPU some room to score in."""
-        sidecar, gpus = self._settings.sidecar, [f"cuda:{gpu}" for gpu in range(self._gpus)]
+        sidecar, gpus = self._sidecar, [f"cuda:{gpu}" for gpu in range(self._gpus)]
         for gpu in gpus if sidecar.share else []:
             torch.cuda.set_per_process_memory_fraction(sidecar.share, gpu)
         if len(gpus) < 2:
             return [*gpus] or [None]
-        parameters = count_parameters(weights.config, self._settings.trust_remote_code)
-        size = parameters * getattr(torch, self.dtype).itemsize
+        size = count_parameters(weights.config, self._trusted) * getattr(torch, self.dtype).itemsize
         needed = size + sidecar.memory_gb * GB if sidecar.memory_gb else 1.25 * size
         fits = all(needed <= usable_bytes(gpu, sidecar.share) for gpu in gpus)
         return [*gpus] if fits else ["auto"]
@@ -118,7 +116,7 @@ class Replica:
             if problem := self._problem(trial):
                 logger.debug("Attention of the kind %s does not serve: %s", attention, problem)
                 continue
-            room = sum(pool[0].nbytes for pools in trial.model.pools for pool in pools)
+            room = sum(pool[0].nbytes for pools in trial.pools for pool in pools)
             if attention == "blocks" and self.model.device.type == "cuda":
                 limits = choose_limits(self.model, "flex", room, span, self._sidecar)
                 if not (problem := self._problem(trial := TreeRunner(self.model, limits))):
@@ -150,7 +148,7 @@ class Replica:
             by_tree = [response for _, response in sorted(runner.run(self._probe))]
         except Exception as error:  # models refuse a foreign mask or cache in many ways
             return first_line(error)
-        if len(runner.model.pools) < self.model.config.get_text_config().num_hidden_layers:
+        if len(runner.pools) < self.model.config.get_text_config().num_hidden_layers:
             return "some layers keep no keys."
         gap = distance(plain := self._plain(), by_tree)
         tolerance = TOLERANCE[str(self.model.dtype).removeprefix("torch.")].same_engine

@@ -1,5 +1,6 @@
 """Answers requests over one prefix tree, which lasts from one call to the next."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,9 @@ import numpy as np
 import torch
 
 from aptbench_callback.backends.base import Request, Response, as_tokens, prefix_order
-from aptbench_callback.backends.hf.forward_passes import TreeModel
-from aptbench_callback.backends.hf.memory_budget import Limits
-from aptbench_callback.backends.hf.prefix_tree import NO_SLOTS, Slots
+from aptbench_callback.backends.hf.memory_budget import FLOAT32_ROWS, Limits
+from aptbench_callback.backends.hf.prefix_tree import NO_SLOTS, Batch, PrefixTree, Slots
+from aptbench_callback.backends.hf.tree_attention import OVER_TREE, Pass, Pools, upload
 
 
 @dataclass
@@ -30,8 +31,10 @@ class _Job:
 
 class TreeRunner:
     def __init__(self, model: Any, limits: Limits) -> None:
-        self.limits, self.model = limits, TreeModel(model, limits)
-        self._tree = self.model.tree
+        self.limits, self.model = limits, model
+        self.pools: Pools = []
+        self._tree = PrefixTree(limits.cache)
+        self._on_one_device = len({parameter.device for parameter in model.parameters()}) == 1
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         waiting = deque((index, requests[index]) for index in prefix_order(requests))
@@ -43,8 +46,13 @@ class TreeRunner:
                 self._admit(waiting, jobs)
                 stragglers = len(jobs) // 4
             if any(job.unscored or len(job.path) for job in jobs):
-                with self.model.attending():
+                usual = self.model.config._attn_implementation
+                if self.limits.attention != "own":
+                    self.model.set_attn_implementation(OVER_TREE)
+                try:
                     self._round(jobs)
+                finally:
+                    self.model.set_attn_implementation(usual)
             yield from ((job.index, job.response) for job in jobs if not len(job.path))
             jobs = [job for job in jobs if len(job.path)]
 
@@ -68,6 +76,7 @@ class TreeRunner:
             jobs.append(_Job(index, request, unscored, path))
             taken, promised = taken + free - len(tree.free), promised + request.max_new_tokens
 
+    @torch.no_grad()
     def _round(self, jobs: list[_Job]) -> None:
         """Queues the passes of all jobs, and only then reads the results."""
         generating = [job for job in jobs if len(job.path)]
@@ -77,7 +86,7 @@ class TreeRunner:
             paths += job.unscored
             scored += [path[len(job.request.prompt) - 1 :] for path in job.unscored]
             targets += chain(*job.request.continuations)
-        logprobs, best = self.model.compute(paths, np.concatenate(scored), np.array(targets))
+        logprobs, best = self.compute(paths, np.concatenate(scored), np.array(targets))
         ahead = iter(self._generate(generating, best[: len(generating)]))
         logprobs, best = (iter(found[len(generating) :].tolist()) for found in (logprobs, best))
         for job in jobs:
@@ -99,7 +108,7 @@ class TreeRunner:
         for later in reversed(range(steps - 1)):
             so_far = [path[: len(path) - later] for path in paths]
             ends = np.array([path[-1] for path in so_far])
-            columns.append(self.model.compute(so_far, ends, 0 * ends, columns[-1])[1])
+            columns.append(self.compute(so_far, ends, 0 * ends, columns[-1])[1])
         rows = torch.stack(columns, dim=1).tolist()
         for job, path, row in zip(jobs, paths, rows, strict=True):
             if fed := row[:-1]:
@@ -115,3 +124,45 @@ class TreeRunner:
                 job.path = NO_SLOTS
                 return
         job.path = self._tree.add(request.prompt + as_tokens(generated))
+
+    def compute(
+        self, paths: Sequence[Slots], scored: Slots, targets: Slots, fed: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """After each `scored` slot: its target's log-probability, and the likeliest token.
+
+        Results stay on the device, so no pass waits. `fed` gives the tokens of those slots, where
+        only the device knows them yet.
+        """
+        tree, limits, device = self._tree, self.limits, self.model.device
+        batch, places = tree.batch(paths, scored), np.empty(len(tree.tokens), np.int64)
+        places[batch.queries] = np.arange(len(batch.queries))
+        places = places[scored]
+        tokens = upload(tree.tokens[batch.queries], device).long()
+        if fed is not None:
+            tokens.index_copy_(0, upload(places, device), fed)
+        logprobs = torch.empty(len(scored), device=device)
+        best = torch.empty(len(scored), dtype=torch.int64, device=device)
+        start, masked = 0, limits.masked if limits.attention == "own" else math.inf
+        for part in batch.parts(limits.tokens, masked):
+            stop = start + len(part.queries)
+            own = np.flatnonzero((start <= places) & (places < stop))
+            kept, rows = np.unique(places[own] - start, return_inverse=True)
+            logits = self._forward(part, tokens[start:stop], kept)
+            totals = torch.cat([some.float().logsumexp(-1) for some in logits.split(FLOAT32_ROWS)])
+            row, target = upload(rows, logits.device), upload(targets[own], logits.device)
+            found = logits[row, target].float() - totals[row], logits.argmax(-1)[row]
+            for result, values in zip((logprobs, best), found, strict=True):
+                result.index_copy_(0, upload(own, device), values.to(device))
+            del logits  # before the next pass makes its own
+            start = stop
+        return logprobs, best
+
+    def _forward(self, batch: Batch, tokens: torch.Tensor, kept: Slots) -> torch.Tensor:
+        device = self.model.device
+        return self.model(
+            input_ids=tokens[None],
+            position_ids=upload(self._tree.positions[batch.queries], device)[None],
+            # A model on several GPUs would move a tensor to the wrong one.
+            logits_to_keep=upload(kept, device) if self._on_one_device else kept,
+            **Pass(batch, self.pools, self.limits, device).model_options(self.model),
+        ).logits[0]

@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import random
 import tempfile
 import zlib
 from collections import deque
@@ -20,8 +21,8 @@ from aptbench_callback.backends.base import (
     TOLERANCE,
     Request,
     Response,
+    as_tokens,
     distance,
-    next_token_request,
     probe_requests,
 )
 from aptbench_callback.backends.hf.unshared import run_plainly
@@ -45,12 +46,8 @@ class VllmBackend:
     def __init__(self, settings: Settings, runtime: Runtime, max_context: int, logs: Path) -> None:
         self.dtype = runtime.dtype
         self.server: VllmServer | None = None
-        self._settings, self._runtime, self._max_context, self._logs = (
-            settings,
-            runtime,
-            max_context,
-            logs,
-        )
+        self._settings, self._max_context = settings, max_context
+        self._start = partial(VllmServer, settings=settings, runtime=runtime, logs=logs)
         self._config: Any = None
         self._compared_at: float | None = None
 
@@ -95,9 +92,7 @@ class VllmBackend:
             except BackendError as error:
                 logger.warning(f"Restarting vLLM after a failed swap of weights: {error}")
                 self.close()
-        self.server = VllmServer(
-            weights, self._settings, self._runtime, self._max_context, self._logs, progress
-        )
+        self.server = self._start(weights, max_context=self._max_context, progress=progress)
         swap_weights(self.server, layers, progress)
         check_cache_salt(self.server)
 
@@ -108,7 +103,9 @@ class VllmBackend:
         So this is repeated whenever the log-probabilities of next tokens have spread twice as wide.
         """
         vocabulary = weights.config.get_text_config().vocab_size
-        [(_, next_tokens)] = self.run([next_token_request(vocabulary)])
+        drawn = random.Random(0).choices(range(vocabulary), k=66)
+        sample = Request(as_tokens(drawn[:2]), tuple((token,) for token in drawn[2:]))
+        [(_, next_tokens)] = self.run([sample])  # which is one very short forward pass
         spread = max(pstdev(logprob for [logprob] in next_tokens.logprobs), 1.0)
         if self._compared_at and spread < 2 * self._compared_at:
             return

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from aptbench_callback.backends.base import Request, Response, added_tokens, split_by_prefix
-from aptbench_callback.backends.vllm.server import MAX_LOGPROBS, MAX_SEQUENCES, VllmServer
+from aptbench_callback.backends.vllm.options import MAX_LOGPROBS, MAX_SEQUENCES
+from aptbench_callback.backends.vllm.server import VllmServer
 from aptbench_callback.base.errors import BackendError
 
 _NOT_FINITE = -9999.0  # vLLM's stand-in for NaN and infinity
@@ -25,7 +26,7 @@ def answer_all(server: VllmServer, requests: Sequence[Request]) -> Iterator[tupl
     queues = split_by_prefix(added, server.replicas)
     flying: dict[Future[Response], tuple[int, int]] = {}
     # A request takes several calls. With a fuller cache, its prompt could be dropped between them.
-    room = server.cache_tokens // 2
+    room, timeout_s = server.cache_tokens // 2, server.timeout_s
     sockets = min(_MOST_IN_FLIGHT, os.sysconf("SC_OPEN_MAX") * 3 // 4)
     most = min(MAX_SEQUENCES, max(1, sockets // server.replicas))
     pool = ThreadPoolExecutor(most * server.replicas)
@@ -38,11 +39,9 @@ def answer_all(server: VllmServer, requests: Sequence[Request]) -> Iterator[tupl
                         break
                     sizes.append(added[index := waiting.popleft()])
                     flying[pool.submit(_answer, server, requests[index], replica)] = replica, index
-            done = wait(flying, server.timeout_s, FIRST_COMPLETED).done
+            done = wait(flying, timeout_s, FIRST_COMPLETED).done
             if not done:
-                raise server.failure(
-                    f"answered nothing in {server.timeout_s:g} s (sidecar.timeout_s)"
-                )
+                raise server.failure(f"answered nothing in {timeout_s:g} s (sidecar.timeout_s)")
             for future in done:
                 yield flying.pop(future)[1], future.result()
     finally:

@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import json
-import math
 import os
 import re
 import shlex
@@ -19,26 +18,18 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-import torch
 
 from aptbench_callback.backends.runtime import Runtime
-from aptbench_callback.backends.vllm import parallel
+from aptbench_callback.backends.vllm.options import EXTENSION, serve_options
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.files import write_atomically
 from aptbench_callback.base.log import logger
 from aptbench_callback.base.processes import TetheredProcess, child_environment
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.weights.model_config import count_parameters
 from aptbench_callback.weights.model_weights import Weights
 
-MAX_LOGPROBS = 128
-MAX_SEQUENCES = 256  # on each replica
-# vLLM will not start unless its cache holds a recurrent state for each sequence.
-_MAX_RECURRENT_SEQUENCES = 64
-_RECURRENT = re.compile("mamba|ssm|linear_(attn|conv)|conv_(kernel|L_cache)")
 _LONGEST_SLEEP_S = 60  # to fall asleep, while training waits
 _JSON = {"Content-Type": "application/json"}
-_EXTENSION = "aptbench_worker_extension"
 # transformers has these in its code and leaves them out of a new config, where vLLM looks for them.
 _IMPLIED_BY_TYPE = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
 _LONGEST_SOCKET_FOLDER = 40  # socket paths end at about 100 bytes, and vLLM adds its own here
@@ -67,7 +58,10 @@ class VllmServer:
             private = _folder(stack, None if short_enough else Path("/tmp"))
             many_nodes = int(options.get("nnodes") or 1) > 1
             self.shared_folder = _folder(stack, logs.absolute()) if many_nodes else None
-            command, environment = _launch(weights, self.shared_folder or private, runtime, options)
+            model = _model_folder(weights, logs.absolute() if many_nodes else None)
+            command = [runtime.python, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+            command += [_flag(name, value) for name, value in options.items()]
+            environment = _variables(weights, runtime, self.shared_folder or private)
             if many_nodes:
                 _write_node_script(script := logs / "vllm-node.sh", command, environment)
                 stack.callback(script.unlink, missing_ok=True)
@@ -77,12 +71,9 @@ class VllmServer:
             self._socket = str(private / "vllm.sock")
             for name in ("VLLM_RPC_BASE_PATH", "PROMETHEUS_MULTIPROC_DIR"):
                 environment[name] = str(private)
-            self._process = TetheredProcess(
-                [*command, "--uds", self._socket],
-                _inherited(runtime) | environment,
-                logs / "vllm.log",
-                piped=False,
-            )
+            command += ["--uds", self._socket]
+            environment = _inherited(runtime) | environment
+            self._process = TetheredProcess(command, environment, logs / "vllm.log", piped=False)
             stack.callback(self._process.stop)
             self._wait_until_ready(progress)
             # These are absent under disable_log_stats. Half of two windows always fits.
@@ -162,74 +153,6 @@ class VllmServer:
         raise self.failure(f"hung for {self.timeout_s:g} s (sidecar.timeout_s) while starting")
 
 
-def serve_options(
-    settings: Settings, runtime: Runtime, config: Any, max_context: int
-) -> dict[str, Any]:
-    """The flags of `vllm serve`, by name."""
-    sidecar, itemsize = settings.sidecar, getattr(torch, runtime.dtype).itemsize
-    given = {k.lstrip("-").replace("_", "-"): v for k, v in (sidecar.vllm_args or {}).items()}
-    options: dict[str, Any] = {
-        "dtype": runtime.dtype,
-        "max-model-len": max_context
-        + settings.scores_after_full_context,  # counted, but never read
-        "generation-config": "vllm",  # the checkpoint's could add sampling or penalties
-        "skip-tokenizer-init": True,
-        "language-model-only": True,
-        "enable-scale-out": True,
-        "enable-prompt-tokens-details": True,
-        "disable-uvicorn-access-log": True,
-        "max-logprobs": MAX_LOGPROBS,
-        "trust-remote-code": settings.trust_remote_code or None,
-    }
-    if runtime.gpus:
-        options["gpu-memory-utilization"] = sidecar.share or parallel.GPU_SHARE
-        options["enable-sleep-mode"] = bool(sidecar.share) or None
-        recurrent = any(map(_RECURRENT.search, vars(config.get_text_config())))
-        options["max-num-seqs"] = _MAX_RECURRENT_SEQUENCES if recurrent else MAX_SEQUENCES
-        options |= _parallel_sizes(settings, runtime, config, max_context, given)
-    else:
-        cache = max(1 << 30, parallel.cache_bytes(config, 2 * max_context, itemsize))
-        options |= {"enforce-eager": True, "block-size": 32, "kv-cache-memory-bytes": cache}
-    if sidecar.memory_gb:  # vLLM's figure is for each GPU
-        options["kv-cache-memory-bytes"] = int(sidecar.memory_gb * 1e9 / max(1, runtime.gpus))
-    ours = {
-        "load-format": "dummy",
-        "worker-extension-cls": f"{_EXTENSION}.Extension",
-        "weight-transfer-config": {"backend": "aptbench"},
-    }
-    return {name: value for name, value in (options | given | ours).items() if value is not None}
-
-
-def _parallel_sizes(
-    settings: Settings, runtime: Runtime, config: Any, max_context: int, given: dict[str, Any]
-) -> dict[str, int]:
-    """Fills in the sizes that `sidecar.vllm_args` leaves open."""
-    stages, nodes = (int(given.get(name) or 1) for name in ("pipeline-parallel-size", "nnodes"))
-    gpus = max(1, runtime.gpus * nodes // stages // int(given.get("data-parallel-size") or 1))
-    size = given.get("tensor-parallel-size")
-    if not size and gpus > 1 and nodes == 1 and runtime.gpu_bytes:
-        itemsize = getattr(torch, runtime.dtype).itemsize
-        count = count_parameters(config, settings.trust_remote_code)
-        memory = runtime.gpu_bytes * (settings.sidecar.share or parallel.GPU_SHARE)
-        size = parallel.tensor_parallel_size(
-            config,
-            count * itemsize // stages,
-            max_context,
-            itemsize,
-            memory / parallel.GPU_SHARE,
-            gpus,
-        )
-    size = int(size or parallel.valid_sizes(config, gpus)[-1])
-    replicas = int(given.get("data-parallel-size") or (max(1, gpus // size) if nodes == 1 else 1))
-    # vLLM divides a mixture's experts among the replicas too, and not every count divides them.
-    text = config.get_text_config()
-    if any(name.endswith("_experts") and value for name, value in vars(text).items()):
-        replicas = 1 << int(math.log2(replicas))
-    if idle := max(0, runtime.gpus * nodes - size * stages * replicas):
-        logger.warning(f"{idle} of the sidecar's GPUs stay idle: a replica takes {size * stages}.")
-    return {"tensor-parallel-size": size, "data-parallel-size": replicas}
-
-
 def _model_folder(weights: Weights, parent: Path | None) -> Path:
     """The config and the model's own code, named by content: the compile cache's key holds it."""
     config = json.loads(weights.config.to_json_string())
@@ -244,14 +167,10 @@ def _model_folder(weights: Weights, parent: Path | None) -> Path:
     return folder
 
 
-def _launch(
-    weights: Weights, folder: Path, runtime: Runtime, options: dict[str, Any]
-) -> tuple[list[str], dict[str, str]]:
-    """The command and variables that every node needs. `folder` gets the worker's extension."""
-    model = _model_folder(weights, folder.parent if int(options.get("nnodes") or 1) > 1 else None)
-    shutil.copyfile(Path(__file__).with_name("worker_extension.py"), folder / f"{_EXTENSION}.py")
-    command = [runtime.python, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-    return [*command, *(_flag(name, value) for name, value in options.items())], {
+def _variables(weights: Weights, runtime: Runtime, folder: Path) -> dict[str, str]:
+    """Those that every node needs. `folder` gets the worker's extension."""
+    shutil.copyfile(Path(__file__).with_name("worker_extension.py"), folder / f"{EXTENSION}.py")
+    return {
         # As if that environment were active: vLLM runs tools from it, such as ninja.
         "PATH": os.pathsep.join([str(Path(runtime.python).parent), os.environ.get("PATH", "")]),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),

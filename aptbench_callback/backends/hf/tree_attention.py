@@ -1,90 +1,20 @@
-"""Forward passes over slots of the prefix tree. Results stay on the device, so no pass waits."""
+"""Attention over the prefix tree's cache, in place of a model's own."""
 
 import inspect
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers import AttentionInterface, DynamicCache
 
-from aptbench_callback.backends.hf.memory_budget import FLOAT32_ROWS, TILE, Limits
-from aptbench_callback.backends.hf.prefix_tree import Batch, PrefixTree, Slots
+from aptbench_callback.backends.hf.memory_budget import TILE, Limits
+from aptbench_callback.backends.hf.prefix_tree import Batch
 
-_OVER_TREE = "aptbench_tree"
+OVER_TREE = "aptbench_tree"
 _BUSY_TILES = 32  # of queries; with a model's heads, enough to occupy every core of a GPU
 Pools = list[tuple[torch.Tensor, torch.Tensor]]  # a layer's keys and values: slot, head, feature
-
-
-class TreeModel:
-    def __init__(self, model: Any, limits: Limits) -> None:
-        self.model, self.tree = model, PrefixTree(limits.cache)
-        self.pools: Pools = []
-        self._limits, self._device = limits, model.device
-        self._on_one_device = len({parameter.device for parameter in model.parameters()}) == 1
-
-    @contextmanager
-    def attending(self) -> Iterator[None]:
-        usual = self.model.config._attn_implementation
-        if self._limits.attention != "own":
-            self.model.set_attn_implementation(_OVER_TREE)
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            self.model.set_attn_implementation(usual)
-
-    def compute(
-        self, paths: Sequence[Slots], scored: Slots, targets: Slots, fed: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """After each `scored` slot: its target's log-probability, and the likeliest token.
-
-        `fed` gives the tokens of those slots, where only the device knows them yet.
-        """
-        tree, limits, device = self.tree, self._limits, self._device
-        batch, places = tree.batch(paths, scored), np.empty(len(tree.tokens), np.int64)
-        places[batch.queries] = np.arange(len(batch.queries))
-        places = places[scored]
-        tokens = _upload(tree.tokens[batch.queries], device).long()
-        if fed is not None:
-            tokens.index_copy_(0, _upload(places, device), fed)
-        logprobs = torch.empty(len(scored), device=device)
-        best = torch.empty(len(scored), dtype=torch.int64, device=device)
-        start, masked = 0, limits.masked if limits.attention == "own" else math.inf
-        for part in batch.parts(limits.tokens, masked):
-            stop = start + len(part.queries)
-            own = np.flatnonzero((start <= places) & (places < stop))
-            kept, rows = np.unique(places[own] - start, return_inverse=True)
-            logits = self._forward(part, tokens[start:stop], kept)
-            totals = torch.cat([some.float().logsumexp(-1) for some in logits.split(FLOAT32_ROWS)])
-            row, target = _upload(rows, logits.device), _upload(targets[own], logits.device)
-            found = logits[row, target].float() - totals[row], logits.argmax(-1)[row]
-            for result, values in zip((logprobs, best), found, strict=True):
-                result.index_copy_(0, _upload(own, device), values.to(device))
-            del logits  # before the next pass makes its own
-            start = stop
-        return logprobs, best
-
-    def _forward(self, batch: Batch, tokens: torch.Tensor, kept: Slots) -> torch.Tensor:
-        model, device = self.model, self._device
-        view = Pass(batch, self.pools, self._limits, device)
-        options: dict[str, Any] = {"tree": view, "use_cache": False}
-        if self._limits.attention == "own":
-            renamed = "cache" in inspect.signature(model.forward).parameters
-            options = {"cache" if renamed else "past_key_values": view, "use_cache": True}
-            options["attention_mask"] = _mask(batch, 1, model.dtype, device)[None, None]
-        return model(
-            input_ids=tokens[None],
-            position_ids=_upload(self.tree.positions[batch.queries], device)[None],
-            # A model on several GPUs would move a tensor to the wrong one.
-            logits_to_keep=_upload(kept, device) if self._on_one_device else kept,
-            **options,
-        ).logits[0]
 
 
 class Pass(DynamicCache):
@@ -93,9 +23,18 @@ class Pass(DynamicCache):
     def __init__(self, batch: Batch, pools: Pools, limits: Limits, device: torch.device) -> None:
         super().__init__()
         self._batch, self._pools, self._limits = batch, pools, limits
-        self._written, self._seen = _upload(batch.queries, device), _upload(batch.keys, device)
+        self._written, self._seen = upload(batch.queries, device), upload(batch.keys, device)
         self._layer = 0
         self._masks: dict[Any, Any] = {}
+
+    def model_options(self, model: Any) -> dict[str, Any]:
+        """What makes the model's forward pass use this view."""
+        if self._limits.attention != "own":
+            return {"tree": self, "use_cache": False}
+        renamed = "cache" in inspect.signature(model.forward).parameters
+        mask = _mask(self._batch, 1, model.dtype, model.device)[None, None]
+        own = {"cache" if renamed else "past_key_values": self, "attention_mask": mask}
+        return own | {"use_cache": True}
 
     def update(self, key: Any, value: Any, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
         """For a model whose attention cannot be replaced: a copy of the keys and values in view."""
@@ -144,7 +83,7 @@ class Pass(DynamicCache):
         first = torch.full([slots], rows, dtype=torch.int32, device=device)
         end = torch.zeros_like(first)
         for edge, own in ((first, batch.first), (end, batch.end)):
-            edge.index_copy_(0, self._seen.to(device), _upload(own * rows_a_query, device))
+            edge.index_copy_(0, self._seen.to(device), upload(own * rows_a_query, device))
         firsts, ends = first.view(-1, TILE), end.view(-1, TILE)
         starts = torch.arange(0, rows, TILE, device=device)[:, None]
         touched = (firsts.amin(1) < starts + TILE) & (ends.amax(1) > starts)
@@ -160,7 +99,7 @@ class Pass(DynamicCache):
         """A few queries at a time, with a copy of only the keys that they see."""
         if (kind := (rows.shape[2], rows.dtype, rows.device)) not in self._masks:
             blocks = self._batch.parts(self._limits.tokens, self._limits.masked)
-            self._masks[kind] = [(_upload(b.keys, rows.device), _mask(b, *kind)) for b in blocks]
+            self._masks[kind] = [(upload(b.keys, rows.device), _mask(b, *kind)) for b in blocks]
         blocks, outputs = self._masks[kind], []
         parts = rows.flatten(1, 2)[None].split([len(hidden) for _, hidden in blocks], dim=2)
         for part, (slots, hidden) in zip(parts, blocks, strict=True):
@@ -169,7 +108,7 @@ class Pass(DynamicCache):
         return torch.cat(outputs, dim=2)[0].unflatten(1, rows.shape[1:3])
 
 
-def _upload(array: Any, device: torch.device) -> torch.Tensor:
+def upload(array: Any, device: torch.device) -> torch.Tensor:
     """From pinned memory, so that the host need not wait for the passes that are queued."""
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
@@ -181,7 +120,7 @@ def _gather(slots: torch.Tensor, *pools: torch.Tensor) -> tuple[torch.Tensor, ..
 
 def _mask(batch: Batch, group: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     queries = torch.arange(len(batch.queries) * group, device=device)[:, None] // group
-    hidden = (queries < _upload(batch.first, device)) | (queries >= _upload(batch.end, device))
+    hidden = (queries < upload(batch.first, device)) | (queries >= upload(batch.end, device))
     return hidden.to(dtype) * torch.finfo(dtype).min
 
 
@@ -201,4 +140,4 @@ def _attend(
     return tree.attend(query, key, value, options.get("scaling")), None
 
 
-AttentionInterface.register(_OVER_TREE, _attend)
+AttentionInterface.register(OVER_TREE, _attend)
