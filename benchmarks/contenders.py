@@ -1,19 +1,31 @@
-"""The ways of answering requests that the benchmarks time, each to predictions and gold bits."""
+"""The ways of answering requests that the benchmarks time, and how each is set up."""
 
+import re
 import time
+from argparse import ArgumentParser
 from collections.abc import Sequence
+from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
-from threading import Lock
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 from aptbench_callback.backends.base import Request, Response
+from aptbench_callback.backends.runtime import open_backend
+from aptbench_callback.config.loading import load_settings
+from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.suites.aptbench.answers import TERMINATORS, extract
-from aptbench_callback.suites.aptbench.plan import TaskPlan, cost
+from aptbench_callback.suites.aptbench.plan import TaskPlan, cost, plan_tasks
 from aptbench_callback.suites.base import bits
 from aptbench_callback.suites.codec import Codec
+from aptbench_callback.weights.hf_folder import locate
+from aptbench_callback.weights.model_weights import SavedWeights
+from aptbench_callback.weights.tokenizer import load_tokenizer
 
+CONTEXT = 4096
+GPUS = min(1, torch.cuda.device_count())
 GPU_PASS = 16_384  # tokens, which keep a GPU busy
 
 
@@ -51,33 +63,51 @@ class Job:
         return extract(self.plan.task.answer, self.codec.decode(tokens))
 
 
-class TokenCount:
-    """The tokens that go through a model, padding included."""
+def new_parser(description: str) -> ArgumentParser:
+    parser = ArgumentParser(description=description)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--items", default="official")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--vllm-python", help="without it, vLLM is left out")
+    return parser
 
-    def __init__(self) -> None:
-        self.total, self._lock, self._hook = 0, Lock(), None
 
-    def watch_model(self, model) -> None:
-        embedding = model.get_input_embeddings()
-        if self._hook:  # a load may keep the model
-            self._hook.remove()
-        self._hook = embedding.register_forward_pre_hook(lambda _, ids: self._add(ids[0].numel()))
+def plan_of(items: str, task: str, codec: Codec, context: int = CONTEXT, **rows) -> TaskPlan:
+    return plan_tasks(open_items(items, [task]), codec, load_settings(rows), context)[0]
 
-    def watch_server(self, server) -> None:
-        post = server.post
 
-        def counted(route, body=None, **options):
-            reply = post(route, body, **options)
-            if usage := (reply or {}).get("usage"):
-                cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
-                self._add(usage["total_tokens"] - cached - 1)
-            return reply
+def codec_of(model: str) -> Codec:
+    return Codec(load_tokenizer(locate(model, weights=False), False))
 
-        server.post = counted
 
-    def _add(self, tokens: int) -> None:
-        with self._lock:
-            self.total += tokens
+def weights_of(model: str | Path) -> SavedWeights:
+    return SavedWeights(locate(str(model), weights=True), False)
+
+
+def load(backend, model: str | Path) -> None:
+    """With no prefixes from before. Checking and compiling the fast path is part of no timing."""
+    backend.load(weights_of(model), lambda: None)
+    dict(backend.run([]))
+
+
+@contextmanager
+def loaded(model: str | Path, dtype: str, vllm_python: str | None, gpus: int = GPUS, **sidecar):
+    """A backend that holds the model: vLLM, if its interpreter is given."""
+    chosen = {"backend": "vllm" if vllm_python else "transformers", "dtype": dtype}
+    sidecar |= {"python": str(Path(vllm_python).absolute())} if vllm_python else {}
+    settings = load_settings(chosen, {"sidecar": sidecar})
+    with (
+        TemporaryDirectory() as logs,
+        closing(open_backend(settings, None, CONTEXT, gpus, Path(logs))) as backend,
+    ):
+        load(backend, model)
+        yield backend
+
+
+def computed_tokens(server) -> int:
+    """The prompt tokens that vLLM reports having computed so far."""
+    counts = re.findall(r'by_source_total\{.*source="local_compute"\} (\S+)', server.metrics())
+    return round(sum(map(float, counts)))
 
 
 def tree_tokens(requests: Sequence[Request]) -> int:

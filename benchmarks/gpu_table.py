@@ -2,44 +2,33 @@
 
     python benchmarks/gpu_table.py --items APTBENCH_CHECKOUT --vllm-python PYTHON
 
-The weights are random, which costs the same. Exits 1 if the faster backend takes over 1.3 times a
-prefill of the prefix tree's tokens.
+The weights are random, which costs the same. Exits 1 if, on a GPU, the faster backend takes over
+1.3 times a prefill of the prefix tree's tokens.
 """
 
 import argparse
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import contenders
 import torch
-from contenders import Job
+from contenders import GPUS, Job
 from lm_eval.models.huggingface import HFLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from aptbench_callback.backends.hf.backend import TransformersBackend
-from aptbench_callback.backends.runtime import Runtime
-from aptbench_callback.backends.vllm.backend import VllmBackend
-from aptbench_callback.config.loading import load_settings
-from aptbench_callback.items.item_sets import open_items
-from aptbench_callback.suites.aptbench.plan import plan_tasks
 from aptbench_callback.suites.codec import Codec
-from aptbench_callback.weights.model_weights import SavedWeights
 
 TARGET = 1.3
-CONTEXT_LENGTH = 4096
 TASKS = ("env_setup/action", "deepresearch/summ_ans_en")  # prompts that overlap much, and little
 # Hidden size, MLP size, layers, heads and key-value heads: Llama 3's, and one to try this on a CPU.
 SHAPES = {"1B": (2048, 8192, 16, 32, 8), "8B": (4096, 14336, 32, 32, 8), "tiny": (64, 128, 2, 2, 1)}
-GPUS = min(1, torch.cuda.device_count())
 FLOOR = "prefill"
 
 
-def save_model(size: str, folder: Path) -> None:
+def save_model(size: str, folder: str) -> None:
     hidden, inner, layers, heads, shared = SHAPES[size]
     config = LlamaConfig(
         vocab_size=128_256,
@@ -48,7 +37,7 @@ def save_model(size: str, folder: Path) -> None:
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=shared,
-        max_position_embeddings=CONTEXT_LENGTH,
+        max_position_embeddings=contenders.CONTEXT,
     )
     with torch.device("cuda" if GPUS else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -64,17 +53,11 @@ def seconds(work: Callable[[], object], forget: Callable[[], object] = lambda: N
     return time.perf_counter() - started
 
 
-def on_transformers(folder: Path, tokenizer, job: Job) -> dict[str, float]:
-    runtime = Runtime("transformers", "bfloat16", GPUS, sys.executable)
-    with closing(TransformersBackend(load_settings({}), runtime, CONTEXT_LENGTH)) as backend:
-        # An evaluation checks its fast path after each load. That is not timed, as on vLLM.
-        def fresh() -> None:
-            backend.load(SavedWeights(folder, False), lambda: None)
-            backend.run([])
-
-        fresh()
-        ours = seconds(partial(contenders.likelihoods_alone, backend, job), fresh)
-        backend.load(SavedWeights(folder, False), lambda: None)  # which frees the cache
+def on_transformers(folder: str, tokenizer, job: Job) -> dict[str, float]:
+    with contenders.loaded(folder, "bfloat16", None) as backend:
+        work = partial(contenders.likelihoods_alone, backend, job)
+        ours = seconds(work, partial(contenders.load, backend, folder))
+        backend.load(contenders.weights_of(folder), lambda: None)  # which frees the cache
         model, tree = backend.replicas[0].model, contenders.tree_tokens(job.golds)
         prefill = partial(contenders.prefill, model, job, tree)
         floor = seconds(prefill) * tree / prefill()
@@ -86,11 +69,9 @@ def on_transformers(folder: Path, tokenizer, job: Job) -> dict[str, float]:
     return {FLOOR: floor, "transformers": ours, "lm-eval": min(harness)}
 
 
-def on_vllm(folder: Path, python: str, jobs: list[Job]) -> list[float]:
+def on_vllm(folder: str, python: str, jobs: list[Job]) -> list[float]:
     torch.cuda.empty_cache()
-    runtime = Runtime("vllm", "bfloat16", GPUS, str(Path(python).absolute()))
-    with closing(VllmBackend(load_settings({}), runtime, CONTEXT_LENGTH, folder)) as backend:
-        backend.load(SavedWeights(folder, False), lambda: None)
+    with contenders.loaded(folder, "bfloat16", python) as backend:
         works = (partial(contenders.likelihoods_alone, backend, job) for job in jobs)
         return [seconds(work, backend.server.clear_cache) for work in works]
 
@@ -104,16 +85,16 @@ def main() -> None:
     parser.add_argument("--vllm-python", help="without it, vLLM is left out")
     given = parser.parse_args()
     codec = Codec(tokenizer := AutoTokenizer.from_pretrained(given.tokenizer))
-    items, settings = open_items(given.items, TASKS), load_settings({"rows": f"0:{given.rows}"})
-    jobs = [Job(plan, codec) for plan in plan_tasks(items, codec, settings, CONTEXT_LENGTH)]
+    plans = (contenders.plan_of(given.items, t, codec, rows=f"0:{given.rows}") for t in TASKS)
+    jobs = [Job(plan, codec) for plan in plans]
     columns = ["transformers", "lm-eval"] + ["vLLM"] * bool(given.vllm_python)
     print(torch.cuda.get_device_name() if GPUS else "No GPU: these figures say nothing of one.")
     print("| Model | Task | Tree tokens | Prefill |", " | ".join(columns), "|")
     print("|---" * (4 + len(columns)) + "|")
     worst = 0.0
     for size in given.sizes:
-        with tempfile.TemporaryDirectory() as scratch:
-            save_model(size, folder := Path(scratch))
+        with tempfile.TemporaryDirectory() as folder:
+            save_model(size, folder)
             rows = [on_transformers(folder, tokenizer, job) for job in jobs]
             if given.vllm_python:
                 for row, taken in zip(rows, on_vllm(folder, given.vllm_python, jobs), strict=True):
@@ -123,7 +104,7 @@ def main() -> None:
             cells += [f"{row[FLOOR]:.2f} s", *(f"{row[c] / row[FLOOR]:.2f}×" for c in columns)]
             print("|", " | ".join(cells), "|", flush=True)
             worst = max(worst, min(row[c] for c in columns if c != "lm-eval") / row[FLOOR])
-    if worst > TARGET:
+    if GPUS and worst > TARGET:
         raise SystemExit(f"The faster backend takes up to {worst:.2f}× a prefill, over {TARGET}×.")
 
 

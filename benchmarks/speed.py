@@ -5,13 +5,11 @@
 Loading and tokenising are not timed. Exits 1 if the contenders' answers differ in float32.
 """
 
-import argparse
 import logging
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -20,21 +18,10 @@ from pathlib import Path
 import contenders
 import psutil
 import torch
-from contenders import Answers, Job, TokenCount
+from contenders import Answers, Job, plan_of
+from transformers import AutoTokenizer
 
-from aptbench_callback.backends.hf.backend import TransformersBackend
-from aptbench_callback.backends.runtime import Runtime
-from aptbench_callback.backends.vllm.backend import VllmBackend
-from aptbench_callback.config.loading import load_settings
-from aptbench_callback.items.item_sets import open_items
-from aptbench_callback.suites.aptbench.plan import plan_tasks
-from aptbench_callback.suites.codec import Codec
-from aptbench_callback.weights.hf_folder import locate
-from aptbench_callback.weights.model_weights import SavedWeights
-from aptbench_callback.weights.tokenizer import load_tokenizer
-
-WINDOW = 4096
-FEW_ROWS_WINDOW = 2048
+FEW_ROWS_CONTEXT = 2048
 FEW_ROWS_TASKS = ("env_setup/error", "deepresearch/summ_ans_en")  # a choice, and a phrase
 BITS_TOLERANCE = 0.01
 HARNESS = "lm-evaluation-harness"
@@ -62,12 +49,12 @@ def cpu_seconds() -> tuple[float, float]:
     return own, machine.user + machine.nice + machine.system - own
 
 
-def timed(count: TokenCount, name: str, action: Callable[[], Answers | None]) -> Timing:
-    tokens, before, started = count.total, cpu_seconds(), time.perf_counter()
+def timed(count: Callable[[], int], name: str, action: Callable[[], Answers | None]) -> Timing:
+    tokens, before, started = count(), cpu_seconds(), time.perf_counter()
     answers = action()
     wall_s, after = time.perf_counter() - started, cpu_seconds()
     own, others = after[0] - before[0], max(0, after[1] - before[1])
-    timing = Timing(wall_s, own, others, count.total - tokens, answers)
+    timing = Timing(wall_s, own, others, count() - tokens, answers)
     note = f"{wall_s:.1f} s, CPU {own:.0f} s, others {others:.0f} s, {timing.tokens:,} tokens"
     print(f"{name}: {note}", file=sys.stderr, flush=True)
     return timing
@@ -91,54 +78,55 @@ def time_harness(measure, run, rows: int) -> tuple[tuple[int, int], Timing]:
     return best, measure("harness", partial(run, best))
 
 
-def on_transformers(backend, folder: Path, tokenizer, job: Job, only_ours: bool, every: int):
-    count = TokenCount()
-    measure = partial(timed, count)
+def on_transformers(given, job: Job, every: int) -> dict[str, Timing]:
+    passes = []  # the tokens of each, padding included
+    measure = partial(timed, lambda: sum(passes))
 
+    @contextmanager
     def fresh():  # with no prefixes from the contender before
-        backend.load(SavedWeights(folder, False), lambda: None)
-        backend.run([])  # checks its fast path, and compiles it on a GPU
-        contenders.prefill(model := backend.replicas[0].model, job, 1)
-        count.watch_model(model)
-        return model
+        with contenders.loaded(given.model, given.dtype, None) as backend:
+            contenders.prefill(model := backend.replicas[0].model, job, 1)
+            table = model.get_input_embeddings()
+            table.register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
+            yield backend, model
 
-    fresh()
-    timings = {OURS: measure(OURS, partial(contenders.ours, backend, job))}
-    model = fresh()
+    def prefill() -> Timing:
+        return measure("prefill", partial(contenders.prefill, model, job, tree // 3))
+
     tree = contenders.tree_tokens(list(job.plan.requests()))
-
-    def prefill(model) -> Timing:
-        timing = measure("prefill", partial(contenders.prefill, model, job, tree // 3))
-        return replace(timing, answers=None)
-
-    rates = [prefill(model)]
+    with fresh() as (backend, model):
+        timings = {OURS: measure(OURS, partial(contenders.ours, backend, job))}
+        rates = [prefill()]
     if job.plan.task.answer != "letter":
-        alone = partial(contenders.likelihoods_alone, backend, job)
-        timings["likelihoods alone"] = measure("likelihoods alone", alone)
-        rates.append(prefill(model))
+        del model  # so that no device holds two
+        with fresh() as (backend, model):
+            alone = partial(contenders.likelihoods_alone, backend, job)
+            timings["likelihoods alone"] = measure("likelihoods alone", alone)
+            rates.append(prefill())
     scale = tree / sum(rate.tokens for rate in rates)
     sums = (sum(getattr(r, name) for r in rates) for name in ("wall_s", "cpu_s", "others_s"))
     timings[FLOOR] = Timing(*(scale * seconds for seconds in sums), tree, None)
-    if not only_ours:
+    if not given.only_ours:
         from lm_eval.models.huggingface import HFLM
 
         some, factor = job.sample(every)
         name, baseline = "transformers baseline", contenders.transformers_baseline
         timings[name] = measure(name, partial(baseline, model, some)).scaled(factor, every)
-        harness = partial(contenders.harness, HFLM(model, tokenizer=tokenizer), some)
+        runner = HFLM(model, tokenizer=AutoTokenizer.from_pretrained(given.model))
+        harness = partial(contenders.harness, runner, some)
         sizes, timing = time_harness(measure, harness, len(some.prompts))
         timings["{}, batches of {} and {}".format(HARNESS, *sizes)] = timing.scaled(factor, every)
     return timings
 
 
-def on_vllm(backend, count: TokenCount, job: Job, only_ours: bool):
+def on_vllm(backend, job: Job, only_ours: bool) -> dict[str, Timing]:
     actions = {OURS_ON_VLLM: partial(contenders.ours, backend, job)}
     if not only_ours:
         actions["vLLM baseline"] = partial(contenders.vllm_baseline, backend.server, job)
     timings = {}
     for name, action in actions.items():
         backend.server.clear_cache()
-        timings[name] = timed(count, name, action)
+        timings[name] = timed(partial(contenders.computed_tokens, backend.server), name, action)
     return timings
 
 
@@ -175,58 +163,34 @@ def report(job: Job, timings: dict[str, Timing], expected: Answers) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--items", default="official")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser = contenders.new_parser(__doc__)
     parser.add_argument("--rows", type=int, default=128, help="of env_setup/action")
     parser.add_argument("--few-rows", type=int, default=4, help="of a choice and a phrase task")
-    parser.add_argument("--vllm-python", help="without it, vLLM is left out")
     parser.add_argument("--only-ours", action="store_true", help="no baselines, for tuning")
-    parser.add_argument(
-        "--sample",
-        type=int,
-        default=1,
-        help="time the plain baseline and the harness on each nth row",
-    )
+    parser.add_argument("--sample", type=int, default=1, help="baselines get each nth row")
     given = parser.parse_args()
     if not (given.only_ours or find_spec("lm_eval")):
         parser.error("lm-evaluation-harness is missing: pip install '.[benchmark]'")
     if given.vllm_python and not Path(given.vllm_python).is_file():
         parser.error(f"--vllm-python: there is no {given.vllm_python}")
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    folder = locate(given.model, weights=True)
-    tokenizer = load_tokenizer(folder, False)
-    codec = Codec(tokenizer)
-
-    def job_of(task: str, window: int, **selection) -> Job:
-        items = open_items(given.items, [task])
-        return Job(plan_tasks(items, codec, load_settings(selection), window)[0], codec)
-
-    jobs = [job_of("env_setup/action", WINDOW, rows=f"0:{given.rows}")]
-    if given.few_rows:
-        jobs += [job_of(task, FEW_ROWS_WINDOW, limit=given.few_rows) for task in FEW_ROWS_TASKS]
-    settings, gpus = load_settings({}), min(1, torch.cuda.device_count())
-    runtime = Runtime("transformers", given.dtype, gpus, sys.executable)
-    device = torch.cuda.get_device_name() if gpus else f"{torch.get_num_threads()} CPU threads"
+    codec = contenders.codec_of(given.model)
+    plans = [plan_of(given.items, "env_setup/action", codec, rows=f"0:{given.rows}")]
+    for task in FEW_ROWS_TASKS if given.few_rows else ():
+        plans.append(plan_of(given.items, task, codec, FEW_ROWS_CONTEXT, limit=given.few_rows))
+    jobs, expected, agreed = [Job(plan, codec) for plan in plans], [], []
+    threads = f"{torch.get_num_threads()} CPU threads"
+    device = torch.cuda.get_device_name() if contenders.GPUS else threads
     print(f"{given.model} in {given.dtype}, on {device}")
-    expected, agreed = [], []
-    with closing(TransformersBackend(settings, runtime, WINDOW)) as backend:
-        for job in jobs:
-            every = given.sample if job is jobs[0] else 1
-            timings = on_transformers(backend, folder, tokenizer, job, given.only_ours, every)
-            expected.append(timings[OURS].answers)
-            agreed.append(report(job, timings, expected[-1]))
+    for job in jobs:
+        timings = on_transformers(given, job, given.sample if job is jobs[0] else 1)
+        expected.append(timings[OURS].answers)
+        agreed.append(report(job, timings, expected[-1]))
     if given.vllm_python:
-        runtime = Runtime("vllm", given.dtype, gpus, str(Path(given.vllm_python).absolute()))
-        with (
-            tempfile.TemporaryDirectory() as logs,
-            closing(VllmBackend(settings, runtime, WINDOW, Path(logs))) as backend,
-        ):
-            backend.load(SavedWeights(folder, False), lambda: None)
-            (count := TokenCount()).watch_server(backend.server)
+        torch.cuda.empty_cache()
+        with contenders.loaded(given.model, given.dtype, given.vllm_python) as backend:
             for job, answers in zip(jobs, expected, strict=True):
-                agreed.append(report(job, on_vllm(backend, count, job, given.only_ours), answers))
+                agreed.append(report(job, on_vllm(backend, job, given.only_ours), answers))
     if given.dtype == "float32" and not all(agreed):
         raise SystemExit("The contenders' answers differ.")
 
