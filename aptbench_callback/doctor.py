@@ -27,7 +27,7 @@ from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.monitor import APTBenchMonitor
 from aptbench_callback.store.run_folder import RunFolder, versions
 from aptbench_callback.training.placement import busy_gpus, visible_gpus
-from aptbench_callback.weights.hf_folder import locate
+from aptbench_callback.weights.checkpoint_sources import locate
 from aptbench_callback.weights.model_config import (
     count_parameters,
     load_config,

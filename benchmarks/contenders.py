@@ -20,7 +20,7 @@ from aptbench_callback.suites.aptbench.answers import TERMINATORS, extract
 from aptbench_callback.suites.aptbench.plan import TaskPlan, cost, plan_tasks
 from aptbench_callback.suites.base import bits
 from aptbench_callback.suites.codec import Codec
-from aptbench_callback.weights.hf_folder import locate
+from aptbench_callback.weights.checkpoint_sources import locate
 from aptbench_callback.weights.model_weights import SavedWeights
 from aptbench_callback.weights.tokenizer import load_tokenizer
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from aptbench_callback.backends.runtime import open_backend
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.suites.trajectories.suite import TrajectorySuite
-from aptbench_callback.weights.hf_folder import locate
+from aptbench_callback.weights.checkpoint_sources import locate
 from aptbench_callback.weights.model_weights import SavedWeights
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -26,7 +26,7 @@ from aptbench_callback.sidecar.queue import SnapshotQueue
 from aptbench_callback.sidecar.watch import LogTo, Outputs
 from aptbench_callback.store.results import Evaluation, Method
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.weights.checkpoint_reader import CheckpointReader
+from aptbench_callback.weights.checkpoints import CheckpointReader
 
 SIZES, TARGET, REPEATS = (1_000, 10_000), 12, 3
 METHOD = Method(fingerprint="f", items="builtin", protocol="fit", window=64, backend="", dtype="")

@@ -116,7 +116,7 @@ def _token_counter(model: str | None) -> "CountTokens":
     if model is None:
         return estimate_tokens
     from aptbench_callback.suites.codec import Codec
-    from aptbench_callback.weights.hf_folder import locate
+    from aptbench_callback.weights.checkpoint_sources import locate
     from aptbench_callback.weights.tokenizer import load_tokenizer
 
     codec = Codec(load_tokenizer(locate(model, weights=False), trust_remote_code=False))

@@ -254,7 +254,7 @@ def _open(layers: Layers) -> tuple[Settings, ItemSet]:
 
 
 def _load(model: str, settings: Settings) -> _LoadedModel:
-    from aptbench_callback.weights.hf_folder import locate
+    from aptbench_callback.weights.checkpoint_sources import locate
     from aptbench_callback.weights.model_config import load_config, model_context
     from aptbench_callback.weights.tokenizer import load_tokenizer
 

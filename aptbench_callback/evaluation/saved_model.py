@@ -16,8 +16,7 @@ from aptbench_callback.evaluation.evaluator import Evaluator
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.weights.checkpoint_formats import HUGGING_FACE
-from aptbench_callback.weights.checkpoint_reader import CheckpointReader
-from aptbench_callback.weights.checkpoint_sources import Location, open_location
+from aptbench_callback.weights.checkpoint_sources import Location, locate, open_location
 from aptbench_callback.weights.checkpoint_steps import (
     CONVERTED,
     COUNTS_SAVES,
@@ -26,12 +25,12 @@ from aptbench_callback.weights.checkpoint_steps import (
     step_of,
 )
 from aptbench_callback.weights.checkpoints import (
+    CheckpointReader,
     SavedCheckpoint,
     children,
     has_step,
     holds_weights,
 )
-from aptbench_callback.weights.hf_folder import locate
 from aptbench_callback.weights.model_config import load_config, model_context
 
 # Folders that trainers make inside a step's folder.
@@ -43,28 +42,22 @@ def evaluate_saved(
     run: RunFolder,
     settings: Settings,
     *,
-    tokenizer: str | None,
     step: int | None,
     progress: OnProgress,
-    model_config: str | None = None,
-    convert: str | None = None,
     revision: str | None = None,
+    **reading: str | None,
 ) -> Evaluation:
-    """The caller has made `sidecar.devices` the visible GPUs."""
+    """`reading` is for a CheckpointReader. `sidecar.devices` are already the visible GPUs."""
     devices = settings.sidecar.devices
     gpus = len(devices) if devices else min(1, torch.cuda.device_count())
-    reader = CheckpointReader(run, settings, tokenizer, model_config, convert)
+    reader = CheckpointReader(run, settings, **reading)
     location = _open(model, revision)
     saved = _find_here_or_beside(reader, location)
     checkpoint = reader.describe(saved, attempt=0, step=_step(saved) if step is None else step)
     if saved.format and saved.folder != location:
         logger.info(f"Scoring the {saved.format.name} weights in {saved.folder}.")
-    for earlier in run.evaluations():
-        if (
-            earlier.step == checkpoint.step
-            and earlier.method
-            and earlier.source != checkpoint.source
-        ):
+    for earlier in (e for e in run.evaluations() if e.step == checkpoint.step):
+        if earlier.method and earlier.source != checkpoint.source:
             raise UsageError(
                 f"{run.path} already holds step {earlier.step} of "
                 f"{earlier.source or 'a training run'}. Give another --output-dir or --step."

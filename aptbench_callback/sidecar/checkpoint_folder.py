@@ -16,13 +16,12 @@ from typing import NamedTuple
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.files import Stored
-from aptbench_callback.base.log import logger
+from aptbench_callback.base.log import warn_once
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
 from aptbench_callback.store.results import Checkpoint, Evaluation, Method
 from aptbench_callback.store.run_folder import RunFolder, append_log
 from aptbench_callback.store.spool import Snapshot, SnapshotManifest
 from aptbench_callback.weights.checkpoint_formats import HUGGING_FACE
-from aptbench_callback.weights.checkpoint_reader import CheckpointReader
 from aptbench_callback.weights.checkpoint_sources import Location, Stamp, open_location
 from aptbench_callback.weights.checkpoint_steps import (
     CONVERTED,
@@ -36,6 +35,7 @@ from aptbench_callback.weights.checkpoint_steps import (
     step_of,
 )
 from aptbench_callback.weights.checkpoints import (
+    CheckpointReader,
     Listing,
     SavedCheckpoint,
     children,
@@ -148,7 +148,6 @@ class CheckpointFolder:
         self._seen: dict[Location, _Seen] = {}
         self._offered: dict[int, list[Listing]] = {}
         self._retries: dict[int, tuple[float, float]] = {}  # when, and after how long a wait
-        self._said: set[str] = set()
         self._has_looked = False
 
     def changes(self) -> Iterator[Offer]:
@@ -199,13 +198,13 @@ class CheckpointFolder:
             names |= {(s, seen.root.name) for s, rivals in self._by_step() for seen in rivals}
             require_one_stage(names)
             for seen in self._seen.values():
-                still = not self._patient or seen.until - seen.since >= seen.root.source.quiet_s
+                still = not self._patient or seen.until - seen.since >= seen.root.quiet_s
                 if seen.step is not None and still and not seen.outcome:
                     seen.outcome = self._examine(seen, seen.step)
         except OSError as error:
             if not (self._patient and self._has_looked):
                 raise OSError(f"Cannot follow {self.location}: {error}") from None
-            self._say(f"Cannot follow {self.location}, and will try again: {error}")
+            warn_once(f"Cannot follow {self.location}, and will try again: {error}")
         self._has_looked = True
         return self._by_step()
 
@@ -213,7 +212,7 @@ class CheckpointFolder:
         if not self._by_step():
             self.location = _holder_of_checkpoints(self.location, self._pattern)
         present = {child for child in children(self.location) if fits(child.name, self._pattern)}
-        now, poll_s = time.monotonic(), self.location.source.poll_s
+        now, poll_s = time.monotonic(), self.location.poll_s
         shortest_s = 0 if self.location.local else poll_s  # requests are rationed
         for root, seen in self._seen.items():
             if root not in present and not seen.is_deleted:
@@ -231,20 +230,19 @@ class CheckpointFolder:
             if old and old.listing == listing:
                 old.until = listed_at
             else:
-                self._seen[root] = _Seen(
-                    root, self._step(root, listing), listing, listed_at, listed_at
-                )
+                step = self._step(root, listing)
+                self._seen[root] = _Seen(root, step, listing, listed_at, listed_at)
 
     def _step(self, root: Location, listing: Listing) -> int | None:
         if counts_saves(root.name, listing) and "{step}" not in (self._pattern or ""):
-            self._say(
+            warn_once(
                 f"{root} {COUNTS_SAVES} It is left out. Save to step_N, or, if the number is the "
                 "step, add --pattern 'checkpoint_{step}'."
             )
             return None
         step = step_of(root, [f.name for f in listing if f.parent == root], self._pattern)
         if step is None and holds_weights(listing):
-            self._say(
+            warn_once(
                 f"{root} is left out, since it names no step. Score it with `aptbench eval` and "
                 "--step, or mark the step in its name with --pattern, as in 'model_{step}'."
             )
@@ -261,7 +259,7 @@ class CheckpointFolder:
         except (UsageError, FileNotFoundError, PermissionError) as error:
             return str(error)
         if old := self.whole_saves.left_over(saved):
-            self._say(
+            warn_once(
                 problem := f"{seen.root} is not whole: some of its files have been written again, "
                 f"but not {old}. If it is meant so, give all its files a new date."
             )
@@ -280,15 +278,10 @@ class CheckpointFolder:
         own = CONVERTED.sub("", best.root.name)
         for seen in rivals:
             if CONVERTED.sub("", seen.root.name) != own and not seen.is_deleted:
-                self._say(
+                warn_once(
                     f"{seen.root} is left out, since {best.root.name} has the same step. "
                     "Choose between them with --pattern."
                 )
-
-    def _say(self, warning: str) -> None:
-        if warning not in self._said:
-            self._said.add(warning)
-            logger.warning(warning)
 
 
 class Turn(NamedTuple):
@@ -395,7 +388,7 @@ class Stager:
             checkpoint = self._folder.reader.describe(saved, self.attempt, step)
             if self._is_done(checkpoint, saved, method):
                 return None
-            state = TrainerState.read(root) if root / STATE in saved.listing else None
+            state = saved.read_state()
             return Turn(checkpoint, saved, self._fetch(saved, step), state)
         except EvaluationError as error:
             outcome = Unscored("failed", str(error))
@@ -473,16 +466,16 @@ def _may_grow(seen: _Seen, before: SavedCheckpoint | None) -> bool:
         return True
     if not saved.format:
         return still_s < _UNKNOWN_FORMAT_QUIET_S
-    if not seen.root.source.quiet_s:
+    if not seen.root.quiet_s:
         return False
     # An upload has no order. On a disk, Trainer writes its state, with the tokens, last of all.
     expected = {f.name for f in (*before.config, *before.tokenizer)} if before else set()
     if expected - {file.name for file in (*saved.config, *saved.tokenizer)} and saved.tokenizer:
         return True
-    if seen.root / STATE in seen.listing:
-        return bool(seen.root.local and not TrainerState.read(seen.root))  # an object is whole
-    had_state = bool(before and before.root / STATE in before.listing and not seen.root.local)
-    return had_state or seen.root / "training_args.bin" in seen.listing
+    if saved.holds(STATE):
+        return bool(seen.root.local and not saved.read_state())  # an object is whole
+    had_state = bool(before and before.holds(STATE) and not seen.root.local)
+    return had_state or saved.holds("training_args.bin")
 
 
 def _holder_of_checkpoints(folder: Location, pattern: str | None) -> Location:

@@ -35,14 +35,20 @@ from aptbench_callback.trackers.base import TrackerContext
 from aptbench_callback.trackers.registry import Trackers
 from aptbench_callback.trackers.wandb import open_own_run
 from aptbench_callback.weights.checkpoint_formats import matching
-from aptbench_callback.weights.checkpoint_reader import CheckpointReader
 from aptbench_callback.weights.checkpoint_sources import open_location
 from aptbench_callback.weights.checkpoint_steps import STATE
-from aptbench_callback.weights.checkpoints import CONFIG_FILES, SavedCheckpoint, children, has_step
+from aptbench_callback.weights.checkpoints import (
+    CONFIG_FILES,
+    CheckpointReader,
+    SavedCheckpoint,
+    children,
+    has_step,
+)
 from aptbench_callback.weights.model_config import count_parameters, load_config, model_context
 from aptbench_callback.weights.sizing import Sizing
 from aptbench_callback.weights.tokenizer import TOKENIZER_FILES, save_tokenizer
 
+Reading = Mapping[str, str | None]  # the options of a CheckpointReader
 _WAIT_AT_END_S = 600  # no training waits for `watch`
 _BUSY_POLL_S, _IDLE_POLL_S = 0.1, 2.0
 # These belong to the training job's own machine and mode.
@@ -131,13 +137,12 @@ def watch_folder(
     output_dir: Path | None,
     layers: Sequence[Config],
     show: Callable[[RunFolder, Evaluation], None],
-    reading: Mapping[str, str | None],
+    reading: Reading,
     log_to: LogTo,
     *,
     once: bool,
     pattern: str | None = None,
 ) -> None:
-    """`reading` holds the options of a CheckpointReader."""
     location = open_location(folder)
     if location.local and not location.local.is_dir():
         raise UsageError(f"{folder} is not a folder.")
@@ -145,7 +150,11 @@ def watch_folder(
     if run and (training := run.last_training()):
         beside = location.name != "spool" and any(map(has_step, children(location)))
         if not (output_dir and beside):
-            _watch_spool(run, output_dir, layers, show, reading, log_to, once=once)
+            _refuse_checkpoint_flags(run, output_dir, reading)
+            with closing(Outputs(run, show, log_to, load_settings(*layers))) as outputs:
+                # A new launch may have other settings, or another tokenizer.
+                while not _watch_launch(run, layers, outputs, once):
+                    logger.info("Training was launched again, so the sidecar starts again.")
             if not beside:
                 return
             if not (run.progress(training.number).ended and _asks_for_more(training, layers)):
@@ -167,19 +176,10 @@ def watch_folder(
     ):
         watch.start(once=once)
         while (scored := watch.take_turns()) or not once:
-            time.sleep(0 if scored else location.source.poll_s)
+            time.sleep(0 if scored else location.poll_s)
 
 
-def _watch_spool(
-    run: RunFolder,
-    output_dir: Path | None,
-    layers: Sequence[Config],
-    show: Callable[[RunFolder, Evaluation], None],
-    reading: Mapping[str, str | None],
-    log_to: LogTo,
-    *,
-    once: bool,
-) -> None:
+def _refuse_checkpoint_flags(run: RunFolder, output_dir: Path | None, reading: Reading) -> None:
     if output_dir and output_dir.absolute() != run.path:
         raise UsageError(f"--output-dir is for checkpoints. This spool's results go to {run.path}.")
     if reading["convert"] or reading["model_config"]:
@@ -187,18 +187,12 @@ def _watch_spool(
             f"{run.path} is a callback's run folder, whose snapshots need no --convert or "
             "--model-config. To score saved checkpoints, give an --output-dir of their own."
         )
-    with closing(Outputs(run, show, log_to, load_settings(*layers))) as outputs:
-        # A new launch may have other settings, or another tokenizer.
-        while (training := run.last_training()) and not _watch_launch(
-            run, training, layers, outputs, once=once
-        ):
-            logger.info("Training was launched again, so the sidecar starts again.")
 
 
-def _watch_launch(
-    run: RunFolder, training: Attempt, layers: Sequence[Config], outputs: Outputs, *, once: bool
-) -> bool:
+def _watch_launch(run: RunFolder, layers: Sequence[Config], outputs: Outputs, once: bool) -> bool:
     """True once training has ended and all is scored. False if it was launched again."""
+    if not (training := run.last_training()):
+        return True
     settings = load_settings(training.settings, _NOT_INHERITED, *layers)
     _check(settings)
     if rule_of(settings) != rule_of(own := load_settings(training.settings)):
@@ -233,6 +227,7 @@ class CheckpointWatch:
         self._queue = SnapshotQueue(run, self._report, "all", settings.sidecar.timeout_s)
         self._conversions = Conversions(folder.reader, run)
         self._stager = Stager(folder, run, self._queue, self._conversions, self._begin_attempt, 0)
+        self._supervisor: Supervisor
         self._description: dict[str, bytes] | None = None  # of the sidecar that is running
 
     def start(self, *, once: bool) -> None:
@@ -267,7 +262,7 @@ class CheckpointWatch:
             for problem in (problem for problem in problems if problem not in told):
                 logger.info(f"{problem} Waiting.")
             told.update(problems)
-            time.sleep(self._folder.location.source.poll_s)
+            time.sleep(self._folder.location.poll_s)
 
     def take_turns(self) -> bool:
         """Fetches the next checkpoint while the last is scored. False if there was none."""
@@ -320,10 +315,8 @@ class CheckpointWatch:
         kept = next((e.method.window for e in reversed(run.evaluations()) if e.method), None)
         max_context = choose_context(self._settings, model_context(config), kept)
         size = count_parameters(config, trusted)
-        self._filled_in, self._max_context = (
-            Sizing(size, 2 * size).fill_in(self._settings),
-            max_context,
-        )
+        settings = Sizing(size, 2 * size).fill_in(self._settings)
+        self._new_attempt = partial(run.begin_attempt, settings, max_context, start_step=None)
         attempt = self._stager.begin_attempt()
         save_tokenizer(tokenizer, run.model_folder(attempt))
         for name in matching(names, CONFIG_FILES):
@@ -331,9 +324,7 @@ class CheckpointWatch:
         if self._description:
             logger.info("The tokenizer or the config has changed, so the sidecar starts again.")
             self._supervisor.close()  # its next tick revives it, should the new one refuse
-        self._supervisor: Supervisor = _start_sidecar(
-            run, self._filled_in, attempt, max_context, self._queue
-        )
+        self._supervisor = _start_sidecar(run, settings, attempt, max_context, self._queue)
         self._description = description
         while not self._supervisor.ready:  # it may have been restarted
             _score_what_is_whole(self._supervisor, self._queue)
@@ -342,7 +333,7 @@ class CheckpointWatch:
         self._method: Method = self._supervisor.ready.method
 
     def _begin_attempt(self) -> int:
-        return self._run.begin_attempt(self._filled_in, self._max_context, start_step=None).number
+        return self._new_attempt().number
 
     def _report(self, result: Evaluation) -> None:
         self._stager.note(result)
@@ -356,7 +347,7 @@ def _check(settings: Settings) -> None:
 
 
 def _check_stop_rule(settings: Settings, run: RunFolder, first: SavedCheckpoint) -> None:
-    has_rates = run.last_training() or first.root / STATE in first.listing
+    has_rates = run.last_training() or first.holds(STATE)
     if (rule := settings.early_stop.rule) in ("futility", "forecast") and not has_rates:
         raise UsageError(
             f"early_stop.rule: {rule} needs the run's learning rates, which only a checkpoint with "
@@ -378,13 +369,12 @@ def _take_lock(run: RunFolder, queue: SnapshotQueue) -> None:
 def _start_sidecar(
     run: RunFolder, settings: Settings, attempt: int, max_context: int, queue: SnapshotQueue
 ) -> Supervisor:
-    devices = settings.sidecar.devices
     job = Job(
         run=run.path,
         attempt=attempt,
         settings=settings.model_dump(),
         max_context=max_context,
-        devices=[str(device) for device in devices] if devices else None,
+        devices=[str(device) for device in settings.sidecar.devices or []] or None,
     )
     _take_lock(run, queue)
     supervisor = Supervisor(job, settings, queue)

@@ -18,8 +18,7 @@ from aptbench_callback.sidecar.supervisor import Event, Job
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
 from aptbench_callback.weights.checkpoints import open_weights
-from aptbench_callback.weights.live_model import open_model
-from aptbench_callback.weights.model_weights import snapshot_weights
+from aptbench_callback.weights.model_weights import open_model, snapshot_weights
 
 
 class Worker:

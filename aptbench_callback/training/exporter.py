@@ -12,9 +12,16 @@ from aptbench_callback.base.errors import describe
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot, SnapshotManifest
 from aptbench_callback.training.distributed import Ranks
-from aptbench_callback.weights.averaging import Average, averages
-from aptbench_callback.weights.derived import DERIVED_FILE, Derived
-from aptbench_callback.weights.shards import Shard, find_shards, shard_of, stored_dtype, unwrap
+from aptbench_callback.weights.live_model import DERIVED_FILE, Derived
+from aptbench_callback.weights.shards import (
+    Average,
+    Shard,
+    averages,
+    find_shards,
+    shard_of,
+    stored_dtype,
+    unwrap,
+)
 from aptbench_callback.weights.slices import Slice, write_slices
 
 # A power of two, since torch rounds pinned memory up to one.

@@ -4,25 +4,26 @@ import os
 import re
 import shutil
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 from urllib.parse import quote, unquote
 
 import fsspec
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
-from aptbench_callback.base.errors import UsageError, describe
+from aptbench_callback.base.errors import UsageError, describe, first_line
 
-Answer = TypeVar("Answer")
 _RETRY_AFTER_S = (1, 2, 4, 8, 16)
 # What the stores' listings call the things that change when a file is written again.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime")
 _CREDENTIAL_IN_URL = re.compile(r"(?<=://)[^/\s:]*:\S*@|(?<=https://)[^/\s]*@|\?\S*=[^\s'\"]*")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _SECRET_VARIABLE = re.compile(r"KEY|SECRET|TOKEN|PASSWORD")
 
 
@@ -33,53 +34,41 @@ class Stamp(NamedTuple):
     version: int | str  # on a disk, the date in nanoseconds
 
 
-class Source(Protocol):
-    """Each call raises OSError if it fails, and FileNotFoundError if nothing is at that path."""
+@dataclass(frozen=True)
+class Location(ABC):
+    """A file or folder. Each kind of source is a subclass, which raises OSError if it fails."""
 
-    poll_s: float  # how often to look for news
-    quiet_s: float  # how long a checkpoint must stand still to be taken as whole
+    path: PurePosixPath
+    poll_s: ClassVar[float]  # how often to look for news
+    quiet_s: ClassVar[float]  # how long a checkpoint must stand still to be taken as whole
 
-    def address(self, path: PurePosixPath) -> str: ...
-
-    def list(self, path: PurePosixPath) -> dict[str, Stamp | None]:
+    @abstractmethod
+    def list(self) -> dict[str, Stamp | None]:
         """By name, with None for a folder. A file lists itself, under an empty name."""
 
-    def fetch(self, path: PurePosixPath, target: Path) -> None: ...
+    @abstractmethod
+    def fetch(self, target: Path) -> None: ...
 
-
-@dataclass(frozen=True)
-class Location:
-    """A file or folder of a source."""
-
-    source: Source
-    path: PurePosixPath
-
-    def __str__(self) -> str:
-        return self.source.address(self.path)
-
-    def __truediv__(self, name: str) -> "Location":
-        return Location(self.source, self.path / name)
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, path=self.path / name)
 
     @property
     def name(self) -> str:
         return self.path.name
 
     @property
-    def parent(self) -> "Location":
-        return Location(self.source, self.path.parent)
+    def parent(self) -> Self:
+        return replace(self, path=self.path.parent)
 
     @property
     def local(self) -> Path | None:
-        return Path(self.path) if self.source is DISK else None
+        return Path(self.path) if isinstance(self, Disk) else None
 
     def entries(self) -> dict[str, Stamp | None]:
         """In order. What is not there is empty."""
         with suppress(FileNotFoundError):
-            return dict(sorted(self.source.list(self.path).items()))
+            return dict(sorted(self.list().items()))
         return {}
-
-    def fetch(self, target: Path) -> None:
-        self.source.fetch(self.path, target)
 
     def read_bytes(self) -> bytes:
         if self.local:
@@ -89,42 +78,42 @@ class Location:
             return Path(scratch, "file").read_bytes()
 
 
-class Disk:
+class Disk(Location):
     poll_s, quiet_s = 2.0, 1.0
 
-    def address(self, path: PurePosixPath) -> str:
-        return str(path)
+    def __str__(self) -> str:
+        return str(self.path)
 
-    def list(self, path: PurePosixPath) -> dict[str, Stamp | None]:
-        if Path(path).is_file():
-            return {"": stamp_of(Path(path))}
+    def list(self) -> dict[str, Stamp | None]:
+        if (path := Path(self.path)).is_file():
+            return {"": stamp_of(path)}
         found = {}
         with suppress(NotADirectoryError, PermissionError):  # such as lost+found
-            for child in Path(path).iterdir():
+            for child in path.iterdir():
                 with suppress(OSError):  # deleted meanwhile, or a link to nothing
                     found[child.name] = None if child.is_dir() else stamp_of(child)
         return found
 
-    def fetch(self, path: PurePosixPath, target: Path) -> None:
-        shutil.copyfile(path, target)
+    def fetch(self, target: Path) -> None:
+        shutil.copyfile(self.path, target)
 
 
-class Bucket:
+@dataclass(frozen=True)
+class Bucket(Location):
     """Or any other file system of fsspec's."""
 
+    files: Any
+    prefix: str
     poll_s, quiet_s = 10.0, 10.0
 
-    def __init__(self, files: Any, prefix: str) -> None:
-        self._files, self._prefix = files, prefix
+    def __str__(self) -> str:
+        return f"{self.prefix}{self.path}"
 
-    def address(self, path: PurePosixPath) -> str:
-        return f"{self._prefix}{path}"
-
-    def list(self, path: PurePosixPath) -> dict[str, Stamp | None]:
+    def list(self) -> dict[str, Stamp | None]:
         found: dict[str, Stamp | None] = {}
         # Not `find`, which takes a folder that it fails to list for an empty one.
-        for entry in _retried(lambda: self._files.ls(str(path), detail=True)):
-            name = entry["name"].strip("/").removeprefix(str(path).strip("/")).strip("/")
+        for entry in _retried(self.files.ls, str(self.path), detail=True):
+            name = entry["name"].strip("/").removeprefix(str(self.path).strip("/")).strip("/")
             if entry["type"] != "directory" and not entry["name"].endswith("/"):
                 version = " ".join(str(entry[key]) for key in _VERSION_FIELDS if key in entry)
                 found[name] = Stamp(entry["size"], version)
@@ -132,40 +121,33 @@ class Bucket:
                 found[name] = None
         return found
 
-    def fetch(self, path: PurePosixPath, target: Path) -> None:
-        _retried(lambda: self._files.get_file(str(path), str(target)))
+    def fetch(self, target: Path) -> None:
+        _retried(self.files.get_file, str(self.path), str(target))
 
 
-class Hub:
+@dataclass(frozen=True)
+class Hub(Location):
     """Each branch and tag of a model is a folder."""
 
+    model: str
     poll_s, quiet_s = 300.0, 0.0  # requests are rationed, and a commit appears all at once
 
-    def __init__(self, model: str) -> None:
-        self._model, self._api = model, HfApi()
+    def __str__(self) -> str:
+        return f"hf://{self.model}@{self.path}" if self.path.parts else f"hf://{self.model}"
 
-    def address(self, path: PurePosixPath) -> str:
-        return f"hf://{self._model}@{path}" if path.parts else f"hf://{self._model}"
-
-    def list(self, path: PurePosixPath) -> dict[str, Stamp | None]:
-        if not path.parts:
-            refs = _retried(lambda: self._api.list_repo_refs(self._model))
+    def list(self) -> dict[str, Stamp | None]:
+        if not self.path.parts:
+            refs = _retried(HfApi().list_repo_refs, self.model)
             return {quote(ref.name, safe=""): None for ref in (*refs.branches, *refs.tags)}
-        revision = unquote(path.parts[0])
-        commit = _retried(
-            lambda: self._api.model_info(self._model, revision=revision, files_metadata=True)
-        )
+        revision = unquote(self.path.parts[0])
+        commit = _retried(HfApi().model_info, self.model, revision=revision, files_metadata=True)
         files = (file for file in commit.siblings or [] if "/" not in file.rfilename)
         return {file.rfilename: Stamp(file.size or 0, commit.sha or "") for file in files}
 
-    def fetch(self, path: PurePosixPath, target: Path) -> None:
+    def fetch(self, target: Path) -> None:
         with TemporaryDirectory(dir=target.parent) as scratch:  # the hub's cache has no bound
-            options: dict[str, Any] = {"revision": unquote(path.parts[0]), "local_dir": scratch}
-            file = _retried(lambda: self._api.hf_hub_download(self._model, path.name, **options))
-            Path(file).rename(target)
-
-
-DISK = Disk()
+            options = {"revision": unquote(self.path.parts[0]), "local_dir": scratch}
+            Path(_retried(HfApi().hf_hub_download, self.model, self.name, **options)).rename(target)
 
 
 def open_location(given: Location | Path | str, revision: str | None = None) -> Location:
@@ -182,16 +164,32 @@ def open_location(given: Location | Path | str, revision: str | None = None) -> 
         model, _, named = text.removeprefix("hf://").rstrip("/").partition("@")
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
             raise UsageError(f"{text} is no hub model, such as ORG/MODEL, so it has no revisions.")
-        return Location(Hub(model), PurePosixPath(quote(revision or unquote(named), safe="")))
+        return Hub(PurePosixPath(quote(revision or unquote(named), safe="")), model)
     if "://" not in text:
-        return Location(DISK, PurePosixPath(Path(text).expanduser().absolute()))
+        return Disk(PurePosixPath(Path(text).expanduser().absolute()))
     try:
         files, path = fsspec.url_to_fs(text, use_listings_cache=False)  # or new saves stay hidden
     except (ImportError, ValueError, OSError) as error:
         remedy = " Run `pip install 'aptbench-callback[s3]'`." * text.startswith("s3")
         raise UsageError(f"Cannot open {text}: {_without_credentials(error)}.{remedy}") from None
     prefix = text.rstrip("/").removesuffix(path.rstrip("/"))
-    return Location(Bucket(files, prefix), PurePosixPath(path))
+    return Bucket(PurePosixPath(path), files, prefix)
+
+
+def locate(model: str, *, weights: bool) -> Path:
+    """The folder of a checkpoint, or of a hub model, which is downloaded."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
+            raise UsageError(f"{model} is not a folder.")
+        try:
+            patterns = _SMALL_FILES + ["*.safetensors"] * weights
+            folder = Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+        except Exception as error:  # the hub's client raises many kinds
+            raise UsageError(
+                f"{model} is no folder, and could not be had from the hub: {first_line(error)}"
+            ) from error
+    return folder.absolute()
 
 
 def stamp_of(file: Path) -> Stamp:
@@ -199,12 +197,12 @@ def stamp_of(file: Path) -> Stamp:
     return Stamp(stat.st_size, stat.st_mtime_ns)
 
 
-def _retried(request: Callable[[], Answer]) -> Answer:
+def _retried(request: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Rides out throttling and cut transfers. The drivers' errors may quote a credential."""
     waits = list(_RETRY_AFTER_S)
     while True:
         try:
-            return request()
+            return request(*arguments, **options)
         except (FileNotFoundError, RepositoryNotFoundError, RevisionNotFoundError) as error:
             raise FileNotFoundError(_without_credentials(error)) from None
         except Exception as error:  # each driver has kinds of its own

@@ -4,16 +4,26 @@ import json
 import os
 import re
 import shlex
+import shutil
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from subprocess import TimeoutExpired
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from safetensors import SafetensorError
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.config.settings import Settings
+from aptbench_callback.base.log import logger
+from aptbench_callback.base.processes import TetheredProcess, child_environment
+from aptbench_callback.config.settings import Settings, SidecarSettings
+from aptbench_callback.items.tasks import short_hash
+from aptbench_callback.store.results import Checkpoint
+from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.weights.checkpoint_formats import (
     ANY_CONVERTER,
     HUGGING_FACE,
@@ -21,13 +31,23 @@ from aptbench_callback.weights.checkpoint_formats import (
     Format,
     formats,
     matching,
-    refuse_trainers_own,
     require_whole_files,
 )
-from aptbench_callback.weights.checkpoint_sources import Location, Stamp, open_location, stamp_of
-from aptbench_callback.weights.checkpoint_steps import STATE, step_in_name
+from aptbench_callback.weights.checkpoint_sources import (
+    Location,
+    Stamp,
+    locate,
+    open_location,
+    stamp_of,
+)
+from aptbench_callback.weights.checkpoint_steps import STATE, TrainerState, step_in_name
 from aptbench_callback.weights.model_weights import Weights
-from aptbench_callback.weights.tokenizer import TOKENIZER_FILES, TOKENIZER_MARKS
+from aptbench_callback.weights.tokenizer import (
+    TOKENIZER_FILES,
+    TOKENIZER_MARKS,
+    has_tokenizer,
+    load_tokenizer,
+)
 
 Listing = dict[Location, Stamp]
 CONFIG_FILES = ("config.json", "*.py")
@@ -36,6 +56,30 @@ _UNFINISHED = re.compile(
     r"^(\.(?!hf_metadata)|tmp|__pycache__)|[-_.](tmp|temp|partial|unfinished)$"
 )
 _DEEPEST = 8  # links may form a loop
+# The files that tell a trainer's own format, and what would read it.
+_TRAINERS = {
+    ("model_and_optim/*",): (
+        "OLMo-core. Add --convert 'python src/examples/huggingface/convert_checkpoint_to_hf.py "
+        "-i {checkpoint} -o {output}' in a clone of OLMo-core, or see docs/recipes.md"
+    ),
+    ("lit_model.pth",): (
+        "litgpt. Add --convert 'litgpt convert_from_litgpt {checkpoint} {output}' "
+        "--model-config FOLDER"
+    ),
+    ("checkpoint_metadata.json",): (
+        "nanotron. Add --convert 'torchrun --standalone --nproc-per-node 1 "
+        "-m examples.llama.convert_nanotron_to_hf --checkpoint_path {checkpoint} "
+        "--save_path {output} --tokenizer_name YOUR_TOKENIZER' in a clone of nanotron"
+    ),
+    ("model/.hf_metadata/*",): (
+        f"NeMo Automodel. Set save_consolidated: every in its config, or add {ANY_CONVERTER}"
+    ),
+    ("common.pt", "run_config.yaml", "*model_optim_rng*"): (
+        "Megatron. Add --convert with Megatron-Bridge's exporter: see docs/recipes.md"
+    ),
+}
+_PLACEHOLDER = re.compile(r"\{(checkpoint|output)\}")
+_SHELL_SIGNS = {"&&", "||", "|", ";", "&", "<", ">", ">>", "2>", "2>&1"}
 
 
 @dataclass(frozen=True)
@@ -51,14 +95,15 @@ class SavedCheckpoint:
     @property
     def stamps(self) -> Listing:
         """Of each of its files that scoring reads."""
-        files = (*self.weights, *self._indexes, *self.config, *self.tokenizer)
+        indexes = _pick(self.listing, self.folder, ["*.index.json"])
+        files = (*self.weights, *indexes, *self.config, *self.tokenizer)
         return {file: self.listing[file] for file in files if file in self.listing}
 
-    @property
-    def _indexes(self) -> list[Location]:
-        return [
-            f for f in self.listing if f.name.endswith(".index.json") and f.parent == self.folder
-        ]
+    def holds(self, name: str) -> bool:
+        return self.root / name in self.listing
+
+    def read_state(self) -> TrainerState | None:
+        return TrainerState.read(self.root) if self.holds(STATE) else None
 
     def require_whole(self) -> None:
         """Only files on a disk can tell, so others are checked once they have been fetched."""
@@ -129,8 +174,9 @@ def find_checkpoint(
     can_convert: bool = False,
 ) -> SavedCheckpoint:
     """With `can_convert`, all but a Hugging Face model is left to the converter."""
-    root, names = open_location(given), defaultdict[Location, list[str]](list)
+    root = open_location(given)
     listing = list_files(root) if listing is None else listing
+    names = defaultdict[Location, list[str]](list)
     for file in listing.keys() - {root}:
         names[file.parent].append(file.name)
     found = {kind: [f for f in names if matching(names[f], kind.marks)] for kind in formats()}
@@ -142,11 +188,13 @@ def find_checkpoint(
     ):
         if not listing:
             raise UsageError(f"{root} is empty.")
-        return SavedCheckpoint(root, listing, root, None, [*listing], [], _tokenizer([root], names))
-    if kind is not HUGGING_FACE:
-        refuse_trainers_own(root, [str(file.path.relative_to(root.path)) for file in listing])
-    remedy = f"For another format, give the trainer's own converter: {ANY_CONVERTER}."
+        tokenizer = _tokenizer(listing, [root])
+        return SavedCheckpoint(root, listing, root, None, [*listing], [], tokenizer)
+    for marks, advice in _TRAINERS.items() if kind is not HUGGING_FACE else []:
+        if matching([str(file.path.relative_to(root.path)) for file in listing], marks):
+            raise UsageError(f"{root} is a checkpoint of {advice}.")
     if kind is None:
+        remedy = f"For another format, give the trainer's own converter: {ANY_CONVERTER}."
         raise UsageError(f"{root} {_why_no_weights(root, listing)} {remedy}")
     folder = _choose(root, found[kind], "latest" in names[root])
     try:
@@ -156,8 +204,8 @@ def find_checkpoint(
     nearby = [folder]
     while nearby[-1] != root:
         nearby.append(nearby[-1].parent)
-    config = _config(nearby, names, model_config, kind)
-    return SavedCheckpoint(root, listing, folder, kind, weights, config, _tokenizer(nearby, names))
+    config, tokenizer = _config(listing, nearby, model_config, kind), _tokenizer(listing, nearby)
+    return SavedCheckpoint(root, listing, folder, kind, weights, config, tokenizer)
 
 
 def list_files(location: Location, depth: int = _DEEPEST) -> Listing:
@@ -220,14 +268,13 @@ def _choose(root: Location, folders: list[Location], has_latest: bool) -> Locati
 
 
 def _config(
-    nearby: list[Location], names: dict[Location, list[str]], given: Path | None, kind: Format
+    listing: Listing, nearby: list[Location], given: Path | None, kind: Format
 ) -> list[Location]:
-    own = [folder for folder in nearby if "config.json" in names[folder]]
+    own = [folder for folder in nearby if folder / "config.json" in listing]
     if folder := next(filter(has_config, own), None):
-        return [folder / name for name in matching(names[folder], CONFIG_FILES)]
+        return _pick(listing, folder, CONFIG_FILES)
     if given:
-        folder = open_location(given)
-        return [folder / name for name in matching(folder.entries(), CONFIG_FILES)]
+        return _pick(list_files(folder := open_location(given), 1), folder, CONFIG_FILES)
     if kind is HUGGING_FACE and nearby[0] in own:
         return [nearby[0] / "config.json"]  # for transformers to say what is wrong with it
     remedy = "Name a folder or hub model that has it with --model-config."
@@ -236,20 +283,23 @@ def _config(
     raise UsageError(f"{nearby[0]} holds no config.json for its {kind.name} weights. {remedy}")
 
 
-def _tokenizer(nearby: list[Location], names: dict[Location, list[str]]) -> list[Location]:
-    for folder in nearby:
-        if matching(names[folder], TOKENIZER_MARKS):
-            return [folder / name for name in matching(names[folder], TOKENIZER_FILES)]
-    return []
+def _tokenizer(listing: Listing, nearby: list[Location]) -> list[Location]:
+    holders = (folder for folder in nearby if _pick(listing, folder, TOKENIZER_MARKS))
+    return next((_pick(listing, folder, TOKENIZER_FILES) for folder in holders), [])
+
+
+def _pick(listing: Listing, folder: Location, patterns: Collection[str]) -> list[Location]:
+    names = [file.name for file in listing if file.path.parent == folder.path]
+    return [folder / name for name in matching(names, patterns)]
 
 
 def _why_no_weights(root: Location, listing: Listing) -> str:
     if root in listing:
         return "is not a folder."
-    if others := matching([f.name for f in listing if f.parent == root], ["*.safetensors"]):
+    if others := _pick(listing, root, ["*.safetensors"]):
         return (
-            f"holds {others[0]}, but no model.safetensors. Rename it if it is the whole model in "
-            "Hugging Face format."
+            f"holds {others[0].name}, but no model.safetensors. Rename it if it is the whole model "
+            "in Hugging Face format."
         )
     return "holds no model.safetensors."
 
@@ -267,3 +317,161 @@ def _link_or_copy(file: Location, target: Path) -> None:
 
 def _paths(files: Iterable[Location]) -> list[Path]:
     return [Path(file.path) for file in files]
+
+
+class CheckpointReader:
+    """Applies --tokenizer, --model-config and --convert, for `eval` and `watch` alike."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        settings: Settings,
+        tokenizer: str | None = None,
+        model_config: str | None = None,
+        convert: str | None = None,
+    ) -> None:
+        self.run, self._settings = run, settings
+        self._tokenizer = locate(tokenizer, weights=False) if tokenizer else None
+        self._model_config = _config_folder(model_config) if model_config else None
+        self.converter = Converter(convert, settings.sidecar, run.logs) if convert else None
+
+    def find(self, root: Location | Path, listing: Listing | None = None) -> SavedCheckpoint:
+        converts = self.converter is not None
+        saved = find_checkpoint(root, self._model_config, listing, can_convert=converts)
+        given = self._tokenizer or (self._model_config and has_tokenizer(self._model_config))
+        if saved.format and not (saved.tokenizer or given):
+            raise UsageError(
+                f"{saved.root} holds no tokenizer. Name a folder or hub model that has it with "
+                "--tokenizer."
+            )
+        return saved
+
+    def describe(self, saved: SavedCheckpoint, attempt: int, step: int) -> Checkpoint:
+        if self._settings.tokens_per_step:
+            tokens: int | None = step * self._settings.tokens_per_step
+        else:
+            state = saved.read_state()
+            tokens = (state.num_input_tokens_seen or None) if state else None
+        source, weights_id = str(saved.folder), self.weights_id(saved)
+        return Checkpoint(
+            step=step, attempt=attempt, tokens=tokens, source=source, weights_id=weights_id
+        )
+
+    def weights_id(self, saved: SavedCheckpoint) -> str:
+        """A hash for the config and the weights, and one for the other files that are read."""
+        stamps, facts = saved.stamps, list[object]()
+        config = [file for file in saved.config if file.name == "config.json" and file in stamps]
+        if self._model_config and not config:
+            facts.append((self._model_config / "config.json").read_bytes())
+        if saved.format and (options := self._settings.options(saved.format.name)):
+            facts.append(options)
+        if self.converter and not saved.format:
+            facts.append(self.converter.command)
+        facts += [tuple(stamps.pop(file)) for file in (*config, *saved.weights)]
+        if (first := short_hash(ascii(facts))) in self._stored_ids:  # some have only that one
+            return first
+        return first + short_hash(ascii([*map(tuple, stamps.values())]))
+
+    @cached_property
+    def _stored_ids(self) -> set[str | None]:
+        return {evaluation.weights_id for evaluation in self.run.stored()}
+
+    def fetch(self, saved: SavedCheckpoint, folder: Path, *, outlast: bool) -> None:
+        """Makes a folder for `open_weights`, through the converter if it takes that."""
+        if saved.format:
+            saved.link_into(folder, outlast=outlast)
+            return
+        assert self.converter is not None
+        saved.fetch_description(folder)  # a tokenizer that the converter writes replaces this one
+        with TemporaryDirectory(dir=folder.parent) as scratch:
+            original = saved.root.local or _download(saved, Path(scratch, saved.root.name))
+            self.converter.run(original, output := Path(scratch, "converted"))
+            saved.require_as_listed()
+            try:
+                product = find_checkpoint(output, self._model_config)
+                product.require_whole()
+            except UsageError as error:
+                raise EvaluationError(f"The converter's output cannot be read. {error}") from error
+            for file in saved.tokenizer if product.tokenizer else []:
+                (folder / file.name).unlink()
+            product.link_into(folder, outlast=True)
+
+    def tokenizer(self, folder: Path) -> Any:
+        """That of --tokenizer, or else the fetched folder's, or else that of --model-config."""
+        own = folder if has_tokenizer(folder) else None
+        chosen = self._tokenizer or own or self._model_config or folder
+        return load_tokenizer(chosen, self._settings.trust_remote_code)
+
+
+def _download(saved: SavedCheckpoint, copy: Path) -> Path:
+    """Nobody knows which files a converter needs."""
+    for file in saved.listing:
+        target = copy / file.path.relative_to(saved.root.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file.fetch(target)
+    find_checkpoint(copy, None, can_convert=True).require_whole()
+    return copy
+
+
+def _config_folder(name: str) -> Path:
+    path = Path(name)
+    folder = locate(
+        str(path.absolute().parent) if path.name == "config.json" else name, weights=False
+    )
+    if not has_config(open_location(folder)):
+        raise UsageError(f"--model-config: {folder} holds no config.json with a model_type.")
+    return folder
+
+
+class Converter:
+    def __init__(self, command: str, sidecar: SidecarSettings, logs: Path) -> None:
+        self.command, self._sidecar, self._log = command, sidecar, logs / "convert.log"
+        try:
+            self._words = words = shlex.split(command)
+        except ValueError as error:
+            raise UsageError(f"--convert cannot be split into words: {error}.") from error
+        if set(_PLACEHOLDER.findall(command)) != {"checkpoint", "output"}:
+            raise UsageError(
+                "--convert needs both placeholders, as in 'COMMAND {checkpoint} {output}'."
+            )
+        if signs := _SHELL_SIGNS.intersection(words):
+            raise UsageError(
+                f"--convert runs without a shell, so {min(signs)} has no meaning. "
+                "Put the commands in a script, and name that."
+            )
+        if not (_PLACEHOLDER.search(words[0]) or shutil.which(words[0])):
+            raise UsageError(f"--convert: {words[0]} is no program that can be run from here.")
+
+    def run(self, checkpoint: Path, output: Path) -> None:
+        if "convert_nanotron_to_hf" in self.command and _has_interleaved_rope(checkpoint):
+            raise EvaluationError(
+                f"{checkpoint} has rope_interleaved: true. nanotron's converter does not reorder "
+                "Q and K for that, so the scores would be wrong. Give a converter that does."
+            )
+        paths = {"checkpoint": str(checkpoint), "output": str(output.absolute())}
+        command = [_PLACEHOLDER.sub(lambda found: paths[found[1]], word) for word in self._words]
+        output.mkdir(parents=True)
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        with self._log.open("ab") as log:
+            log.write(f"\n$ {shlex.join(command)}\n".encode(errors="replace"))
+            start = log.tell()
+        logger.info(f"Converting {checkpoint}. The converter's log is {self._log}.")
+        devices, limit_s = self._sidecar.devices, self._sidecar.timeout_s
+        environment = child_environment([str(device) for device in devices] if devices else None)
+        process = TetheredProcess(command, environment, self._log, piped=False)
+        try:
+            process.process.wait(limit_s)
+        except TimeoutExpired:
+            raise EvaluationError(
+                f"The converter had not finished {checkpoint} after {limit_s:g} s "
+                f"(sidecar.timeout_s). See {self._log}."
+            ) from None
+        finally:
+            process.stop()
+        if b"The process ended with exit code 0.\n" not in self._log.read_bytes()[start:]:
+            raise EvaluationError(f"The converter failed on {checkpoint}. {process.last_errors()}")
+
+
+def _has_interleaved_rope(checkpoint: Path) -> bool:
+    config = checkpoint / "model_config.json"
+    return config.is_file() and bool(re.search(rb'"rope_interleaved":\s*true', config.read_bytes()))

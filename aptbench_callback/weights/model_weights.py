@@ -4,37 +4,45 @@ Both are checked against the model's config when they are opened, from the files
 """
 
 import copy
+import fnmatch
+import json
+import math
+import mmap
 import re
 import shutil
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import __version__ as transformers_version
 from transformers.utils import logging as transformers_logging
 
-from aptbench_callback.base.errors import EvaluationError
+from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.base.files import list_names
 from aptbench_callback.store.spool import Snapshot
-from aptbench_callback.weights.derived import derived_problem
-from aptbench_callback.weights.hf_folder import weight_files
+from aptbench_callback.weights.checkpoint_sources import Location
+from aptbench_callback.weights.live_model import Layout, derived_problem
 from aptbench_callback.weights.model_config import load_config, skeletons
 from aptbench_callback.weights.shards import keeps_precision
 from aptbench_callback.weights.slices import TensorReader
+from aptbench_callback.weights.tokenizer import load_tokenizer
 
 Shapes = Mapping[str, tuple[int, ...]]
 Layer = dict[str, torch.Tensor]
 Reader = Callable[[], Layer]
 Heartbeat = Callable[[], None]
 
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LAYER = re.compile(r".*?\.\d+\.|.*\.|")
 # Tensors that no next-token prediction reads: old masks and tables, and multi-token heads.
 _UNREAD = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|_extra_state$|(^|\.)mtp[._]")
+_HEAD_ROWS = 256
 
 
 class Weights(ABC):
@@ -80,7 +88,9 @@ class SavedWeights(Weights):
     def __init__(
         self, folder: Path, trust_remote_code: bool, reader: TensorReader | None = None
     ) -> None:
-        reader = reader or TensorReader(weight_files(folder), sliced=False)
+        if reader is None:
+            names = weight_names(folder, list_names(folder))
+            reader = TensorReader([folder / name for name in names], sliced=False)
         config, self._shapes = load_config(folder, trust_remote_code), reader.shapes
         model, problem = choose_model(config, trust_remote_code, reader.shapes, self._dry_run)
         _refuse(problem)
@@ -92,10 +102,9 @@ class SavedWeights(Weights):
 
     def new_model(self, dtype: torch.dtype, device_map: str | None, progress: Heartbeat) -> Any:
         """transformers maps the files, and moves a tensor at a time to its device."""
-        with register_module_parameter_registration_hook(lambda *_: progress()):
-            model, report = _from_pretrained(
-                self._skeleton, self.folder, dtype=dtype, device_map=device_map
-            )
+        model, report = _from_pretrained(
+            self._skeleton, self.folder, progress, dtype=dtype, device_map=device_map
+        )
         _refuse(self._reported_problem(model, report))
         return model
 
@@ -134,14 +143,12 @@ class SavedWeights(Weights):
         """Only transformers knows all the names that a model's tensors have ever been saved by."""
         if getattr(model.config, "quantization_config", None):
             return None  # its shapes are the quantizer's
-        tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         try:
             _, report = _from_pretrained(
-                model, None, state_dict=tensors, device_map="meta", use_kernels=False
+                model, None, state_dict=_on_meta(shapes), device_map="meta", use_kernels=False
             )
         except RuntimeError:  # parts that it could not join, such as experts of different sizes
-            saved = as_saved(model, model.state_dict())
-            if problem := _compare(model, {k: tuple(v.shape) for k, v in saved.items()}, shapes):
+            if problem := _compare(model, as_saved(model, model.state_dict()), shapes):
                 return problem
             raise
         return self._reported_problem(model, report)
@@ -168,17 +175,11 @@ class SnapshotWeights(Weights):
 
     def new_model(self, dtype: torch.dtype, device_map: str | None, progress: Heartbeat) -> Any:
         # transformers places and types the tensors. Pages that nobody writes to take no memory.
-        meta = {
-            name: torch.empty(shape, device="meta") for name, shape in self._reader.shapes.items()
-        }
-        blank = {
-            name: torch.empty(tensor.shape, dtype=dtype)
-            for name, tensor in as_saved(self._skeleton, meta).items()
-        }
-        with register_module_parameter_registration_hook(lambda *_: progress()):
-            model, _ = _from_pretrained(
-                self._skeleton, None, state_dict=blank, dtype=dtype, device_map=device_map
-            )
+        saved = as_saved(self._skeleton, _on_meta(self._reader.shapes))
+        blank = {name: torch.empty(tensor.shape, dtype=dtype) for name, tensor in saved.items()}
+        model, _ = _from_pretrained(
+            self._skeleton, None, progress, state_dict=blank, dtype=dtype, device_map=device_map
+        )
         del blank
         if not self.load_into(model, progress):
             raise EvaluationError("The model does not fit the GPUs. Name more in sidecar.devices.")
@@ -220,6 +221,26 @@ def snapshot_weights(
     return SnapshotWeights(snapshot.model, model, reader)
 
 
+def open_model(folder: Path, trust_remote_code: bool) -> tuple[Any, Any, list[str]]:
+    """The config and tokenizer in a launch's model folder, and warnings about them."""
+    config = load_config(folder, trust_remote_code)
+    warnings = []
+    if (layout := folder / "layout.json").is_file():
+        live = Layout.read(layout)
+        model, problem = choose_model(config, trust_remote_code, live.shapes, layout_problem)
+        if problem:
+            raise UsageError(
+                f"This model cannot be exported rightly: {problem}. The sidecar rebuilds a causal "
+                "language model from its config, so adapters, added heads, and pipeline or expert "
+                "parallelism are not supported. Save checkpoints, and run `aptbench watch` on them."
+            )
+        if problem := derived_problem(folder, model):
+            raise UsageError(problem)
+        if not (own := live.model_class).endswith(built := type(model).__name__):
+            warnings.append(f"{own} is scored as a {built}: code that it overrides is not run.")
+    return config, load_tokenizer(folder, trust_remote_code), warnings
+
+
 def choose_model(
     config: Any, trust_remote_code: bool, shapes: Shapes, check: Callable[[Any, Shapes], str | None]
 ) -> tuple[Any, str | None]:
@@ -237,10 +258,8 @@ def choose_model(
 def layout_problem(model: Any, shapes: Shapes) -> str | None:
     """Why live tensors of these names and shapes are not the whole of that model."""
     tensors = model.state_dict()
-    names = [
-        next((name for name in same if name in shapes), same[0]) for same in _tied_names(model)
-    ]
-    return _compare(model, {name: tuple(tensors[name].shape) for name in names}, shapes)
+    names = [min(same, key=lambda name: name not in shapes) for same in _tied_names(model)]
+    return _compare(model, {name: tensors[name] for name in names}, shapes)
 
 
 def _tied_names(model: Any) -> list[list[str]]:
@@ -251,7 +270,8 @@ def _tied_names(model: Any) -> list[list[str]]:
     return list(tied.values())
 
 
-def _compare(model: Any, expected: Shapes, found: Shapes) -> str | None:
+def _compare(model: Any, tensors: Layer, found: Shapes) -> str | None:
+    expected = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     resized = [(k, v, expected[k]) for k, v in found.items() if expected.get(k, v) != v]
     return _describe(model, expected.keys() - found, found.keys() - expected, resized)
 
@@ -278,12 +298,6 @@ def _some(names: Collection[str], count: int = 0) -> str:
     return f"{min(names)} (and {more} more)" if more else min(names)
 
 
-def _refuse(problem: str | None) -> None:
-    if problem:
-        fault = "lacks tensors" if "is missing" in problem else "does not match its config.json"
-        raise EvaluationError(f"The checkpoint {fault}: {problem}.")
-
-
 def _has_own_head(model: Any, shapes: Shapes) -> bool:
     """Whether the config ties the head to the embeddings, and the weights hold both."""
     embeddings = getattr(model.get_output_embeddings(), "weight", None)
@@ -294,6 +308,58 @@ def _has_own_head(model: Any, shapes: Shapes) -> bool:
         all(name.removeprefix(prefix) in found for name in names)
         for names in (tied, as_saved(model, tied))
     )
+
+
+def as_saved(model: Any, live: Layer) -> Layer:
+    if transformers_version.startswith("4."):  # which saves language models as they are
+        return live
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return {k: v.contiguous() for k, v in revert_weight_conversion(model, live).items()}
+
+
+def _on_meta(shapes: Shapes) -> Layer:
+    return {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+
+
+def _refuse(problem: str | None) -> None:
+    if problem:
+        fault = "lacks tensors" if "is missing" in problem else "does not match its config.json"
+        raise EvaluationError(f"The checkpoint {fault}: {problem}.")
+
+
+def weight_names(folder: Path | Location, names: Collection[str]) -> list[str]:
+    """Refuses a folder where libraries would disagree on which files are the weights."""
+    shards = sorted(fnmatch.filter(names, "model-*-of-*.safetensors"))
+    has_adapter = "adapter_config.json" in names
+    if _INDEX in names:
+        try:
+            files = sorted({*json.loads((folder / _INDEX).read_bytes())["weight_map"].values()})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"{folder / _INDEX} is damaged: {error!r}.") from error
+    elif _SINGLE in names or shards:
+        files = shards or [_SINGLE]
+    elif has_adapter:
+        raise UsageError(
+            f"{folder} holds only an adapter. Merge it with merge_and_unload(), and save that."
+        )
+    else:
+        raise UsageError(f"{folder} holds no {_SINGLE}.")
+    if _SINGLE in names and files != [_SINGLE]:
+        raise UsageError(
+            f"{folder} holds both {_SINGLE} and {_INDEX if _INDEX in names else files[0]}, so it "
+            "is ambiguous which are the weights. Delete the files of the older save."
+        )
+    if shards and _INDEX not in names:
+        raise UsageError(f"{folder} is not whole: it has {shards[0]}, but no {_INDEX}.")
+    if absent := [name for name in files if name not in names]:
+        raise UsageError(f"{folder} is not whole: {_INDEX} names {absent[0]}, which is missing.")
+    if has_adapter:
+        raise UsageError(
+            f"{folder} holds both a model and an adapter, so it is ambiguous which to score. "
+            "Merge the adapter with merge_and_unload(), or move it away."
+        )
+    return files
 
 
 def layer_of(name: str) -> str:
@@ -318,32 +384,78 @@ def by_layer(names: Iterable[str]) -> list[list[str]]:
     return [layers[layer] for layer in sorted(layers, key=place)]
 
 
-def as_saved(model: Any, live: Layer) -> Layer:
-    if transformers_version.startswith("4."):  # which saves language models as they are
-        return live
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return {k: v.contiguous() for k, v in revert_weight_conversion(model, live).items()}
-
-
-def _from_pretrained(skeleton: Any, folder: Path | None, **options: Any) -> tuple[Any, Any]:
-    with _quiet():
-        return type(skeleton).from_pretrained(
-            folder,
-            config=skeleton.config,
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **options,
-        )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Its report would say that unused tensors can be ignored."""
+def _from_pretrained(
+    skeleton: Any, folder: Path | None, progress: Heartbeat = lambda: None, **options: Any
+) -> tuple[Any, Any]:
     verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
+    transformers_logging.set_verbosity_error()  # its report says that unused tensors can be ignored
     try:
-        yield
+        with register_module_parameter_registration_hook(lambda *_: progress()):
+            return type(skeleton).from_pretrained(
+                folder,
+                config=skeleton.config,
+                use_safetensors=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **options,
+            )
     finally:
         transformers_logging.set_verbosity(verbosity)
+
+
+def streamed_model(weights: Weights, dtype: torch.dtype, progress: Heartbeat) -> Any:
+    """It holds one layer at a time, on the CPU, so a pass at 70B takes a few gigabytes."""
+    if not (readers := weights.live_readers(dtype, _own_pages)):
+        return weights.new_model(dtype, None, progress)
+    with init_empty_weights(include_buffers=False):  # rotary tables are computed, and not stored
+        model = weights.model_class._from_config(copy.deepcopy(weights.config), dtype=dtype)
+        if type(head := model.get_output_embeddings()) is torch.nn.Linear:
+            has_bias = head.bias is not None
+            model.set_output_embeddings(
+                _HeadInPieces(head.in_features, head.out_features, has_bias, "meta", dtype)
+            )
+    precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    blanks = {}
+    for name, tensor in model.state_dict().items():
+        own = torch.float32 if any(part in name for part in precise) else tensor.dtype
+        # NaN, so that a tensor that is used outside its layer's turn cannot pass for a right one.
+        blank = torch.tensor(torch.nan if own.is_floating_point else 0, dtype=own)
+        blanks[name] = blank.expand(tensor.shape)
+    model.requires_grad_(False).load_state_dict(blanks, assign=True)
+    tensors = model.state_dict(keep_vars=True)
+    stored = {
+        name: own for same in weights.tied_names() for own in readers.keys() & same for name in same
+    }
+
+    def fill(names: list[str], *_: Any) -> None:
+        layer: Layer = {}
+        for read in {readers[stored[name]] for name in names}:
+            layer |= read()
+        for name in names:
+            tensors[name].data = layer[stored[name]].to(blanks[name].dtype)
+        progress()
+
+    def empty(names: list[str], *_: Any) -> None:
+        for name in names:
+            tensors[name].data = blanks[name]
+
+    for names in by_layer(stored):
+        module = model.get_submodule(layer_of(names[0]).removesuffix("."))
+        module.register_forward_pre_hook(partial(fill, names))
+        module.register_forward_hook(partial(empty, names))
+    return model.eval()
+
+
+def _own_pages(shape: tuple[int, ...], *, dtype: torch.dtype) -> torch.Tensor:
+    """These go back to the system with the tensor, where malloc would keep them."""
+    count = math.prod(shape)
+    pages = mmap.mmap(-1, max(1, count) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype)[:count].view(shape)
+
+
+class _HeadInPieces(torch.nn.Linear):
+    """A CPU's bfloat16 kernel copies the whole matrix that it is given."""
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits = torch.cat([hidden @ rows.T for rows in self.weight.split(_HEAD_ROWS)], dim=-1)
+        return logits if self.bias is None else logits + self.bias

@@ -2,12 +2,12 @@
 
 import copy
 import json
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import patch_environment
 from transformers import (
     AutoTokenizer,
     PreTrainedTokenizerFast,
@@ -41,15 +41,8 @@ class TokenizerSample(Stored):
     @classmethod
     def of(cls, tokenizer: Any) -> "TokenizerSample":
         # Once tokenizers has used its threads, it turns them off in the data loader's workers.
-        name = "TOKENIZERS_PARALLELISM"
-        usual, os.environ[name] = os.environ.get(name), "false"
-        try:
+        with patch_environment(tokenizers_parallelism="false"):
             encoded = [tokenizer.encode(text, verbose=False) for text in _SAMPLE_TEXTS]
-        finally:
-            if usual is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = usual
         decoded = [tokenizer.decode(ids, skip_special_tokens=True) for ids in encoded]
         return cls(eos=tokenizer.eos_token_id, encoded=encoded, decoded=decoded)
 
@@ -95,10 +88,8 @@ def _tokenizers(folder: Path, trust_remote_code: bool) -> Iterator[Any]:
     if plain and saved.get("backend") == "tokenizers":  # transformers 5 saved just what it ran
         yield PreTrainedTokenizerFast.from_pretrained(folder)
     chosen = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    name = type(chosen).__name__
-    swapped = (saved.get("tokenizer_class") or name).removesuffix("Fast") != name.removesuffix(
-        "Fast"
-    )
+    name = type(chosen).__name__.removesuffix("Fast")
+    swapped = (saved.get("tokenizer_class") or name).removesuffix("Fast") != name
     if plain and swapped and isinstance(chosen, PreTrainedTokenizerFast):
         yield PreTrainedTokenizerFast.from_pretrained(folder)
     yield chosen

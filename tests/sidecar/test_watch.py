@@ -29,9 +29,9 @@ from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conver
 from aptbench_callback.sidecar.queue import SnapshotQueue
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
-from aptbench_callback.weights.checkpoint_reader import CheckpointReader
-from aptbench_callback.weights.checkpoint_sources import DISK, open_location
+from aptbench_callback.weights.checkpoint_sources import Disk, open_location
 from aptbench_callback.weights.checkpoint_steps import TrainerState
+from aptbench_callback.weights.checkpoints import CheckpointReader
 
 
 def export(folder, steps, **settings):
@@ -139,7 +139,7 @@ def test_a_save_over_an_older_one_is_offered_only_once_it_has_replaced_it(
     kind, checkpoint, tmp_path, monkeypatch
 ):
     """At each moment, every file is whole and the index fits them all."""
-    monkeypatch.setattr(DISK, "quiet_s", 0)
+    monkeypatch.setattr(Disk, "quiet_s", 0)
     old, new = tmp_path / "saves/step5", tmp_path / "new"
     for seed, folder in enumerate((old, new)):
         if kind == "safetensors":

@@ -35,7 +35,7 @@ from aptbench_callback.store.results import Evaluation, series_name
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import Snapshot, snapshots
 from aptbench_callback.weights import checkpoints
-from aptbench_callback.weights.checkpoint_reader import CheckpointReader
+from aptbench_callback.weights.checkpoints import CheckpointReader
 
 pytestmark = pytest.mark.slow
 quick = test_state_machines.quick

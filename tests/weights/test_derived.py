@@ -14,9 +14,14 @@ from layout_checks import export, open_snapshot
 from support import tiny_model, tiny_tokenizer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.weights.derived import DERIVED_FILE, Derived, derived_problem
-from aptbench_callback.weights.live_model import describe_model, open_model
+from aptbench_callback.weights.live_model import (
+    DERIVED_FILE,
+    Derived,
+    derived_problem,
+    describe_model,
+)
 from aptbench_callback.weights.model_config import load_config, skeletons
+from aptbench_callback.weights.model_weights import open_model
 from aptbench_callback.weights.shards import find_shards
 
 OFFLINE_FAMILIES = [name for name in FAMILIES if name not in ("llama", "qwen2")]

@@ -25,9 +25,9 @@ from support import (
 )
 
 from aptbench_callback.base.errors import EvaluationError
+from aptbench_callback.weights.checkpoint_formats import load_metadata, load_saved
 from aptbench_callback.weights.checkpoint_steps import step_in_name
 from aptbench_callback.weights.checkpoints import require_unchanged
-from aptbench_callback.weights.torch_checkpoints import load_metadata, load_saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

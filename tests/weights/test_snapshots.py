@@ -14,11 +14,9 @@ from support import tiny_model
 from aptbench_callback.base.errors import EvaluationError
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training import exporter
-from aptbench_callback.weights.averaging import warning_for
-from aptbench_callback.weights.model_weights import SavedWeights
-from aptbench_callback.weights.shards import find_shards, snapshot_bytes
+from aptbench_callback.weights.model_weights import SavedWeights, streamed_model
+from aptbench_callback.weights.shards import find_shards, snapshot_bytes, warning_for
 from aptbench_callback.weights.slices import Slice, TensorReader, write_slices
-from aptbench_callback.weights.streamed import streamed_model
 
 OFFLINE_FAMILIES = [name for name in FAMILIES if name not in ("llama", "qwen2")]
 

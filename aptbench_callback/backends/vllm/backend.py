@@ -32,8 +32,7 @@ from aptbench_callback.backends.vllm.server import VllmServer
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.weights.model_weights import Weights
-from aptbench_callback.weights.streamed import streamed_model
+from aptbench_callback.weights.model_weights import Weights, streamed_model
 
 # Config entries that change during a run, as when Trainer saves, and mean nothing to the server.
 _COSMETIC = {"dtype", "torch_dtype", "use_cache", "transformers_version", "_name_or_path"}
