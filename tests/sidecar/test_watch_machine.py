@@ -229,6 +229,7 @@ def forgetful(self, run, build=WholeSaves.__init__):
     build(self, run)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
