@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aptbench_callback.backends.runtime import choose_runtime
 from aptbench_callback.base.errors import EvaluationError, UsageError
@@ -240,15 +240,19 @@ class CheckpointWatch:
                     snapshot.remove()  # of a job that was killed, and perhaps for another tokenizer
         told: set[str] = set()
         while True:
-            failures = []
-            for step, _, saved in self._folder.changes():
+            failures, problems = [], []
+            for step, root, saved in self._folder.changes():
                 if isinstance(saved, str):
                     continue
                 _check_stop_rule(self._settings, self._run, saved)
                 with TemporaryDirectory() as scratch:
                     try:
                         described = self._describe(saved, Path(scratch))
-                    except (EvaluationError, UsageError, OSError) as error:
+                        self._load(described)
+                    except UsageError as error:
+                        problems.append(f"{root}: {error}")
+                        continue
+                    except (EvaluationError, OSError) as error:
                         failures.append(str(error))
                         self._folder.retry(step)
                         continue
@@ -256,7 +260,7 @@ class CheckpointWatch:
                 self._folder.offer_again()
                 self._outputs.begin(self._settings)
                 return
-            problems = [*failures, *self._folder.problems()]
+            problems += [*failures, *self._folder.problems()]
             if once:
                 raise (EvaluationError if failures else UsageError)("\n".join(problems))
             for problem in (problem for problem in problems if problem not in told):
@@ -304,17 +308,20 @@ class CheckpointWatch:
         kept = next((folder for folder in earlier if (folder / "config.json").is_file()), None)
         return kept or self._conversions.readable(saved)
 
+    def _load(self, folder: Path) -> tuple[Any, Any]:
+        config = load_config(folder, self._settings.trust_remote_code)
+        return config, self._folder.reader.tokenizer(folder)
+
     def _sidecar_for(self, folder: Path) -> None:
         """Replaces the one that is running if that has another tokenizer or config."""
         names = matching(list_names(folder), [*CONFIG_FILES, *TOKENIZER_FILES])
         description = {name: (folder / name).read_bytes() for name in names}
         if description == self._description:
             return
-        run, trusted = self._run, self._settings.trust_remote_code
-        config, tokenizer = load_config(folder, trusted), self._folder.reader.tokenizer(folder)
+        run, (config, tokenizer) = self._run, self._load(folder)
         kept = next((e.method.window for e in reversed(run.evaluations()) if e.method), None)
         max_context = choose_context(self._settings, model_context(config), kept)
-        size = count_parameters(config, trusted)
+        size = count_parameters(config, self._settings.trust_remote_code)
         settings = Sizing(size, 2 * size).fill_in(self._settings)
         self._new_attempt = partial(run.begin_attempt, settings, max_context, start_step=None)
         attempt = self._stager.begin_attempt()

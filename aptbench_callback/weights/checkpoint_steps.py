@@ -1,13 +1,14 @@
 """How far training had come at a checkpoint: from Trainer's state, or else from its name."""
 
 import fnmatch
+import json
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import pairwise, product
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.store.run_folder import LogRow
@@ -45,8 +46,8 @@ class TrainerState(BaseModel):
 
     @classmethod
     def read(cls, folder: Location) -> "TrainerState | None":
-        with suppress(FileNotFoundError, ValidationError):  # it may still be being written
-            return cls.model_validate_json((folder / STATE).read_bytes())
+        with suppress(FileNotFoundError, ValueError):  # it may still be being written
+            return cls.model_validate(json.loads((folder / STATE).read_bytes()))
         return None
 
     def log(self) -> list[LogRow]:

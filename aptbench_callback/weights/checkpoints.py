@@ -18,7 +18,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.base.log import logger
+from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.base.processes import TetheredProcess, child_environment
 from aptbench_callback.config.settings import Settings, SidecarSettings
 from aptbench_callback.items.tasks import short_hash
@@ -55,6 +55,9 @@ _STAMPS = "aptbench_stamps.json"
 _UNFINISHED = re.compile(
     r"^(\.(?!hf_metadata)|tmp|__pycache__)|[-_.](tmp|temp|partial|unfinished)$"
 )
+_WEIGHT_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors")
+# What Trainer saves beside a model, and all shards but the first.
+_NO_MODEL = re.compile(r"optim|^(training_args|rng_state|scheduler|scaler)|(?<!0001)-of-\d")
 _DEEPEST = 8  # links may form a loop
 # The files that tell a trainer's own format, and what would read it.
 _TRAINERS = {
@@ -228,7 +231,7 @@ def children(folder: Location) -> list[Location]:
         folder / name
         for name, stamp in folder.entries().items()
         if not _UNFINISHED.search(name)
-        and (not stamp or (name.endswith(TORCH_SUFFIXES) and "optim" not in name))
+        and (not stamp or (name.endswith(_WEIGHT_SUFFIXES) and not _NO_MODEL.search(name)))
     ]
 
 
@@ -237,7 +240,7 @@ def has_step(location: Location, pattern: str | None = None) -> bool:
 
 
 def holds_weights(files: Iterable[Location]) -> bool:
-    return any(f.name.endswith((*TORCH_SUFFIXES, ".safetensors", ".distcp")) for f in files)
+    return any(f.name.endswith((*_WEIGHT_SUFFIXES, ".distcp")) for f in files)
 
 
 def has_config(folder: Location) -> bool:
@@ -347,11 +350,11 @@ class CheckpointReader:
         return saved
 
     def describe(self, saved: SavedCheckpoint, attempt: int, step: int) -> Checkpoint:
-        if self._settings.tokens_per_step:
-            tokens: int | None = step * self._settings.tokens_per_step
-        else:
-            state = saved.read_state()
-            tokens = (state.num_input_tokens_seen or None) if state else None
+        state, per_step = saved.read_state(), self._settings.tokens_per_step
+        if saved.holds(STATE) and not state:
+            warn_once(f"{saved.root / STATE} cannot be read, so it gives no step, tokens or rates.")
+        counted = (state.num_input_tokens_seen or None) if state else None
+        tokens = step * per_step if per_step else counted
         source, weights_id = str(saved.folder), self.weights_id(saved)
         return Checkpoint(
             step=step, attempt=attempt, tokens=tokens, source=source, weights_id=weights_id

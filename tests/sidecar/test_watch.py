@@ -208,16 +208,43 @@ def test_each_checkpoint_that_is_left_out_is_named(checkpoint, tmp_path, caplog)
     assert offers(tmp_path, "*_{step}") == {3: "checkpoint_3", 7: "model_7"}
 
 
+def test_the_files_beside_a_trainers_checkpoints_are_named_if_they_hold_a_model(
+    checkpoint, tmp_path, caplog
+):
+    copies(checkpoint, tmp_path, ["checkpoint-1"])
+    for name in ("training_args.bin", "scheduler.pt", "model.safetensors", "step_2.safetensors"):
+        (tmp_path / name).write_text("{}")
+    assert offers(tmp_path) == {1: "checkpoint-1", 2: "step_2.safetensors"}
+    assert [message.split()[0] for message in caplog.messages] == [f"{tmp_path}/model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [("%s", 640), ("\ufeff%s", 640), ("// edited\n%s", None), ("%.30s", None), ("%.0s", None)],
+)
+def test_a_trainer_state_is_read_or_named(text, tokens, checkpoint, tmp_path, caplog):
+    state = '{"global_step": 5, "num_input_tokens_seen": 640, "log_history": [%s]}'
+    state %= '{"step": 5, "loss": NaN, "learning_rate": 0.1}'
+    saved = copies(checkpoint, tmp_path, ["step5"]) / "step5"
+    (saved / "trainer_state.json").write_text(text % state, encoding="utf-8")
+    reader = CheckpointReader(RunFolder(tmp_path / "run"), Settings())
+    assert reader.describe(reader.find(saved), 1, 5).tokens == tokens
+    assert ("trainer_state.json cannot be read" in caplog.text) == (tokens is None)
+
+
 @pytest.mark.slow
 def test_each_checkpoint_is_scored_with_its_own_tokenizer_and_config(tmp_path):
+    for name in ("step0", "step2"):
+        (save_checkpoint(tmp_path / name) / "tokenizer.json").write_text("{}")
+    refused = watch_once(tmp_path)
+    assert (refused.code, "step0: Cannot load the tokenizer" in refused.err) == (2, True)
     save_checkpoint(tmp_path / "step1")
-    (save_checkpoint(tmp_path / "step2") / "tokenizer.json").write_text("{}")
     save_checkpoint(tmp_path / "step3", tiny_model(rms_norm_eps=0.1), style="bos")
-    first, damaged, last = watch_once(tmp_path).lines
+    earliest, first, damaged, last = watch_once(tmp_path).lines
     alone = [tmp_path / "step3", "--output-dir", tmp_path / "alone", "--json"]
     assert_same_records(last, aptbench("eval", *alone, *flags(FEW_ITEMS)).lines[0], bits=1e-4)
     assert first["fingerprint"] != last["fingerprint"]
-    assert damaged["status"] == "failed"
+    assert earliest["status"] == damaged["status"] == "failed"
     assert "tokenizer" in damaged["reason"]
 
 
