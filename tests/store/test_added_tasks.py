@@ -57,8 +57,7 @@ def drop_task_fingerprints(run):
         path.write_text(json.dumps(stored))
 
 
-@pytest.mark.parametrize("has_task_fingerprints", [True, False])
-def test_adding_one_task_to_ten_runs_only_its_tokens(evaluate, tmp_path, has_task_fingerprints):
+def test_adding_one_task_to_ten_runs_only_its_tokens(evaluate, tmp_path):
     items = shutil.copytree(ROOT / "items/builtin", tmp_path / "items")
     manifest = yaml.safe_load((items / "tasks.yaml").read_text())
     manifest["tasks"] += [task | {"name": f"{task['name']}_too"} for task in manifest["tasks"][:5]]
@@ -67,19 +66,20 @@ def test_adding_one_task_to_ten_runs_only_its_tokens(evaluate, tmp_path, has_tas
     ten = [name for name in eleven if name != ERROR]
     assert len(ten) == 10
 
-    before = evaluate("run", ten, items=items)
-    if not has_task_fingerprints:
-        drop_task_fingerprints(tmp_path / "run")
-    added, alone = evaluate("run", eleven, items=items), evaluate("alone", [ERROR], items=items)
-    assert 0 < added["tokens_run"] == alone["tokens_run"] < before["tokens_run"] / 4
-    assert_same_result(added, evaluate("fresh", eleven, items=items))
+    before, alone = evaluate("run", ten, items=items), evaluate("alone", [ERROR], items=items)
+    fresh = evaluate("fresh", eleven, items=items)
+    drop_task_fingerprints(shutil.copytree(tmp_path / "run", tmp_path / "older format"))
+    for run in ("run", "older format"):
+        added = evaluate(run, eleven, items=items)
+        assert 0 < added["tokens_run"] == alone["tokens_run"] < before["tokens_run"] / 4
+        assert_same_result(added, fresh)
 
-    old, new = show(tmp_path / "run")
-    renamed = {name.partition("@")[0] for name in new["scores"] if "@" in name}
-    parts = [{k: own["parts"] for k, own in line["details"].items()} for line in (before, added)]
-    assert renamed == {key for key in parts[0] if parts[0][key] != parts[1][key]}
-    assert {"overall", "atomic_bpb"} <= renamed and {"planning", ERROR} <= new["scores"].keys()
-    assert all(new["scores"][key] == old["scores"][key] for key in old["scores"].keys() - renamed)
+        old, new = (line["scores"] for line in show(tmp_path / run))
+        renamed = {name.partition("@")[0] for name in new if "@" in name}
+        parts = [{k: own["parts"] for k, own in e["details"].items()} for e in (before, added)]
+        assert renamed == {key for key in parts[0] if parts[0][key] != parts[1][key]}
+        assert {"overall", "atomic_bpb"} <= renamed and {"planning", ERROR} <= new.keys()
+        assert all(new[key] == old[key] for key in old.keys() - renamed)
 
 
 def test_only_the_same_weights_scored_in_the_same_way_are_taken_over(evaluate, tmp_path):

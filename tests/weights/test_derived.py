@@ -106,7 +106,7 @@ EDITS = {
 )
 @torch.no_grad()
 def test_an_edit_is_named_if_and_only_if_it_changes_the_logits(family, edit, times, rounded):
-    live = family_model(family).eval()
+    live = copy.deepcopy(family_model(family)).eval()  # or an edit would reach the family's table
     EDITS[edit](live.config.get_text_config(), times)
     rebuilt = type(live)(copy.deepcopy(live.config)).eval()
     rebuilt.load_state_dict(live.state_dict())
