@@ -28,7 +28,6 @@ from aptbench_callback.config.loading import load_settings
 from aptbench_callback.evaluation.plan import fingerprint
 from aptbench_callback.store.results import ItemRecord
 from aptbench_callback.store.run_folder import RunFolder
-from aptbench_callback.suites.ladder.scores import score_ladder
 from aptbench_callback.suites.ladder.suite import LadderSuite
 from aptbench_callback.suites.ladder.tiers import problem_at
 from aptbench_callback.suites.ladder.transcript import as_text, ladder_preamble
@@ -52,8 +51,14 @@ def model(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("wide"), wide)
 
 
-def suite_of(tokenizer, window=2048, **settings):
-    return LadderSuite(tokenizer, load_settings({"ladder": True, "limit": 5} | settings), window)
+@pytest.fixture(scope="module")
+def suite_of_one():
+    return suite_of(tiny_tokenizer(), limit=1)
+
+
+def suite_of(tokenizer, context_length=2048, **settings):
+    settings = load_settings({"ladder": True, "limit": 5} | settings)
+    return LadderSuite(tokenizer, settings, context_length)
 
 
 def scripted(suite, tail, stray=(), batches=None):
@@ -89,13 +94,13 @@ def test_the_solvers_tokens_finish_every_episode_in_batches_within_2048_tokens(t
 
 
 @pytest.mark.hub
-def test_a_model_that_rambles_never_passes_the_window(tokenizer):
+def test_a_model_that_rambles_never_passes_the_context_length(tokenizer):
     suite = suite_of(tokenizer, limit=1)
-    window = max(row.tokens for row in suite._rows)
+    context_length = max(row.tokens for row in suite._rows)
     line = tokenizer.encode(f" get({'x ' * 12})\n")
 
     def ask(requests):
-        assert all(len(r.prompt) + r.max_new_tokens <= window for r in requests)
+        assert all(len(r.prompt) + r.max_new_tokens <= context_length for r in requests)
         return [Response(line, [[-1.0]]) for _ in requests]
 
     assert [record.failure for record in suite.run(ask)][1:] == ["out_of_steps"] * 5
@@ -103,7 +108,7 @@ def test_a_model_that_rambles_never_passes_the_window(tokenizer):
 
 @pytest.mark.hub
 def test_tiers_that_do_not_fit_are_skipped_whole_and_never_scored_as_zero(tokenizer):
-    suite = suite_of(tokenizer, window=850)
+    suite = suite_of(tokenizer, context_length=850)
     records = suite.run(scripted(suite, []))
     scores = suite.scores(records)
     assert scores["ladder"].value == 100
@@ -112,7 +117,7 @@ def test_tiers_that_do_not_fit_are_skipped_whole_and_never_scored_as_zero(tokeni
     for record in records[10:]:
         assert not record.metrics and "the window is 850" in record.skips["accuracy"]
     with pytest.raises(UsageError, match="the window is 512"):
-        suite_of(tokenizer, window=512)
+        suite_of(tokenizer, context_length=512)
 
 
 @pytest.mark.hub
@@ -120,9 +125,9 @@ def test_only_what_changes_a_score_changes_the_fingerprint(tokenizer):
     def of(used=tokenizer, **settings):
         return fingerprint(suite_of(used, **{"limit": 1} | settings))
 
-    unlike = [of(), of(limit=2), of(chat=True), of(likelihood_only=True), of(window=850)]
+    unlike = [of(), of(limit=2), of(chat=True), of(likelihood_only=True), of(context_length=850)]
     assert len({*unlike, of(tiny_tokenizer())}) == 6
-    assert of(window=4096, protocol="official") == of()
+    assert of(context_length=4096, protocol="official") == of()
 
 
 @pytest.mark.parametrize(
@@ -135,7 +140,7 @@ def test_only_what_changes_a_score_changes_the_fingerprint(tokenizer):
         ([100, 100], 20, None),  # the next tier did not fit
     ],
 )
-def test_the_reliable_tier_ends_at_the_first_cliff(rates, episodes, highest):
+def test_the_reliable_tier_ends_at_the_first_cliff(suite_of_one, rates, episodes, highest):
     records = [
         ItemRecord(
             suite="ladder",
@@ -148,7 +153,7 @@ def test_the_reliable_tier_ends_at_the_first_cliff(rates, episodes, highest):
         for tier, rate in enumerate(rates, 1)
         for row in range(episodes)
     ]
-    scores = {key: score.value for key, score in score_ladder(records).items()}
+    scores = {key: score.value for key, score in suite_of_one.scores(records).items()}
     assert scores.get("ladder_tier") == highest
     assert scores["ladder"] == pytest.approx(sum(rates) / len(rates))
     assert scores["ladder/failed:stopped_early"] == pytest.approx(100 - scores["ladder"])

@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aptbench_callback.suites.ladder.calls import Call, parse
 from aptbench_callback.suites.ladder.episode import Episode
 from aptbench_callback.suites.ladder.tiers import TIERS, problem_at
 from aptbench_callback.suites.ladder.transcript import (
@@ -19,7 +18,7 @@ from aptbench_callback.suites.ladder.transcript import (
     ladder_transcripts,
     shots,
 )
-from aptbench_callback.suites.ladder.world import ERROR, TOOLS
+from aptbench_callback.suites.ladder.world import ERROR, TOOLS, Call, parse
 
 SEEDS = 50
 WITH_TOOLS = [tier for tier in TIERS if tier > 1]

@@ -3,9 +3,8 @@
 from copy import deepcopy
 from enum import StrEnum, auto
 
-from aptbench_callback.suites.ladder.calls import Call, first_line, parse
-from aptbench_callback.suites.ladder.tiers import ANSWER, DONE, Problem, Turn
-from aptbench_callback.suites.ladder.world import TOOLS
+from aptbench_callback.suites.ladder.problems import ANSWER, DONE, Problem, Turn
+from aptbench_callback.suites.ladder.world import TOOLS, Call, parse
 
 
 class Failure(StrEnum):
@@ -28,7 +27,7 @@ class Episode:
         self._calls: set[str] = set()
 
     def step(self, output: str) -> None:
-        line, result = first_line(output), None
+        line, result = output.strip().partition("\n")[0].strip(), None
         if (call := parse(line)) is None:
             self.end(Failure.UNREADABLE_CALL)
         elif call.tool == ANSWER:

@@ -2,26 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from aptbench_callback.backends.base import Stop, Tokens, as_tokens
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.suites.codec import Codec
-from aptbench_callback.suites.ladder import tier_4 as branches
-from aptbench_callback.suites.ladder import tier_5 as recoveries
-from aptbench_callback.suites.ladder import tier_6 as plans
-from aptbench_callback.suites.ladder import tiers_1_to_3 as straight
-from aptbench_callback.suites.ladder.calls import Call
-from aptbench_callback.suites.ladder.tiers import (
-    ANSWER,
-    DONE,
-    TIERS,
-    Problem,
-    Turn,
-    make_problem,
-    problem_at,
-)
-from aptbench_callback.suites.ladder.world import TOOLS
+from aptbench_callback.suites.ladder import tiers
+from aptbench_callback.suites.ladder.problems import ANSWER, DONE, Problem, Turn, make_problem
+from aptbench_callback.suites.ladder.world import TOOLS, Call
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -35,13 +23,13 @@ _INSTRUCTIONS = "\n".join(
 )
 # Between them, these show every tier and every tool.
 _SHOWN = (
-    straight.set_field,
-    plans.swap_desks,
-    recoveries.locked_person,
-    branches.anyone_there,
-    straight.pick_word,
-    straight.pay_boss,
-    straight.look_up,
+    tiers.set_field,
+    tiers.swap_desks,
+    tiers.locked_person,
+    tiers.anyone_there,
+    tiers.pick_word,
+    tiers.pay_boss,
+    tiers.look_up,
 )
 # Some chat templates print today's date, which would make each day's prompts differ.
 _FIXED_DATE = "{% macro strftime_now(format) %}2025-01-01{% endmacro %}"
@@ -69,36 +57,27 @@ def ladder_preamble() -> str:
 
 def ladder_transcripts(tier: int, count: int) -> list[str]:
     """Solved episodes of a tier, from 1 to 6, on seeds that are never scored."""
-    if tier not in TIERS:
-        raise UsageError(f"The ladder's tiers are 1 to {len(TIERS)}, not {tier!r}.")
-    problems = (problem_at(tier, row, split="train") for row in range(count))
+    if tier not in tiers.TIERS:
+        raise UsageError(f"The ladder's tiers are 1 to {len(tiers.TIERS)}, not {tier!r}.")
+    problems = (tiers.problem_at(tier, row, split="train") for row in range(count))
     return [as_text(problem, problem.solution) + "\n" for problem in problems]
 
 
-class Transcript(Protocol):
-    stop: Stop
-
-    def prompts(self, positions: Sequence[Position]) -> list[Tokens]: ...
-
-    def reply(self, action: str) -> str:
-        """The text of an action, as it would follow a prompt."""
-
-
 class PlainTranscript:
+    reply = " {}\n"  # an action, as it would follow a prompt
+
     def __init__(self, codec: Codec) -> None:
         self._codec, self.stop = codec, codec.stop("command")
 
     def prompts(self, positions: Sequence[Position]) -> list[Tokens]:
-        return self._codec.prompts(
-            [f"{ladder_preamble()}{as_text(*at)}Action:" for at in positions]
-        )
-
-    def reply(self, action: str) -> str:
-        return f" {action}\n"
+        texts = [f"{ladder_preamble()}{as_text(*at)}Action:" for at in positions]
+        return self._codec.prompts(texts)
 
 
 class ChatTranscript:
     """The same turns as messages. There is no system message, which some templates refuse."""
+
+    reply = "{}"
 
     def __init__(self, codec: Codec, tokenizer: "PreTrainedTokenizerBase") -> None:
         if not tokenizer.chat_template:
@@ -113,9 +92,6 @@ class ChatTranscript:
 
     def prompts(self, positions: Sequence[Position]) -> list[Tokens]:
         return [self._prompt(*position) for position in positions]
-
-    def reply(self, action: str) -> str:
-        return action
 
     def _prompt(self, problem: Problem, turns: Sequence[Turn]) -> Tokens:
         try:

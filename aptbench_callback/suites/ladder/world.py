@@ -1,13 +1,35 @@
-"""A few people and files in memory, and the tools that act on them."""
+"""A few people and files in memory, and the calls that act on them. No call is run as code."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from aptbench_callback.suites.ladder.calls import Call
+# Names and values are two of these. No English word that the world uses is spelled so.
+SYLLABLES = [consonant + vowel for consonant in "bdjklmnrstv" for vowel in "aiou"]
 
+_MADE_UP = re.compile(rf"\b(?:{'|'.join(SYLLABLES)}){{2}}\b")
+_CALL = re.compile(r"(?:action:)?[\s`]*(\w+)\s*\(([^()]*)\)[\s`.;]*")
+_DECORATION = re.compile(r"""["'`“”‘’]|\w+\s*=""")
 ERROR, NOBODY, BUSY = "error: ", "nobody", "busy, try again"
 Cell = tuple[str, str]  # a person and a field, a file and "text", or what was searched for
+
+
+class Call(NamedTuple):
+    tool: str
+    arguments: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.tool}({', '.join(self.arguments)})"
+
+
+def parse(line: str) -> Call | None:
+    """Letter case, quotes, spaces, `name=` and a full stop do not matter: no tier tests those."""
+    if not (found := _CALL.fullmatch(line.lower())):
+        return None
+    inside = _MADE_UP.sub(lambda word: word[0].capitalize(), _DECORATION.sub("", found[2]))
+    arguments = tuple(part.strip().removesuffix(".") for part in inside.split(","))
+    return Call(found[1], arguments if any(arguments) else ())
 
 
 class _RefusedError(Exception):
@@ -106,8 +128,7 @@ def _require_number(text: str) -> int:
     return number
 
 
-@dataclass(frozen=True)
-class Tool:
+class Tool(NamedTuple):
     act: Callable[..., str]
     parameters: tuple[str, ...]
     purpose: str

@@ -1,13 +1,16 @@
-"""What a family makes a task from, and what it makes."""
+"""How a family of tasks and a seed make a problem: a world, a goal, and its solution."""
 
 import random
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from aptbench_callback.suites.ladder.calls import SYLLABLES, Call
-from aptbench_callback.suites.ladder.world import Cell, World
+from aptbench_callback.suites.ladder.world import SYLLABLES, Call, Cell, World
 
 _WORDS = [(first + second).capitalize() for first in SYLLABLES for second in SYLLABLES]
+ANSWER, DONE = "answer", "done"
+SPARE_STEPS = 3
 _PEOPLE, _WORDS_A_SCENE = 6, 32
 
 Use = Callable[..., str]  # takes a tool's name and arguments, and gives the result
@@ -84,3 +87,37 @@ class Scene:
 
 
 Family = Callable[[Scene], Goal]
+
+
+class Turn(NamedTuple):
+    action: str
+    result: str | None  # none where the action ended the episode
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str  # its family and seed
+    goal: Goal
+    world: World  # as it starts
+    solution: list[Turn]
+    sources: set[Cell]  # what the solver looked at. Whoever has not, has guessed.
+
+    @property
+    def budget(self) -> int:
+        return len(self.solution) + SPARE_STEPS
+
+
+def make_problem(family: Family, seed: int | str, branch: bool) -> Problem:
+    name = f"{family.__name__}:{seed}"
+    scene = Scene(name, branch)
+    goal = family(scene)
+    world, solution = deepcopy(scene.world), []
+
+    def use(tool: str, *arguments: object) -> str:
+        call = Call(tool, tuple(map(str, arguments)))
+        solution.append(Turn(str(call), result := world.perform(call)))
+        return result
+
+    found = goal.solve(use)
+    solution.append(Turn(str(Call(ANSWER, (str(found) if goal.answer else DONE,))), None))
+    return Problem(name, goal, scene.world, solution, world.seen)
