@@ -2,11 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.trajectories.trajectory import Step
 
 Record = dict[str, Any]
@@ -16,14 +15,57 @@ _SHELLS = {"bash", "shell", "sh", "execute_bash", "bash_command", "run", "run_co
 _NOT_ARGUMENTS = {"security_risk", "thought"}
 _ENDINGS = {"finish", "final_answer", "submit", "submit_answer", "answer", "done"}
 _ANSWER_NAMES = ("answer", "final_answer", "result")
-_ID_PLACES = ("instance_id", "replay_config.problem_statement.id", "task_id", "id", "session_id")
-_ENDED_WELL = re.compile(r"submitted|(succe\w+|completed?|finished|done|ok|0)$", re.IGNORECASE)
-_OUTCOME_PLACES = (
-    *("", "report", "test_result report", "test_result", "info", "extra", "metadata"),
-    *("reward_info", "info reward_info"),
-)
-_VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_TOOL_NAMES = ("function_name", "name", "toolName", "tool_name")
+IDS = ("call_id", "tool_call_id", "tool_use_id", "toolCallId", "toolUseId", "id")
 _OPENS_JSON = re.compile(r'\s*(?:\[\s*[\[{"\]]|\{\s*["}])')
+
+
+class UnreadCallsError(Exception):
+    """To read on would lose actions without a word. The message names the calls' form."""
+
+
+class Call(NamedTuple):
+    action: str
+    id: Any = None
+    closing: str = ""  # what a call that ends the run tells the user
+
+
+class Turns:
+    """A run's steps, in the order in which a reader meets them."""
+
+    def __init__(self) -> None:
+        self.requests: list[str] = []  # what the user said before the first step
+        self.steps: list[Step] = []
+        self.waiting: list[tuple[Any, Step]] = []  # calls with no result yet, and their ids
+        self.closing = ""
+
+    def add_user_message(self, said: str) -> None:
+        if self.steps:
+            self.steps[-1].user = text([self.steps[-1].user, said])
+        else:
+            self.requests.append(said)
+
+    def add_reply(self, said: str, reasoning: str = "") -> None:
+        self.steps.append(Step(said, kind="reply", reasoning=reasoning))
+        self.closing = said
+
+    def add_calls(self, calls: Sequence[Call], thought: str = "", reasoning: str = "") -> None:
+        """Those that the agent made together."""
+        self.waiting = []
+        for number, call in enumerate(calls):
+            self.steps.append(Step(call.action, thought, batched=number > 0, reasoning=reasoning))
+            self.waiting.append((call.id, self.steps[-1]))
+            self.closing = call.closing
+
+    def answered_by(self, message: Record) -> Step | None:
+        """The waiting call that a result is for: by its id, or else by order, as ids recur."""
+        ids = [id_ for id_, _ in self.waiting]
+        id_ = message.get("tool_call_id") or message.get("call_id")
+        return self.waiting.pop(ids.index(id_) if id_ in ids else 0)[1] if ids else None
+
+
+def first(fields: Record, *names: str) -> Any:
+    return next((fields[name] for name in names if fields.get(name) not in (None, [])), None)
 
 
 def within(content: Any, *names: str) -> Any:
@@ -79,55 +121,27 @@ def parse_arguments(arguments: Any) -> Any:
         return arguments  # a model's broken call is still what it did
 
 
-def call_text(name: str, arguments: Any) -> str:
+def read_call(fields: Any) -> Call:
     """A shell tool's command as it is, and any other call as `name(argument=value, …)`."""
-    arguments = parse_arguments(arguments)
+    tool = within(fields, "function") or within(fields, "custom") or fields
+    if not isinstance(tool, dict) or not (name := first(tool, *_TOOL_NAMES)):
+        raise UnreadCallsError("a call with no `name`")
+    arguments = parse_arguments(first(tool, "arguments", "input", "args", "parameters"))
     if not isinstance(arguments, dict):
-        return f"{name}({text(arguments)})"
-    command = arguments.get("command", arguments.get("keystrokes", arguments.get("cmd")))
-    if name.lower() in _SHELLS and isinstance(command, str):
-        return command
-    shown = {key: value for key, value in arguments.items() if key not in _NOT_ARGUMENTS}
-    shown = arguments if name == "think" else shown
-    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in shown.items())
-    return f"{name}({', '.join(pairs)})"
+        return Call(f"{name}({text(arguments)})", first(fields, *IDS))
+    action = arguments.get("command", arguments.get("keystrokes", arguments.get("cmd")))
+    if name.lower() not in _SHELLS or not isinstance(action, str):
+        shown = [key for key in arguments if name == "think" or key not in _NOT_ARGUMENTS]
+        pairs = (f"{key}={json.dumps(arguments[key], ensure_ascii=False)}" for key in shown)
+        action = f"{name}({', '.join(pairs)})"
+    answer = next((text(arguments[n]) for n in _ANSWER_NAMES if n in arguments), "")
+    closing = f"<answer>{answer}</answer>" if answer else text(arguments.get("message"))
+    return Call(action, first(fields, *IDS), closing if name.lower() in _ENDINGS else "")
 
 
-def closing_words(name: str, arguments: Any) -> str:
-    """What a call that ends the run tells the user."""
-    arguments = parse_arguments(arguments)
-    if name.lower() not in _ENDINGS or not isinstance(arguments, dict):
-        return ""
-    if answer := next((text(arguments[n]) for n in _ANSWER_NAMES if n in arguments), ""):
-        return f"<answer>{answer}</answer>"
-    return text(arguments.get("message"))
-
-
-def recorded_outcome(record: Mapping[str, Any]) -> bool | None:
-    for names in (["resolved"], ["success", "reward"]):  # a test's verdict before any other
-        paths = ((*place.split(), name) for place in _OUTCOME_PLACES for name in names)
-        values = (str(within(record, *path)).strip().lower() for path in paths)
-        # Any other reward is on a scale that we do not know.
-        if verdicts := [_VERDICTS[value] for value in values if value in _VERDICTS]:
-            return all(verdicts)
-    # To submit is not to solve, but a run that stopped short of submitting has failed.
-    status = text(within(record, "info", "exit_status") or record.get("exit_status"))
-    return False if status and not _ENDED_WELL.match(status.strip()) else None
-
-
-def recorded_id(record: Mapping[str, Any]) -> str:
-    return _first_id(within(record, *place.split(".")) for place in _ID_PLACES)
-
-
-def recorded_task(record: Mapping[str, Any], instructions: str) -> str:
-    """A number names a task only within its set, which the system message stands for."""
-    name = _first_id(record.get(place) for place in ("instance_id", "task_id"))
-    return f"{name}-{short_hash(instructions)}" if name.isdigit() else name
-
-
-def _first_id(values: Iterable[Any]) -> str:
-    ids = (value if isinstance(value, str) else integer(value) for value in values)
-    return next((str(id_) for id_ in ids if id_ is not None), "")
+def calls_in(message: Record) -> list[Call]:
+    listed = message.get("tool_calls") or filter(None, [message.get("function_call")])
+    return [read_call(decoded(call)) for call in listed]
 
 
 def speaker(entry: Record) -> str:
@@ -140,22 +154,3 @@ def is_agents(message: Record, agent: str = "assistant") -> bool:
     if role != agent and role not in _OTHER_ROLES and not message.get("call_id"):
         raise ValueError(f"a message has the unknown role `{role[:40]}`")
     return role == agent
-
-
-def first_user_text(messages: Sequence[Record]) -> str:
-    return next((text(m.get("content")) for m in messages if speaker(m) == "user"), "")
-
-
-def observe(step: Step, observation: str) -> None:
-    step.observation = "\n".join(filter(None, (step.observation, observation)))
-
-
-def add_user_message(step: Step, said: str) -> None:
-    step.user = "\n".join(filter(None, (step.user, said)))
-
-
-def pair_results(waiting: list[tuple[Any, Step]], message: Record) -> Step | None:
-    """The waiting call that a tool message answers: by its id, or else by order, as ids recur."""
-    ids = [id_ for id_, _ in waiting]
-    id_ = message.get("tool_call_id") or message.get("call_id")
-    return waiting.pop(ids.index(id_) if id_ in ids else 0)[1] if waiting else None

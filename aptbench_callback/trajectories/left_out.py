@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from aptbench_callback.trajectories.chat import TURN_LISTS
 from aptbench_callback.trajectories.common import Record, decoded, speaker
-from aptbench_callback.trajectories.messages import TURN_LISTS
 from aptbench_callback.trajectories.text import clean
 
 # One word under such a name is a label, and no text.
@@ -98,11 +98,13 @@ class _Finder:
 
 def _without_names(fields: Record) -> list[Any]:
     """The names within a text are its data, which stays out of the log."""
-    return list(fields.values())
+    return [value for name, value in fields.items() if not _is_label(name, value)]
 
 
-def _is_label(name: str, value: str) -> bool:
-    return bool(_LABEL.search(name)) and len(value.split(maxsplit=1)) == 1
+def _is_label(name: str, value: Any) -> bool:
+    # Chinese and Japanese have no spaces, so a whole paragraph would pass for a word.
+    is_word = isinstance(value, str) and value.isascii() and len(value.split(maxsplit=1)) == 1
+    return is_word and bool(_LABEL.search(name))
 
 
 def _listed(counts: Counter[str], most: int) -> str:

@@ -3,13 +3,14 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_text
-from aptbench_callback.trajectories import common, tables
+from aptbench_callback.trajectories import common
+from aptbench_callback.trajectories.files import is_parquet, parquet_rows
 from aptbench_callback.trajectories.trajectory import Trajectory
 
 UNKNOWN = "the outcome is unknown"
@@ -19,15 +20,12 @@ FAILURES = _LISTED_FAILURE, _RECORDED_FAILURE, _NOT_LISTED = (
     "--outcomes does not list the run",
 )
 _SUFFIXES = re.compile(r"(\.(json|jsonl|ndjson|parquet|traj|trajectory|cont-\d+))+$", re.IGNORECASE)
-_FAILED_LISTS = ("unresolved_ids", "error_ids", "empty_patch_ids", "completed_ids", "submitted_ids")
-_VERDICT = re.compile(r"true|false|(un)?resolved|failed|yes|no|[01]", re.IGNORECASE)
+_TRIED_LISTS = ("error_ids", "empty_patch_ids", "completed_ids", "submitted_ids")
+_FAILED = r"(?:un|not[ _])(?:re)?solved|fail(?:ed|ures?)|errors?|incomplete|time(?:d[ _])?outs?"
+_VERDICT = re.compile(rf"true|false|resolved|yes|no|[01](?:\.0)?|{_FAILED}", re.IGNORECASE)
 # No id has these, and every JSON report does, whatever is written around it.
 _JSON_SIGNS = re.compile(r"""^\s*(?:[\[\]{}]|```)|["']\s*:|[\[{]\s*(?:["']|$)""")
-_FAILED_HEADING = re.compile(
-    r"[\W_]*(?:un(?:re)?solved|not[ _](?:re)?solved|fail(?:ed|ures)|errors?)"
-    r"(?:[ _](?:ids|runs|instances))?(?:\s*:.*|\s*\(\d+\))?\W*",
-    re.IGNORECASE,
-)
+_FAILED_HEADING = re.compile(rf"(?i)[\W_]*(?:{_FAILED})(?:_(?:ids|runs|instances))?(?:[\s:].*|\W*)")
 _FORMS = "Give a SWE-bench report, or the ids of the successful runs, one to a line."
 
 
@@ -38,7 +36,10 @@ class Outcomes:
         self._lists_successes = False
         self.files, self.matched = paths, Counter[str]()  # runs, by id
         for path in paths:
-            for id_, success in self._read(path):
+            if (verdicts := _verdicts(_content(path))) is None:
+                raise UsageError(f"--outcomes: {path} names no resolved runs. {_FORMS}")
+            self._lists_successes |= all(verdicts.values())
+            for id_, success in verdicts.items():
                 name = id_.strip().casefold()
                 self._verdicts[name] = success and self._verdicts.get(name, True)
 
@@ -57,21 +58,10 @@ class Outcomes:
             return _NOT_LISTED
         return None if self._assume else UNKNOWN
 
-    def _read(self, path: Path) -> Iterator[tuple[str, bool]]:
-        content = _content(path)
-        if _are_ids(content):
-            self._lists_successes = True
-            yield from ((str(id_), True) for id_ in content)
-        elif (verdicts := _report(content)) is not None:
-            self._lists_successes |= all(verdicts.values())
-            yield from verdicts.items()
-        else:
-            raise UsageError(f"--outcomes: {path} names no resolved runs. {_FORMS}")
-
 
 def _content(path: Path) -> Any:
-    if tables.is_parquet(path):
-        return list(tables.parquet_rows(path, ["instance_id", "resolved"])) or [{}]
+    if is_parquet(path):
+        return list(parquet_rows(path, ["instance_id", "resolved"])) or [{}]
     text = read_text(path, limit_mib=256)
     if not text.strip():
         raise UsageError(f"--outcomes: {path} is empty. {_FORMS}")
@@ -91,20 +81,21 @@ def _json(text: str) -> Any:
 
 def _listed_ids(text: str, path: Path) -> list[str]:
     """Every id counts as a success, so nothing that may list failures passes for such a list."""
+    rows: dict[int, list[str]] = {}
     for number, line in enumerate(text.split("\n"), start=1):
-        if _JSON_SIGNS.search(line) and not line.lstrip().startswith("#"):
+        is_comment = line.lstrip().startswith("#")
+        if _JSON_SIGNS.search(line) and not is_comment:
             raise UsageError(
                 f"--outcomes: {path} looks like JSON at line {number}, but is not JSON. "
                 "Remove any comment, title or code fence around it."
             )
         if _FAILED_HEADING.fullmatch(line):
             raise UsageError(f"--outcomes: {path}, line {number} lists failed runs. {_FORMS}")
-    lines = {
-        number: [cell.strip("\"' ") for cell in re.split(r"[,;\t]", line) if cell.strip("\"' ")]
-        for number, line in enumerate(text.split("\n"), start=1)
-        if not line.lstrip().startswith("#")
-    }
-    rows = {number: cells for number, cells in lines.items() if cells}
+        if rows and line.rstrip().endswith(":") and not is_comment:
+            raise UsageError(f"--outcomes: {path}, line {number} starts a second list. {_FORMS}")
+        cells = [cell for part in re.split(r"[,;\t]", line) if (cell := part.strip("\"' "))]
+        if cells and not is_comment:
+            rows[number] = cells
     # A second column may say that the run failed, which must not pass for a success.
     for number, cells in rows.items():
         if len(cells) > 1 and (len(rows) > 1 or _VERDICT.fullmatch(cells[1])):
@@ -116,17 +107,20 @@ def _are_ids(content: Any) -> TypeGuard[list[str | int]]:
     return isinstance(content, list) and all(isinstance(id_, str | int) for id_ in content)
 
 
-def _report(content: Any) -> dict[str, bool] | None:
-    """SWE-bench's summary of a run, a leaderboard's results, or the reports of instances."""
+def _verdicts(content: Any) -> dict[str, bool] | None:
+    """Of ids, SWE-bench's summary of a run, a leaderboard's results, or reports of instances."""
+    if _are_ids(content):
+        return dict.fromkeys(map(str, content), True)
     if isinstance(content, list):
         failed_last = sorted(content, key=lambda record: _resolved(record) is not True)
         content = {common.text(common.within(r, "instance_id")): r for r in failed_last}
     if "" in content or isinstance(content.get("resolved"), bool):  # it names no instance
         return None
     if _are_ids(resolved := content.get("resolved_ids", content.get("resolved"))):
-        lists = [content[name] for name in _FAILED_LISTS if _are_ids(content.get(name))]
-        tried = {str(id_): False for ids in lists for id_ in ids}
-        return tried | dict.fromkeys(map(str, resolved), True)
+        # The last word counts, so a run that is both resolved and unresolved has failed.
+        lists = [(content.get(name), False) for name in _TRIED_LISTS]
+        lists += [(resolved, True), (content.get("unresolved_ids"), False)]
+        return {str(id_): verdict for ids, verdict in lists if _are_ids(ids) for id_ in ids}
     verdicts: dict[str, Any] = {
         k: _resolved(v) if isinstance(v, dict) else v for k, v in content.items()
     }

@@ -1,16 +1,12 @@
-"""Rewrites other chat logs as OpenAI chat messages, so that one reader serves them all."""
+"""Chat logs: OpenAI's messages, tau-bench's `traj`, and others that are rewritten as those."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from aptbench_callback.trajectories.common import (
-    Record,
-    parse_arguments,
-    reasoning,
-    speaker,
-    text,
-    within,
-)
+from aptbench_callback.trajectories import common
+from aptbench_callback.trajectories.common import Record, UnreadCallsError, first, text, within
+from aptbench_callback.trajectories.trajectory import Trajectory
 
 _CHATS = ("messages", "traj", "conversations", "contents", "input")
 TURN_LISTS = (*_CHATS, "trajectory", "history", "events", "steps")
@@ -24,15 +20,14 @@ _ROLES = {
 _CALLS = {"tooluse", "toolcall", "functioncall", "customtoolcall", "servertooluse", "mcptooluse"}
 _RESULTS = ("toolresult", "functionresponse", "functioncalloutput", "customtoolcalloutput")
 _THOUGHTS = {"thinking", "reasoning"}
+_WRITTEN = {"text", "inputtext", "outputtext", *_THOUGHTS}
 _TEXT_FIELDS = {"text", "thought", "thoughtSignature"}
-_IDS = ("call_id", "tool_call_id", "tool_use_id", "toolCallId", "toolUseId", "id")
-
-
-class UnreadCallsError(Exception):
-    """To read on would lose actions without a word."""
-
-    def __init__(self, form: str) -> None:
-        super().__init__(f"its call format is not supported ({form})")
+_CALL_IN_TEXT = re.compile(
+    r"<tool_call>|<function=|<function_calls>|<execute_\w+>|\[TOOL_CALLS\]|<\|python_tag\|>"
+    r"|^Action Input:",
+    re.MULTILINE,
+)
+_END_OF_CHAT = "###STOP###"  # tau-bench's simulated user
 
 
 def is_item(value: Record) -> bool:
@@ -52,14 +47,12 @@ def as_openai(record: Record) -> Record:
     return record
 
 
-def is_response(message: Record) -> bool:
-    """Whether this is a whole reply of the Responses API, with its items under `output`."""
-    return message.get("object") == "response" and isinstance(message.get("output"), list)
-
-
-def response_as_openai(response: Record) -> Record:
-    items = [own for item in response["output"] for own in _rewritten(item)]
-    return response | {
+def opened(message: Record) -> Record:
+    """A whole reply of the Responses API, with its items under `output`, as one message."""
+    if message.get("object") != "response" or not isinstance(message.get("output"), list):
+        return message
+    items = [own for item in message["output"] for own in _rewritten(item)]
+    return message | {
         "role": "assistant",
         "content": text([item["content"] for item in items]),
         "reasoning_content": text([item.get("reasoning_content") for item in items]),
@@ -76,7 +69,7 @@ def _joined(messages: list[Record]) -> list[Record]:
         only_reasoned = not (last.get("content") or last.get("tool_calls"))
         if last.get("role") == message["role"] == "assistant" and (only_calls or only_reasoned):
             calls = [*(last.get("tool_calls") or []), *(message.get("tool_calls") or [])]
-            reasoned = text([reasoning(last), reasoning(message)])
+            reasoned = text([common.reasoning(last), common.reasoning(message)])
             last |= {name: value for name, value in message.items() if value}
             last |= {"tool_calls": calls, "reasoning_content": reasoned}
         else:
@@ -85,27 +78,28 @@ def _joined(messages: list[Record]) -> list[Record]:
 
 
 def _rewritten(message: Record) -> Iterator[Record]:
-    message = response_as_openai(message) if is_response(message) else message
-    role = speaker(message)
-    content = _first(message, "content", "parts", "value")
+    message = opened(message)
+    role = common.speaker(message)
+    content = first(message, "content", "parts", "value")
     if _plain(role) in _CALLS:  # the content is the call, or several
-        calls = parse_arguments(content) if content else message
+        calls = common.parse_arguments(content) if content else message
         calls = calls if isinstance(calls, list) else [calls]
-        yield {"role": "assistant", "content": "", "tool_calls": list(map(_call, calls))}
+        yield {"role": "assistant", "content": "", "tool_calls": calls}
         return
     if is_item(message) and not message.get("tool_calls"):
         role, content = "assistant", [message]
     role = _ROLES.get(role, role)
+    content = content if role == "tool" else _blocks_in(content)
     may_hide_calls = role == "assistant" and not message.get("tool_calls")
     said, thoughts, calls, results = [], [], [], []
     for block in content if isinstance(content, list) else [content]:
         kind, fields = _block(block)
         if kind in _CALLS:
-            calls.append(_call(fields))
+            calls.append(fields)
         elif kind.endswith(_RESULTS):
             results.append(_result(fields))
         elif kind in _THOUGHTS:
-            thoughts.append(text(_first(fields, "thinking", "text", "content", "summary")))
+            thoughts.append(text(first(fields, "thinking", "text", "content", "summary")))
         elif may_hide_calls and ("call" in kind or "tool" in kind):
             raise UnreadCallsError(f"type `{text(fields.get('type') or kind)[:40]}`")
         else:
@@ -120,6 +114,15 @@ def _rewritten(message: Record) -> Iterator[Record]:
     yield from results if calls else []  # of tools that the provider ran
 
 
+def _blocks_in(content: Any) -> Any:
+    """A table's column has one type, so blocks among plain messages are saved as JSON text."""
+    blocks = common.decoded(content)
+    for block in blocks if isinstance(blocks, list) else []:
+        if _block(block)[0] in (*_CALLS, *_RESULTS) or _plain(within(block, "type")) in _WRITTEN:
+            return blocks
+    return content
+
+
 def _block(block: Any) -> tuple[str, Record]:
     """A block's type and fields. Gemini and Bedrock give the type as the name of a field."""
     if not isinstance(block, dict):
@@ -132,33 +135,69 @@ def _block(block: Any) -> tuple[str, Record]:
     return "text" if set(block) <= _TEXT_FIELDS else "", block
 
 
-def _call(fields: Any) -> Record:
-    tool = within(fields, "function") or fields
-    if not isinstance(tool, dict) or not (name := _first(tool, "name", "toolName", "tool_name")):
-        raise UnreadCallsError("a call with no `name`")
-    arguments = _first(tool, "arguments", "input", "args", "parameters")
-    return {"id": _first(fields, *_IDS), "function": {"name": name, "arguments": arguments}}
-
-
 def _result(fields: Record) -> Record:
-    content = _first(fields, "content", "output", "result", "response")
+    content = first(fields, "content", "output", "result", "response")
     parts = content if isinstance(content, list) else [content]
     # A list of parts, or else a tool's own JSON.
     if all(
         isinstance(p, dict) and {"text", "json", "value"} & set(p) and len(p) < 3 for p in parts
     ):
-        content = [text(_first(part, "text", "json", "value")) for part in parts]
+        content = [text(first(part, "text", "json", "value")) for part in parts]
     return {
         "role": "tool",
-        "tool_call_id": _first(fields, *_IDS),
+        "tool_call_id": first(fields, *common.IDS),
         "content": text(content),
         "is_error": fields.get("is_error") or fields.get("status") == "error",
     }
 
 
-def _first(fields: Record, *names: str) -> Any:
-    return next((fields[name] for name in names if fields.get(name) not in (None, [])), None)
-
-
 def _plain(kind: Any) -> str:
     return kind.lower().replace("_", "").replace("-", "") if isinstance(kind, str) else ""
+
+
+def read(record: Record) -> Trajectory | None:
+    messages = record.get("messages")
+    if not isinstance(messages, list) or not any(within(message, "role") for message in messages):
+        return None
+    opening, turns = common.Turns(), common.Turns()  # a request may take several turns to make
+    request, instructions = [], ""
+    for message in messages:
+        role, content, reasoning = message["role"], message["content"], common.reasoning(message)
+        if role == "assistant" and (calls := common.calls_in(message)):
+            turns.add_calls(calls, content, reasoning)
+        elif role == "assistant" and (content or not turns.steps):
+            (turns if turns.steps else opening).add_reply(content, reasoning)
+        elif role == "user":
+            content = content.replace(_END_OF_CHAT, "")
+            (turns if turns.steps else opening).add_user_message(content)
+        elif role in ("system", "developer"):
+            instructions += "" if turns.steps else f"\n{content}"
+        elif role == "tool" and (step := turns.answered_by(message)):
+            step.observation, step.failed = content, message.get("is_error") or None
+        elif content and role != "tool":  # it may be the agent, or a tool
+            raise ValueError(f"a message has the unknown role `{role[:40]}`")
+        if role in ("user", "assistant") and not turns.steps:
+            request.append(f"{role.capitalize()}: {content}")
+    if not turns.steps:
+        _require_no_calls(messages)
+    return Trajectory(
+        format="tau-bench" if "traj" in record else "openai-chat",
+        task=request[0].partition(": ")[2] if len(request) == 1 else "\n".join(request),
+        steps=turns.steps,
+        actions=sum(step.kind == "call" for step in turns.steps),
+        closing=turns.closing,
+        instructions=instructions,
+        request=text(opening.requests),
+        opening=opening.steps,
+    )
+
+
+def _require_no_calls(messages: list[Record]) -> None:
+    for message in messages:
+        if message["role"] == "assistant" and (mark := _CALL_IN_TEXT.search(message["content"])):
+            raise UnreadCallsError(f"calls written in the text, with `{mark[0]}`")
+    for message in messages:
+        if fields := [n for n, value in message.items() if value and re.search("(?i)calls?$", n)]:
+            raise UnreadCallsError(f"the field `{fields[0][:40]}`")
+        if message["role"] == "tool":
+            raise UnreadCallsError("tool results, and no `tool_calls` before them")
