@@ -9,8 +9,8 @@ from support import aptbench, assert_same_records, json_lines, show
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from aptbench_callback import APTBenchMonitor
-from aptbench_callback.builder.item_folder import BuildRecord
-from aptbench_callback.builder.llm_client import Reply
+from aptbench_callback.builder.build import BuildRecord
+from aptbench_callback.builder.llm import Reply
 from aptbench_callback.store.run_folder import RunFolder, read_log
 
 

@@ -1,15 +1,22 @@
-"""The places in a run where a question can be asked, and the right answer at each."""
+"""What can be asked of a run: each task's template, the places to ask, and the right answers."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from aptbench_callback.audit.fairness import creates_file, shows
-from aptbench_callback.builder import templates
-from aptbench_callback.builder.paths import is_test, paths_in, same_file
-from aptbench_callback.builder.templates import TaskTemplate
+from aptbench_callback.items.tasks import PLACEHOLDER, Ability, AnswerKind, Task
+from aptbench_callback.suites.aptbench.answers import TERMINATORS
 from aptbench_callback.trajectories.trajectory import Step, Trajectory, is_sound, writes_file
 
+_FIELDS = {"TASK": "query"} | {n.upper(): n for n in ("steps", "tools", "intent", "choices")}
+_CONTEXT = "Task: $TASK$\nSteps so far:\n$STEPS$"
+_NEW_TOKENS = {"letter": 10, "command": 80, "phrase": 48}
+_PATH = re.compile(
+    r"(?<![\w./:@-])(?:\.{0,2}/)?((?:[\w.-]+/)*[\w-]+(?:\.[\w-]+)*\.[A-Za-z]\w{0,4})\b"
+)
+_PATCHED = re.compile(r"(?m)^diff --git a/(\S+) b/\S+\n(?!new file)")
+_WORKSPACE = re.compile(r"^(?:testbed|workspace|app|repo|[\w.-]+__[\w.-]+|[ab])/")
 STEP_WIDTH = 300  # characters of a step in an option
 _SHORTEST_PLAN, _LONGEST_PLAN = 3, 6
 _STATED_ANSWER = re.compile(
@@ -18,6 +25,122 @@ _STATED_ANSWER = re.compile(
 )
 _IN_PROSE = re.compile(r"(?im)(?:^|[.,] )the (?:final )?answer is:?[ *]*(.+)$")
 _NO_ANSWER = {"done", "ok", "success", "finished", "completed", "complete", "passed"}
+
+
+@dataclass(frozen=True)
+class TaskTemplate:
+    name: str
+    ability: Ability
+    answer: AnswerKind
+    request: str  # the first line of each shot, and of the query
+    ending: str
+
+    @property
+    def query(self) -> str:
+        return f"{self.request}\n{_CONTEXT}\n{self.ending}"
+
+    @property
+    def task(self) -> Task:
+        return Task(
+            name=f"agent/{self.name}",
+            ability=self.ability,
+            domain="agent",
+            answer=self.answer,
+            template=f"{self.name}.txt",
+            rows=f"{self.name}.jsonl",
+            fields={name: _FIELDS[name] for name in PLACEHOLDER.findall(self.query)},
+            new_tokens=self.new_tokens,
+        )
+
+    @property
+    def new_tokens(self) -> int:
+        return _NEW_TOKENS[self.answer]
+
+    def prompt(self, fields: dict[str, str]) -> str:
+        return PLACEHOLDER.sub(lambda found: fields.get(_FIELDS[found[1]], ""), self.query)
+
+    def shot(self, fields: dict[str, str]) -> str:
+        answered = self.prompt(fields) + fields["answer"] + TERMINATORS[self.answer]
+        # A line that starts as the first one does would be read as the start of another shot.
+        return answered.replace(f"\n{self.request}", f"\n {self.request}").rstrip("\n") + "\n\n"
+
+
+NEXT_ACTION = TaskTemplate(
+    "next_action",
+    "action",
+    "command",
+    "Write the agent's next command or call, in one of the forms that are listed.",
+    "Forms:\n$TOOLS$\nIntent: $INTENT$\nNext action:\n",
+)
+NEXT_STEP = TaskTemplate(
+    "next_step",
+    "planning",
+    "letter",
+    "Choose the agent's best next step.",
+    "Options: $CHOICES$\nThe best next step is (",
+)
+PLAN = TaskTemplate(
+    "plan",
+    "planning",
+    "letter",
+    "Choose the plan that takes the agent to the end of its task.",
+    "Options: $CHOICES$\nThe best plan is (",
+)
+FILE_TO_CHANGE = TaskTemplate(
+    "file_to_change",
+    "atomic",
+    "letter",
+    "Choose the file that the agent must change.",
+    "Options: $CHOICES$\nThe file to change is (",
+)
+RECOVERY = TaskTemplate(
+    "recovery",
+    "atomic",
+    "letter",
+    "The agent's last step failed. Choose its best next step.",
+    "Options: $CHOICES$\nThe best next step is (",
+)
+FINAL_ANSWER = TaskTemplate(
+    "final_answer",
+    "atomic",
+    "phrase",
+    "Give the agent's final answer, briefly.",
+    "The answer is [",
+)
+TEMPLATES = (NEXT_STEP, PLAN, NEXT_ACTION, FILE_TO_CHANGE, RECOVERY, FINAL_ANSWER)
+
+
+def paths_in(text: str) -> list[str]:
+    """Without the sandbox's own folder, so that a file has one name."""
+    found = _PATH.findall(text.replace("/./", "/"))
+    return list(dict.fromkeys(_WORKSPACE.sub("", _WORKSPACE.sub("", path)) for path in found))
+
+
+def same_file(first: str, second: str) -> bool:
+    return f"/{first}".endswith(f"/{second}") or f"/{second}".endswith(f"/{first}")
+
+
+def is_test(path: str) -> bool:
+    return bool(re.search(r"(?i)(?<![a-z])(?:tests?|spec)(?![a-z])", path))
+
+
+def changed_files(run: Trajectory) -> list[str]:
+    """Those that were there before the run. Its patch knows best; else its edits name them."""
+    if "diff --git " in run.patch:
+        return [path for name in _PATCHED.findall(run.patch) for path in paths_in(name)]
+    changed: list[str] = []
+    named: list[str] = []
+    created: list[str] = []
+    for step in run.steps:
+        paths = paths_in(" ".join(step.action.split("\n")[:2])[:300])
+        if paths and is_sound(step) and writes_file(step.action):
+            path = paths[-1] if "sed " in step.action[:100] else paths[0]
+            if creates_file(step.action) and not any(same_file(path, n) for n in named):
+                created.append(path)
+            elif not any(same_file(path, other) for other in created + changed):
+                changed.append(path)
+        named += paths
+    return changed
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,15 +164,15 @@ def decisions(run: Trajectory) -> Iterator[Decision]:
             continue
         if fits_one_line(step.action):
             recovers = before and before.failed and not step.failed and before.action != step.action
-            choice = templates.RECOVERY if recovers else templates.NEXT_STEP
-            for template in (templates.NEXT_ACTION, choice):
+            choice = RECOVERY if recovers else NEXT_STEP
+            for template in (NEXT_ACTION, choice):
                 yield Decision(template, run, position, position, (step.action,))
         if not run.continued and (plan := _plan(run.steps[position:])):
-            yield Decision(templates.PLAN, run, position, position, plan)
+            yield Decision(PLAN, run, position, position, plan)
     yield from _file_decision(run)
     if answer := _final_answer(run):
         last = len(run.steps) - 1
-        yield Decision(templates.FINAL_ANSWER, run, last, last, (answer,))
+        yield Decision(FINAL_ANSWER, run, last, last, (answer,))
 
 
 def fits_one_line(action: str) -> bool:
@@ -81,7 +204,7 @@ def _file_decision(run: Trajectory) -> Iterator[Decision]:
             edits = (n for n in range(opened, len(run.steps)) if writes_file(run.steps[n].action))
             # The steps that open the file would give it away, so the question ends before them.
             shown = next((n for n in range(opened, 0, -1) if not run.steps[n].batched), 0)
-            yield Decision(templates.FILE_TO_CHANGE, run, next(edits, opened), shown, (files[0],))
+            yield Decision(FILE_TO_CHANGE, run, next(edits, opened), shown, (files[0],))
             return
 
 

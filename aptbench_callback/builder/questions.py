@@ -14,17 +14,10 @@ from aptbench_callback.audit.arguments import (
     tool_of,
     values,
 )
-from aptbench_callback.audit.fairness import (
-    creates_file,
-    free_text,
-    mentions,
-    shows,
-    unseen_value,
-)
-from aptbench_callback.builder import templates
-from aptbench_callback.builder.decisions import Decision, fits_one_line, is_observed
+from aptbench_callback.audit.fairness import creates_file, free_text, mentions, shows, unseen_value
+from aptbench_callback.builder import decisions
+from aptbench_callback.builder.decisions import Decision, fits_one_line, is_observed, paths_in
 from aptbench_callback.builder.options import MOST_WRONG, Option
-from aptbench_callback.builder.paths import paths_in
 from aptbench_callback.builder.secrets import REDACTED
 from aptbench_callback.trajectories.text import CountTokens, shorten
 from aptbench_callback.trajectories.trajectory import Step, is_sound, only_looks, writes_file
@@ -91,7 +84,7 @@ class QuestionWriter:
             raise LeftOut("its answer is too long to match exactly")
         room = self._max_tokens - _SLACK - template.new_tokens - self.count(template.prompt({}))
         extra = {}
-        if template is templates.NEXT_ACTION:
+        if template is decisions.NEXT_ACTION:
             thought = " ".join(run.steps[decision.position].thought.split())
             _require_predictable(decision, thought[-_CONCLUSION:])  # first, as it is quick
             extra["tools"] = _forms(decision)
@@ -231,22 +224,22 @@ def _last_used(steps: Sequence[Step], like: Argument) -> set[str]:
 
 def _require_fair(question: Question) -> None:
     decision, template, gold = question.decision, question.decision.template, question.gold.text
-    if template is templates.FINAL_ANSWER:
+    if template is decisions.FINAL_ANSWER:
         replies = [s.action for s in decision.run.steps[: decision.shown] if s.kind == "reply"]
         if mentions("\n".join([question.fields["query"], *replies]), gold):
             raise LeftOut(LEAKED)
         if is_observed(gold, decision.run) and gold not in question.fields["steps"]:
             raise LeftOut(_UNSEEN)
-    elif template is templates.FILE_TO_CHANGE:
+    elif template is decisions.FILE_TO_CHANGE:
         if not shows(question.text, gold):
             raise LeftOut(_UNSEEN)
     # Every plan ends with the same step, which is often the scaffold's word for "submit".
     elif unseen_value(question.text, decision.gold[:-1] or decision.gold):
         raise LeftOut(_UNSEEN)
-    elif template is templates.NEXT_ACTION:
+    elif template is decisions.NEXT_ACTION:
         if mentions(question.text, gold) or f"`{gold}`" in question.fields["intent"]:
             raise LeftOut(LEAKED)
-    elif template is not templates.PLAN:
+    elif template is not decisions.PLAN:
         own = arguments(gold)
         words = [a for a in own if a.kind == "word"][-1:]
         ranges = [a for a in own if a.kind == "lines"]

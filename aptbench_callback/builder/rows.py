@@ -1,31 +1,20 @@
 """From runs to the shots and rows of each task."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations, islice
 from operator import length_hint
 from random import Random
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from aptbench_callback.audit.arguments import form_of
-from aptbench_callback.audit.fairness import (
-    mentions,
-    only_with_directory,
-    repeats,
-    squash,
-)
-from aptbench_callback.builder.decisions import Decision, decisions
+from aptbench_callback.audit.fairness import mentions, only_with_directory, repeats, squash
+from aptbench_callback.base.log import OnProgress
+from aptbench_callback.builder.decisions import TEMPLATES, Decision, TaskTemplate, decisions
 from aptbench_callback.builder.options import FEWEST_WRONG, MOST_WRONG, Balancer, Option
-from aptbench_callback.builder.questions import (
-    LEAKED,
-    TOO_LONG,
-    LeftOut,
-    Question,
-    QuestionWriter,
-)
-from aptbench_callback.builder.templates import TEMPLATES, TaskTemplate
+from aptbench_callback.builder.questions import LEAKED, TOO_LONG, LeftOut, Question, QuestionWriter
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.trajectories.text import CountTokens
 from aptbench_callback.trajectories.trajectory import Trajectory
@@ -61,8 +50,7 @@ class BuildSettings:
     seed: int
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     run: Trajectory
     fields: dict[str, Any]
 
@@ -76,7 +64,7 @@ class BuiltTask:
 
 
 def build_tasks(
-    runs: Sequence[Trajectory], settings: BuildSettings, progress: Callable[[int, int], None]
+    runs: Sequence[Trajectory], settings: BuildSettings, progress: OnProgress
 ) -> list[BuiltTask]:
     runs = sorted(runs, key=lambda run: run.key)  # whatever order the files came in
     everything = [decision for run in runs for decision in decisions(run)]

@@ -17,10 +17,9 @@ from aptbench_callback.audit.fairness import (
     mentions,
     shows,
 )
-from aptbench_callback.builder import templates
-from aptbench_callback.builder.decisions import fits_one_line
+from aptbench_callback.builder import decisions
+from aptbench_callback.builder.decisions import fits_one_line, is_test, paths_in, same_file
 from aptbench_callback.builder.options import MOST_WRONG, Error, Option, grow
-from aptbench_callback.builder.paths import is_test, paths_in, same_file
 from aptbench_callback.builder.questions import Question, just_taken
 from aptbench_callback.builder.secrets import REDACTED
 from aptbench_callback.trajectories.trajectory import Trajectory, is_sound, only_looks
@@ -44,12 +43,12 @@ class RuleGenerator:
 
     def _draws(self, question: Question, others: Sequence[Trajectory]) -> list[list[Option]] | str:
         decision, rng = question.decision, Random(f"{self._seed}:{question.decision.key}")
-        if decision.template is templates.FILE_TO_CHANGE:
+        if decision.template is decisions.FILE_TO_CHANGE:
             files = _other_files(question)
             return [rng.sample(files, min(len(files), MOST_WRONG)) for _ in range(_DRAWS)]
         sampled = rng.sample(others, min(len(others), _OTHER_RUNS))
         errors = _Errors(question, [r for r in sampled if r.cluster != decision.run.cluster], rng)
-        degrade = errors.in_plan if decision.template is templates.PLAN else errors.in_step
+        degrade = errors.in_plan if decision.template is decisions.PLAN else errors.in_step
         drawn = [grow(question.gold, degrade, rng, _TRIES) for _ in range(2 * _DRAWS)]
         is_hard = cache(question.is_hard)
         drawn.sort(key=lambda wrong: -sum(map(is_hard, wrong)))

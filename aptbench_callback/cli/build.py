@@ -1,6 +1,5 @@
 """`aptbench build`"""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +9,7 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.cli.flags import JsonFlag
 
 if TYPE_CHECKING:
-    from aptbench_callback.builder.build import Build
+    from aptbench_callback.builder.build import FileReport
     from aptbench_callback.trajectories.text import CountTokens
 
 app = typer.Typer()
@@ -51,63 +50,41 @@ def build(
 ) -> None:
     """Turn successful agent trajectories into items."""
     from aptbench_callback.builder.build import Build
-    from aptbench_callback.builder.item_folder import ItemFolder
-    from aptbench_callback.builder.llm_client import Endpoint
-    from aptbench_callback.builder.llm_options import LlmGenerator
-    from aptbench_callback.builder.rows import BuildSettings
+    from aptbench_callback.builder.llm import Endpoint, LlmGenerator
+    from aptbench_callback.builder.rows import BuildSettings, build_tasks
     from aptbench_callback.builder.rule_options import RuleGenerator
-    from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
+    from aptbench_callback.cli import output
     from aptbench_callback.trajectories.outcomes import Outcomes
 
-    folder, endpoint = ItemFolder(output_dir), None
+    endpoint, replies = None, output_dir / ".llm-replies"
     if llm_url and llm_model:
-        url, options = _checked_url(llm_url), _request_fields(llm_options)
-        endpoint = Endpoint(url, llm_model, options, llm_timeout_s, folder.replies)
+        endpoint = Endpoint(llm_url, llm_model, llm_options or "{}", llm_timeout_s, replies)
     elif (llm_url, llm_model, llm_options) != (None, None, None):
         raise UsageError("To use an LLM, give both --llm-url and --llm-model.")
     generator = LlmGenerator(endpoint, seed, llm_concurrency) if endpoint else RuleGenerator(seed)
-    with only_ours_on_stdout():
+    with output.only_ours_on_stdout():
         settings = BuildSettings(generator, _token_counter(model), max_tokens, limit, seed)
-    job = Build(files, folder, Outcomes(outcomes or [], assume_successful), settings)
+    job = Build(files, output_dir, Outcomes(outcomes or [], assume_successful), settings)
     try:
-        with progress_bar("Reading", "files") as progress:
-            job.read(progress)
-        with progress_bar("Building", "questions") as progress:
-            job.make_items(progress)
+        with output.progress_bar("Reading", "files") as progress:
+            runs = job.read(progress)
+        with output.progress_bar("Building", "questions") as progress:
+            built = build_tasks(runs, settings, progress)
         if endpoint:
             endpoint.log_requests()
-        job.write()
+        tasks = job.write(built)
     except UsageError:
-        _print_files(job, as_json)
+        _print_files(job.reports, as_json)
         raise
-    _print_files(job, as_json)
+    _print_files(job.reports, as_json)
     if not as_json:
-        _print_tasks(job, output_dir)
-
-
-def _checked_url(url: str) -> str:
-    import httpx
-
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise UsageError("--llm-url must be a URL such as http://127.0.0.1:8000/v1.")
-    return url
-
-
-def _request_fields(text: str | None) -> dict[str, Any]:
-    try:
-        fields = json.loads(text or "{}")
-    except ValueError:
-        fields = None
-    if not isinstance(fields, dict) or {"messages", "model", "stream"} & set(fields):
-        raise UsageError(
-            "--llm-options must be a JSON object such as '{\"max_tokens\": 4000}', "
-            "without messages, model or stream."
-        )
-    return fields
+        rows = [
+            [t.template.task.name, t.template.ability, f"{len(t.rows):,}", str(len(t.shots))]
+            for t in tasks
+        ]
+        print()
+        output.print_table(["task", "ability", "items", "shots"], rows)
+        output.print_text(f"To score them, set items to {output_dir}.")
 
 
 def _token_counter(model: str | None) -> "CountTokens":
@@ -123,33 +100,21 @@ def _token_counter(model: str | None) -> "CountTokens":
     return lambda text: len(codec.prompts([text])[0])
 
 
-def _print_files(job: "Build", as_json: bool) -> None:
+def _print_files(reports: list["FileReport"], as_json: bool) -> None:
     from aptbench_callback.cli.output import print_json, print_table
 
     counts = ("runs", "actions", "items", "shots")
     if as_json:
-        for report in job.reports:
+        for report in reports:
             line = {name: getattr(report, name) for name in counts}
             about = {"file": str(report.file), "format": report.format}
             print_json(about | line | {"left_out": report.left_out})
         return
     rows = [
         [report.name, report.format or "unread", *(f"{getattr(report, n):,}" for n in counts)]
-        for report in job.reports
+        for report in reports
     ]
     if len(rows) > _FILES_SHOWN:
-        totals = (sum(getattr(report, name) for report in job.reports) for name in counts)
+        totals = (sum(getattr(report, name) for report in reports) for name in counts)
         rows = [[f"{len(rows):,} files, which --json lists", "", *(f"{n:,}" for n in totals)]]
     print_table(["file", "format", *counts], rows)
-
-
-def _print_tasks(job: "Build", output_dir: Path) -> None:
-    from aptbench_callback.cli.output import print_table, print_text
-
-    rows = [
-        [own.template.task.name, own.template.ability, f"{len(own.rows):,}", str(len(own.shots))]
-        for own in job.tasks
-    ]
-    print()
-    print_table(["task", "ability", "items", "shots"], rows)
-    print_text(f"To score them, set items to {output_dir}.")

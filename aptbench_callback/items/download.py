@@ -5,27 +5,21 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
-import httpx
 import platformdirs
 from filelock import FileLock
 from rich.console import Console
-from rich.progress import DownloadColumn, Progress
+from rich.progress import track
 
 from aptbench_callback.base.errors import UsageError
 
-_TRIES = 3
-_LINES_SHOWN = 8
-_TIMEOUT = httpx.Timeout(30, connect=10)
+_RETRIES = 2
+_TIMEOUTS_S = (10, 30)  # to connect, and between two reads
 
 
 class UnreachableError(UsageError):
     pass
-
-
-def cache_folder(commit: str) -> Path:
-    root = os.environ.get("APTBENCH_CACHE") or platformdirs.user_cache_dir("aptbench")
-    return Path(root).expanduser() / commit
 
 
 def has_blob_id(path: Path, blob_id: str) -> bool:
@@ -46,66 +40,43 @@ def _blob_id(content: bytes) -> str:
 
 def fetch(repository: str, commit: str, blob_ids: Mapping[str, str], advice: str) -> Path:
     """Returns a folder that holds these files. If it cannot, the cause goes in `advice` at {}."""
-    folder = cache_folder(commit)
-    source = os.environ.get("APTBENCH_ITEMS_URL") or (
-        f"https://raw.githubusercontent.com/{repository}/{commit}"
-    )
+    root = os.environ.get("APTBENCH_CACHE") or platformdirs.user_cache_dir("aptbench")
+    folder = Path(root).expanduser() / commit
+    github = f"https://raw.githubusercontent.com/{repository}/{commit}"
     try:
-        missing = {
-            name: id_ for name, id_ in blob_ids.items() if not has_blob_id(folder / name, id_)
-        }
-        if missing:
+        if not all(has_blob_id(folder / name, id_) for name, id_ in blob_ids.items()):
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / ".lock"):
-                _download_all(source.rstrip("/"), folder, missing)
-    except httpx.InvalidURL:  # its message may quote a part of a password
-        raise UsageError("APTBENCH_ITEMS_URL is no URL. Percent-encode its password.") from None
-    except (OSError, _DownloadError) as error:
+                _download(os.environ.get("APTBENCH_ITEMS_URL") or github, folder, blob_ids)
+    except (OSError, ValueError) as error:
         raise UnreachableError(advice.format(error)) from error
     return folder
 
 
-class _DownloadError(Exception):
-    pass
+def _download(source: str, folder: Path, blob_ids: Mapping[str, str]) -> None:
+    import pooch
 
-
-def _download_all(source: str, folder: Path, blob_ids: Mapping[str, str]) -> None:
-    bar = Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True))
-    mirror = httpx.URL(source)
-    login = (mirror.username, mirror.password) if mirror.userinfo else None
-    source = str(mirror.copy_with(userinfo=b""))  # httpx logs each address that it asks for
-    with httpx.Client(auth=login, timeout=_TIMEOUT, follow_redirects=True) as client, bar:
-        for name, blob_id in blob_ids.items():
-            if not has_blob_id(folder / name, blob_id):  # the lock's last holder may have it now
-                _download(client, f"{source}/{name}", folder / name, blob_id, bar)
-                for line in bar.task_ids[:-_LINES_SHOWN]:
-                    bar.remove_task(line)
-
-
-def _download(client: httpx.Client, url: str, path: Path, blob_id: str, bar: Progress) -> None:
-    name = "/".join(path.parts[-2:])
-    line = bar.add_task(name, total=None)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    problem = ""
     try:
-        for _ in range(_TRIES):
-            try:
-                with client.stream("GET", url) as response, partial.open("wb") as file:
-                    if response.status_code != httpx.codes.OK:
-                        problem = f"HTTP {response.status_code}"
-                        continue
-                    bar.reset(line, total=int(response.headers.get("content-length", 0)) or None)
-                    for chunk in response.iter_bytes():
-                        file.write(chunk)
-                        bar.update(line, completed=response.num_bytes_downloaded)
-            except httpx.HTTPError as error:
-                problem = str(error) or type(error).__name__
-                continue
-            if has_blob_id(partial, blob_id):
-                partial.replace(path)
-                return
-            problem = "the content does not match its pinned id"
-    finally:
-        partial.unlink(missing_ok=True)
-    raise _DownloadError(f"{name}: {problem}")
+        url = urlsplit(source)
+        if url.port == 0 or url.scheme not in ("http", "https"):
+            raise ValueError
+    except ValueError:  # its message may quote a part of a password
+        raise ValueError("APTBENCH_ITEMS_URL is no HTTP URL. Percent-encode any password") from None
+    # The login is sent apart from the address, which errors and logs quote.
+    user, _, password = map(unquote, url.netloc.rpartition("@")[0].partition(":"))
+    address = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl().rstrip("/") + "/"
+    login = (user.encode(), password.encode()) if user or password else None
+    get = pooch.HTTPDownloader(auth=login, timeout=_TIMEOUTS_S, chunk_size=1 << 16)
+
+    def get_checked(link: str, partial: str, _: object) -> None:
+        Path(partial).unlink()  # or only its owner could read the file
+        get(link, partial, None)
+        if not has_blob_id(Path(partial), blob_ids[name := link.removeprefix(address)]):
+            raise ValueError(f"{name}: the content does not match its pinned id")
+
+    pooch.get_logger().setLevel("WARNING")  # it would write a line for each file
+    cache = pooch.Pooch(folder, address, dict.fromkeys(blob_ids), retry_if_failed=_RETRIES)
+    for name in track(blob_ids, "Downloading", console=Console(stderr=True)):
+        if not has_blob_id(folder / name, blob_ids[name]):  # the lock's last holder may have it now
+            (folder / name).unlink(missing_ok=True)
+            cache.fetch(name, downloader=get_checked)

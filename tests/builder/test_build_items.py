@@ -17,7 +17,7 @@ from support import aptbench, outside, save_checkpoint, show, tiny_model, tiny_t
 from trajectories import Turn, build, checking_run, contents, rows, save, save_many
 
 from aptbench_callback import APTBenchCallback
-from aptbench_callback.builder.templates import TEMPLATES
+from aptbench_callback.builder.decisions import TEMPLATES
 from aptbench_callback.cli import output
 from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.suites.aptbench.answers import split_options

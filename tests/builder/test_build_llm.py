@@ -9,8 +9,8 @@ import threading
 from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.request import urlopen
 
-import httpx
 import pytest
 from support import SMOLLM, wait_for
 from trajectories import Run, Turn, build, checking_run, contents, rows, save
@@ -169,8 +169,8 @@ def real_server(tmp_path):
 
     def is_up():
         assert process.poll() is None, (tmp_path / "server.log").read_text()
-        with suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}/health").is_success
+        with suppress(OSError):
+            return urlopen(f"http://127.0.0.1:{port}/health").status == 200
 
     try:
         wait_for(is_up, seconds=240)
