@@ -20,7 +20,7 @@ from aptbench_callback.audit.checks import question_fields
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import MIB, files_under
 from aptbench_callback.items.tasks import Item
-from aptbench_callback.trajectories.transcript import Transcript
+from aptbench_callback.trajectories.trajectory import Transcript
 
 STANDARD_INPUT = Path("-")
 _PROBE = 24  # bytes of letters and digits: about five words, or eight Chinese characters

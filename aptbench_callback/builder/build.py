@@ -1,7 +1,7 @@
 """A build, from files to a folder of items, with a log of what it left out and why."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,8 +20,8 @@ from aptbench_callback.items.item_sets import Manifest
 from aptbench_callback.items.tasks import ABILITIES, short_hash
 from aptbench_callback.trajectories.files import Unreadable, find_files, read_runs
 from aptbench_callback.trajectories.left_out import LeftOutText
-from aptbench_callback.trajectories.outcomes import UNKNOWN, Outcomes
-from aptbench_callback.trajectories.text import clean, shorten
+from aptbench_callback.trajectories.successful_runs import UNKNOWN, Outcomes
+from aptbench_callback.trajectories.text import clean, listed, shorten
 from aptbench_callback.trajectories.trajectory import Trajectory, shows_error
 
 _RECORD, _MANIFEST = "build.json", "tasks.yaml"
@@ -79,14 +79,15 @@ class Build:
         for done, report in enumerate(sorted(self.reports, key=lambda r: r.name), start=1):
             runs += self._usable_runs(report)
             progress(done, len(self.reports))
-        self._log_runs()
-        self._require_runs()
+        reasons = sum((report.left_out for report in self.reports), Counter[str]())
+        self._log_runs(reasons)
+        self._require_runs(reasons)
         return runs
 
     def write(self, built: Sequence[BuiltTask]) -> list[BuiltTask]:
         """Returns the tasks that have items."""
         reasons = sum((task.left_out for task in built), Counter[str]())
-        left_out = f"Questions left out: {_listed(reasons)}."
+        left_out = f"Questions left out: {listed(reasons, _REASONS_SHOWN)}."
         if not (tasks := [task for task in built if task.rows]):
             none = "No step is a one-line call that worked."
             self._fail(f"The runs give no fair question. {left_out if reasons else none}")
@@ -141,7 +142,7 @@ class Build:
         parts = [(step, name) for step in run.steps for name in fields]
         read = [clean(getattr(owner, name)) for owner, name in (*places, *parts)]
         # Before any shortening, which could leave half a key that no rule knows.
-        texts = list(map(self._secrets.redactor(read), read))
+        texts = self._secrets.redact(read)
         for (owner, name), text in zip((*places, *parts), texts, strict=True):
             setattr(owner, name, text)
         run.key = short_hash("\0".join(texts[1:]))
@@ -172,12 +173,10 @@ class Build:
         kept = f" The earlier items in {self._folder} are kept." * has_items
         raise UsageError(f"No items were built. {cause}{kept}")
 
-    def _require_runs(self) -> None:
-        reasons = sum((report.left_out for report in self.reports), Counter[str]())
+    def _require_runs(self, reasons: Counter[str]) -> None:
+        why = listed(reasons, _REASONS_SHOWN)
         if not (read := sum(report.runs for report in self.reports)):
-            self._fail(
-                f"None of the files holds a trajectory that can be read: {_listed(reasons)}."
-            )
+            self._fail(f"None of the files holds a trajectory that can be read: {why}.")
         if self._outcomes.files and not self._outcomes.matched:
             logger.warning("--outcomes names none of these runs, by id, file or folder.")
         if read == reasons[UNKNOWN]:
@@ -186,18 +185,14 @@ class Build:
                 "Give --outcomes with a SWE-bench report or a list of ids, or --assume-successful."
             )
         if not self._report_of:
-            self._fail(f"Every run was left out: {_listed(reasons)}.")
+            self._fail(f"Every run was left out: {why}.")
 
-    def _log_runs(self) -> None:
-        by_reason: dict[str, list[FileReport]] = defaultdict(list)
-        for report in self.reports:
-            for reason in report.left_out:
-                by_reason[reason].append(report)
-        for reason, own in list(by_reason.items())[:_REASONS_SHOWN]:
-            count = sum(report.left_out[reason] for report in own)
+    def _log_runs(self, reasons: Counter[str]) -> None:
+        for reason, count in list(reasons.items())[:_REASONS_SHOWN]:
+            own = [report for report in self.reports if reason in report.left_out]
             more = f" and {len(own) - 1:,} more" if len(own) > 1 else ""
             logger.warning(clean(f"Left out {count:,} in {own[0].file}{more}: {reason}."))
-        if len(by_reason) > _REASONS_SHOWN:
+        if len(reasons) > _REASONS_SHOWN:
             logger.warning("More was left out for other reasons, which --json lists.")
         if shared := [id_ for id_, runs in self._outcomes.matched.items() if runs > 1]:
             logger.warning(
@@ -229,8 +224,3 @@ def _log_gaps(tasks: Sequence[BuiltTask]) -> None:
             f"Runs of different tasks behind these items: {len(clusters)}. "
             "Scores on so few say little about other tasks."
         )
-
-
-def _listed(reasons: Counter[str]) -> str:
-    commonest = reasons.most_common(_REASONS_SHOWN)
-    return clean("; ".join(f"{reason} ({count:,})" for reason, count in commonest))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from aptbench_callback.audit.fairness import creates_file, shows
 from aptbench_callback.items.tasks import PLACEHOLDER, Ability, AnswerKind, Task
@@ -27,34 +27,22 @@ _IN_PROSE = re.compile(r"(?im)(?:^|[.,] )the (?:final )?answer is:?[ *]*(.+)$")
 _NO_ANSWER = {"done", "ok", "success", "finished", "completed", "complete", "passed"}
 
 
-@dataclass(frozen=True)
 class TaskTemplate:
-    name: str
-    ability: Ability
-    answer: AnswerKind
-    request: str  # the first line of each shot, and of the query
-    ending: str
-
-    @property
-    def query(self) -> str:
-        return f"{self.request}\n{_CONTEXT}\n{self.ending}"
-
-    @property
-    def task(self) -> Task:
-        return Task(
-            name=f"agent/{self.name}",
-            ability=self.ability,
+    def __init__(self, name: str, ability: Ability, answer: AnswerKind, request: str, ending: str):
+        self.name, self.ability, self.answer = name, ability, answer
+        self.request = request  # the first line of each shot, and of the query
+        self.query = f"{request}\n{_CONTEXT}\n{ending}"
+        self.new_tokens = _NEW_TOKENS[answer]
+        self.task = Task(
+            name=f"agent/{name}",
+            ability=ability,
             domain="agent",
-            answer=self.answer,
-            template=f"{self.name}.txt",
-            rows=f"{self.name}.jsonl",
-            fields={name: _FIELDS[name] for name in PLACEHOLDER.findall(self.query)},
+            answer=answer,
+            template=f"{name}.txt",
+            rows=f"{name}.jsonl",
+            fields={blank: _FIELDS[blank] for blank in PLACEHOLDER.findall(self.query)},
             new_tokens=self.new_tokens,
         )
-
-    @property
-    def new_tokens(self) -> int:
-        return _NEW_TOKENS[self.answer]
 
     def prompt(self, fields: dict[str, str]) -> str:
         return PLACEHOLDER.sub(lambda found: fields.get(_FIELDS[found[1]], ""), self.query)
@@ -65,6 +53,10 @@ class TaskTemplate:
         return answered.replace(f"\n{self.request}", f"\n {self.request}").rstrip("\n") + "\n\n"
 
 
+def _choice(name: str, ability: Ability, request: str, chosen: str) -> TaskTemplate:
+    return TaskTemplate(name, ability, "letter", request, f"Options: $CHOICES$\nThe {chosen} is (")
+
+
 NEXT_ACTION = TaskTemplate(
     "next_action",
     "action",
@@ -72,40 +64,21 @@ NEXT_ACTION = TaskTemplate(
     "Write the agent's next command or call, in one of the forms that are listed.",
     "Forms:\n$TOOLS$\nIntent: $INTENT$\nNext action:\n",
 )
-NEXT_STEP = TaskTemplate(
-    "next_step",
-    "planning",
-    "letter",
-    "Choose the agent's best next step.",
-    "Options: $CHOICES$\nThe best next step is (",
+NEXT_STEP = _choice("next_step", "planning", "Choose the agent's best next step.", "best next step")
+PLAN = _choice(
+    "plan", "planning", "Choose the plan that takes the agent to the end of its task.", "best plan"
 )
-PLAN = TaskTemplate(
-    "plan",
-    "planning",
-    "letter",
-    "Choose the plan that takes the agent to the end of its task.",
-    "Options: $CHOICES$\nThe best plan is (",
+FILE_TO_CHANGE = _choice(
+    "file_to_change", "atomic", "Choose the file that the agent must change.", "file to change"
 )
-FILE_TO_CHANGE = TaskTemplate(
-    "file_to_change",
-    "atomic",
-    "letter",
-    "Choose the file that the agent must change.",
-    "Options: $CHOICES$\nThe file to change is (",
-)
-RECOVERY = TaskTemplate(
+RECOVERY = _choice(
     "recovery",
     "atomic",
-    "letter",
     "The agent's last step failed. Choose its best next step.",
-    "Options: $CHOICES$\nThe best next step is (",
+    "best next step",
 )
 FINAL_ANSWER = TaskTemplate(
-    "final_answer",
-    "atomic",
-    "phrase",
-    "Give the agent's final answer, briefly.",
-    "The answer is [",
+    "final_answer", "atomic", "phrase", "Give the agent's final answer, briefly.", "The answer is ["
 )
 TEMPLATES = (NEXT_STEP, PLAN, NEXT_ACTION, FILE_TO_CHANGE, RECOVERY, FINAL_ANSWER)
 
@@ -143,8 +116,7 @@ def changed_files(run: Trajectory) -> list[str]:
     return changed
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
+class Decision(NamedTuple):
     template: TaskTemplate
     run: Trajectory
     position: int  # of the step that was decided on

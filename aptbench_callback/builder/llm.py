@@ -21,7 +21,7 @@ from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.files import Stored
 from aptbench_callback.base.log import logger
 from aptbench_callback.builder.decisions import FILE_TO_CHANGE, PLAN, STEP_WIDTH, same_file
-from aptbench_callback.builder.options import Error, Option, grow
+from aptbench_callback.builder.options import Drawn, Error, Option, grow
 from aptbench_callback.builder.questions import LeftOut, Question
 from aptbench_callback.builder.secrets import REDACTED, import_extra
 from aptbench_callback.trajectories.common import decoded, text
@@ -185,9 +185,7 @@ class LlmGenerator:
         self.name = f"llm:{endpoint.model}"
         self._endpoint, self._seed, self._concurrency = endpoint, seed, concurrency
 
-    def propose(
-        self, questions: Sequence[Question], others: Sequence[Trajectory]
-    ) -> list[list[list[Option]] | str]:
+    def propose(self, questions: Sequence[Question], others: Sequence[Trajectory]) -> list[Drawn]:
         with ThreadPoolExecutor(self._concurrency) as pool:
             try:
                 return list(pool.map(self._options, questions))
@@ -195,7 +193,7 @@ class LlmGenerator:
                 self._endpoint.stopped.set()  # requests under way finish, and are kept
                 raise
 
-    def _options(self, question: Question) -> list[list[Option]] | str:
+    def _options(self, question: Question) -> Drawn:
         rng = Random(f"{self._seed}:{question.decision.key}")
         try:
             wrong = grow(question.gold, lambda parent: self._degrade(question, parent, rng), rng, 1)

@@ -3,9 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from random import Random
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from aptbench_callback.audit.fairness import squash
 from aptbench_callback.audit.shortcuts import gold_places
@@ -20,8 +19,7 @@ _LEAD_SHARE, _LEAD_ITEMS = 0.03, 1.5
 _Place = tuple[str, int, int]  # a trait, a place, and the number of options, or 0 for any
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     steps: tuple[str, ...]
     errors: tuple[Error, ...] = ()  # in the order they were made; the gold has none
     touched: frozenset[str] = frozenset()  # steps that a further error must leave alone
@@ -36,6 +34,9 @@ class Option:
     def gist(self) -> str:
         """The same for options that differ only in quotes, or in the way to a file."""
         return squash(_FOLDERS_AND_QUOTES.sub("", self.text))
+
+
+Drawn = list[list[Option]] | str  # sets of wrong options for a question, or why there are none
 
 
 def grow(
@@ -89,23 +90,17 @@ class Balancer:
         ]
         if not allowed:
             return None
-        gains, wrong = min(allowed, key=lambda pair: self._cost(pair[0]))
+        # Only the pull of the leads counts. Their growth would favour options that tie.
+        pulls = [sum(self._leads[at] * gain for at, gain in gains.items()) for gains, _ in allowed]
+        gains, wrong = allowed[pulls.index(min(pulls))]
         for place, gain in gains.items():
             self._leads[place] += gain
         self._items += 1
-        options = self._rng.sample(wrong, len(wrong))
-        options.insert(self._deal(len(wrong) + 1), gold)
+        options, size = self._rng.sample(wrong, len(wrong)), len(wrong) + 1
+        # Each letter once, before any letter again.
+        self._decks[size] = self._decks[size] or self._rng.sample(range(size), size)
+        options.insert(self._decks[size].pop(), gold)
         return options
-
-    def _cost(self, gains: dict[_Place, float]) -> float:
-        # Only the pull of the leads counts. Their growth would favour options that tie.
-        return sum(self._leads[place] * gain for place, gain in gains.items())
-
-    def _deal(self, size: int) -> int:
-        """Each letter once, before any letter again."""
-        if not self._decks[size]:
-            self._decks[size] = self._rng.sample(range(size), size)
-        return self._decks[size].pop()
 
 
 def _gains(gold: Option, wrong: Sequence[Option]) -> dict[_Place, float]:

@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 from aptbench_callback.audit.arguments import (
     ID,
@@ -39,24 +37,14 @@ class LeftOut(Exception):
     """A decision gives no item. The message says why."""
 
 
-@dataclass(frozen=True)
 class Question:
-    decision: Decision
-    fields: dict[str, str]  # all but the options and the answer
-    room: int  # tokens left for the options
-    latest: str  # what the last step brought, as it is shown; or the task, where there is none
-
-    @cached_property
-    def gold(self) -> Option:
-        return Option(self.decision.gold)
-
-    @cached_property
-    def text(self) -> str:
-        return "\n".join(self.fields.values())
-
-    @cached_property
-    def line_numbers(self) -> list[int]:
-        return [int(number) for number in _LINE_NUMBER.findall(self.latest) if len(number) < 9]
+    def __init__(self, decision: Decision, fields: dict[str, str], room: int, latest: str) -> None:
+        self.decision, self.gold = decision, Option(decision.gold)
+        self.fields = fields  # all but the options and the answer
+        self.text = "\n".join(fields.values())
+        self.room = room  # tokens left for the options
+        self.latest = latest  # what the last step brought, as it is shown; or else the task
+        self.line_numbers = [int(n) for n in _LINE_NUMBER.findall(latest) if len(n) < 9]
 
     def is_hard(self, option: Option) -> bool:
         """Like the gold, it is no repeat, and all its values are in the question."""

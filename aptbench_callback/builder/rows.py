@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import combinations, islice
+from itertools import combinations, count, islice
 from operator import length_hint
 from random import Random
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +13,7 @@ from aptbench_callback.audit.arguments import form_of
 from aptbench_callback.audit.fairness import mentions, only_with_directory, repeats, squash
 from aptbench_callback.base.log import OnProgress
 from aptbench_callback.builder.decisions import TEMPLATES, Decision, TaskTemplate, decisions
-from aptbench_callback.builder.options import FEWEST_WRONG, MOST_WRONG, Balancer, Option
+from aptbench_callback.builder.options import FEWEST_WRONG, MOST_WRONG, Balancer, Drawn, Option
 from aptbench_callback.builder.questions import LEAKED, TOO_LONG, LeftOut, Question, QuestionWriter
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.trajectories.text import CountTokens
@@ -27,6 +27,7 @@ _FOR_FIRST_SHOT, _FOR_MORE_SHOTS = 1 / 3, 1 / 10
 _MOST_ALIKE = 2  # or half of the golds would be "run the script that was just written"
 _BATCH = 64
 _SETS_WEIGHED = 12
+_SHORTCUT = "a shortcut would find its gold"
 _LETTERS = "ABCDEF"
 
 
@@ -34,11 +35,8 @@ class Generator(Protocol):
     name: str
     is_costly: bool  # so a question that gives no item is not replaced by another
 
-    def propose(
-        self, questions: Sequence[Question], others: Sequence[Trajectory]
-    ) -> list[list[list[Option]] | str]:
-        """For each question: one or more sets of wrong options, or why there are none.
-        Irrelevant steps may be taken from `others`."""
+    def propose(self, questions: Sequence[Question], others: Sequence[Trajectory]) -> list[Drawn]:
+        """Wrong options for each question. Irrelevant steps may be taken from `others`."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,7 @@ class Row(NamedTuple):
 @dataclass
 class BuiltTask:
     template: TaskTemplate
+    queue: list[Decision]
     shots: list[Row] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)  # decisions, by reason
@@ -68,16 +67,16 @@ def build_tasks(
 ) -> list[BuiltTask]:
     runs = sorted(runs, key=lambda run: run.key)  # whatever order the files came in
     everything = [decision for run in runs for decision in decisions(run)]
-    queues = {
-        template: _spread((d for d in everything if d.template is template), settings.seed)
+    tasks = [
+        BuiltTask(template, _spread(own, settings.seed))
         for template in TEMPLATES
-    }
-    tasks = [BuiltTask(template) for template in TEMPLATES if queues[template]]
+        if (own := [decision for decision in everything if decision.template is template])
+    ]
     held_out = _HeldOut(everything)
     # Rare tasks choose first, since their runs can give the common ones shots as well.
-    for task in sorted(tasks, key=lambda task: len(queues[task.template])):
-        task.shots = _shots(queues[task.template], held_out, settings)
-    scored, waiting = held_out.others(runs), [iter(queues[task.template]) for task in tasks]
+    for task in sorted(tasks, key=lambda task: len(task.queue)):
+        task.shots = _shots(task.queue, held_out, settings)
+    scored, waiting = held_out.others(runs), [iter(task.queue) for task in tasks]
     progress(0, len(everything))
     for task, queue in zip(tasks, waiting, strict=True):
         # By batch: most decisions are refused at once, and would make the time left look like 0.
@@ -88,12 +87,9 @@ def build_tasks(
 
 def _spread(unordered: Iterable[Decision], seed: int) -> list[Decision]:
     """A seeded shuffle that takes one from each cluster before a second from any."""
-    taken: Counter[str] = Counter()
-    turns = []
-    for decision in sorted(unordered, key=lambda d: short_hash(f"{seed}:{d.key}")):
-        turns.append((taken[decision.run.cluster], decision))
-        taken[decision.run.cluster] += 1
-    return [decision for _, decision in sorted(turns, key=lambda turn: turn[0])]
+    turns: dict[str, Iterator[int]] = defaultdict(count)
+    shuffled = sorted(unordered, key=lambda decision: short_hash(f"{seed}:{decision.key}"))
+    return sorted(shuffled, key=lambda decision: next(turns[decision.run.cluster]))
 
 
 def _shots(queue: list[Decision], held_out: "_HeldOut", settings: BuildSettings) -> list[Row]:
@@ -107,7 +103,7 @@ def _shots(queue: list[Decision], held_out: "_HeldOut", settings: BuildSettings)
         if held_out.can_spare(decision.run.cluster, first_shot=not shots)
     )
     tries = _COSTLY_TRIES if settings.generator.is_costly else None
-    for question in islice(maker.questions(offered), tries):
+    for question in islice(maker.questions(offered, {d.run.key for d in queue}, shots=""), tries):
         shots += maker.rows([question], others=[])  # no step of a scored run is in a shot
         held_out.clusters.update(shot.run.cluster for shot in shots)
         if len(shots) == _SHOTS:
@@ -120,20 +116,8 @@ def _add_rows(
 ) -> Iterator[None]:
     """Yields after each batch."""
     maker = _RowMaker(settings, settings.max_tokens, task.template.name)
-    keys = {run.key for run in scored}
-    shown = squash("".join(task.template.shot(shot.fields) for shot in task.shots))
-
-    def is_scored(decision: Decision) -> bool:
-        maker.left_out["its run is kept for the shots"] += decision.run.key not in keys
-        return decision.run.key in keys
-
-    def is_new(question: Question) -> bool:
-        """Tasks that differ only where they were shortened are one task to the model."""
-        is_shown = repeats(shown, squash(question.fields["query"]))
-        maker.left_out["a shot has the same task"] += is_shown
-        return not is_shown
-
-    questions = filter(is_new, maker.questions(filter(is_scored, queue)))
+    shots = squash("".join(task.template.shot(shot.fields) for shot in task.shots))
+    questions = maker.questions(queue, {run.key for run in scored}, shots)
     tried = 0
     while batch := list(islice(questions, min(_BATCH, settings.limit - tried))):
         task.rows += maker.rows(batch, scored)
@@ -191,23 +175,26 @@ class _RowMaker:
         self._alike: Counter[tuple[str, str]] = Counter()
         self.left_out: Counter[str] = Counter()
 
-    def questions(self, queue: Iterable[Decision]) -> Iterator[Question]:
-        for decision in queue:
+    def questions(self, todo: Iterable[Decision], runs: set[str], shots: str) -> Iterator[Question]:
+        """Of the runs with these keys. `shots` is the squashed text that will precede each."""
+        for decision in todo:
             kind = decision.run.key, form_of(decision.gold[0])
-            if self._alike[kind] == _MOST_ALIKE:
-                self.left_out["its run has enough questions like it"] += 1
-                continue
             try:
+                if decision.run.key not in runs:
+                    raise LeftOut("its run is kept for the shots")
+                if self._alike[kind] == _MOST_ALIKE:
+                    raise LeftOut("its run has enough questions like it")
                 question = self._writer.write(decision)
+                if (text := short_hash(squash(question.text))) in self._asked:
+                    raise LeftOut("another item has the same question")
+                self._asked.add(text)
+                self._alike[kind] += 1
+                # Tasks that differ only where they were shortened are one task to the model.
+                if repeats(shots, squash(question.fields["query"])):
+                    raise LeftOut("a shot has the same task")
+                yield question
             except LeftOut as reason:
                 self.left_out[str(reason)] += 1
-                continue
-            if (text := short_hash(squash(question.text))) in self._asked:
-                self.left_out["another item has the same question"] += 1
-                continue
-            self._asked.add(text)
-            self._alike[kind] += 1
-            yield question
 
     def rows(self, questions: Sequence[Question], others: Sequence[Trajectory]) -> Iterator[Row]:
         if questions[0].decision.template.answer != "letter":
@@ -220,7 +207,7 @@ class _RowMaker:
             except LeftOut as reason:
                 self.left_out[str(reason)] += 1
 
-    def _choice_row(self, question: Question, drawn: list[list[Option]] | str) -> Row:
+    def _choice_row(self, question: Question, drawn: Drawn) -> Row:
         if isinstance(drawn, str):
             raise LeftOut(drawn)
         options = dict(zip(_LETTERS, self._choose(question, drawn), strict=False))
@@ -240,8 +227,8 @@ class _RowMaker:
         also_right = {Option((step.action,)).gist for step in later}
         drawn = [[option for option in wrong if option.gist not in also_right] for wrong in drawn]
         hard = set(filter(question.is_hard, {option for wrong in drawn for option in wrong}))
-        for count in range(MOST_WRONG, FEWEST_WRONG - 1, -1):
-            sets = [subset for wrong in drawn for subset in combinations(wrong, count)]
+        for number in range(MOST_WRONG, FEWEST_WRONG - 1, -1):
+            sets = [subset for wrong in drawn for subset in combinations(wrong, number)]
             sets = [s for s in sets if not hard or hard.intersection(s)]
             fitting = [s for s in sets if sum(map(size, (gold, *s))) <= question.room]
             fair = [s for s in fitting if not is_quoted(gold) or any(map(is_quoted, s))]
@@ -250,9 +237,7 @@ class _RowMaker:
             if options := self._balancer.choose(gold, weighed):
                 return options
             if sets:
-                reason = (
-                    "a shortcut would find its gold" if fair else LEAKED if fitting else TOO_LONG
-                )
+                reason = _SHORTCUT if fair else LEAKED if fitting else TOO_LONG
         raise LeftOut(reason)
 
     def _row(self, question: Question, answers: dict[str, Any]) -> Row:

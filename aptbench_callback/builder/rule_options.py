@@ -11,15 +11,10 @@ from pathlib import PurePosixPath
 from random import Random
 
 from aptbench_callback.audit.arguments import ID, Argument, arguments, tool_of, values
-from aptbench_callback.audit.fairness import (
-    creates_file,
-    free_text,
-    mentions,
-    shows,
-)
+from aptbench_callback.audit.fairness import creates_file, free_text, mentions, shows
 from aptbench_callback.builder import decisions
 from aptbench_callback.builder.decisions import fits_one_line, is_test, paths_in, same_file
-from aptbench_callback.builder.options import MOST_WRONG, Error, Option, grow
+from aptbench_callback.builder.options import MOST_WRONG, Drawn, Error, Option, grow
 from aptbench_callback.builder.questions import Question, just_taken
 from aptbench_callback.builder.secrets import REDACTED
 from aptbench_callback.trajectories.trajectory import Trajectory, is_sound, only_looks
@@ -36,12 +31,10 @@ class RuleGenerator:
     def __init__(self, seed: int) -> None:
         self._seed = seed
 
-    def propose(
-        self, questions: Sequence[Question], others: Sequence[Trajectory]
-    ) -> list[list[list[Option]] | str]:
+    def propose(self, questions: Sequence[Question], others: Sequence[Trajectory]) -> list[Drawn]:
         return [self._draws(question, others) for question in questions]
 
-    def _draws(self, question: Question, others: Sequence[Trajectory]) -> list[list[Option]] | str:
+    def _draws(self, question: Question, others: Sequence[Trajectory]) -> Drawn:
         decision, rng = question.decision, Random(f"{self._seed}:{question.decision.key}")
         if decision.template is decisions.FILE_TO_CHANGE:
             files = _other_files(question)
@@ -183,10 +176,8 @@ class _Errors:
         numbers = [int(number) for number in re.findall(r"\d+", argument.value)]
         gap, avoided = 1, numbers
         if argument.kind == "lines":
-            gap, avoided = (
-                _FAR + abs(numbers[1] - numbers[0]),
-                numbers + self._question.line_numbers,
-            )
+            gap = _FAR + abs(numbers[1] - numbers[0])
+            avoided = numbers + self._question.line_numbers
         start = self._rng.randint(1, 2 * numbers[0] + 3 * gap)
         if "." in argument.value or any(abs(start - number) < gap for number in avoided):
             return None

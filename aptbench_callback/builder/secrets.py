@@ -1,6 +1,5 @@
 """Takes keys and tokens out of a run before anything else sees it."""
 
-from collections.abc import Callable, Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -30,21 +29,16 @@ class SecretFinder:
         self._scanner = kingfisher.Scanner(rules)
         self.found = 0
 
-    def redactor(self, texts: Iterable[str]) -> Callable[[str], str]:
+    def redact(self, texts: list[str]) -> list[str]:
         """What is recognised in one of the texts is removed from all of them."""
         whole = "\n".join(texts).replace("\0", " ").encode()  # NULs would make it look like UTF-16
         # In a call's arguments, line ends and quotes are escaped.
         unescaped = whole.replace(b"\\n", b"\n").replace(b"\\t", b"\t").replace(b'\\"', b'"')
         changes = self._changes(whole) | (self._changes(unescaped) if unescaped != whole else {})
         self.found += len(changes)
-        longest_first = sorted(changes.items(), key=lambda change: (-len(change[0]), change[0]))
-
-        def redact(text: str) -> str:
-            for secret, replacement in longest_first:
-                text = text.replace(secret, replacement)
-            return text
-
-        return redact
+        for secret in sorted(changes, key=lambda secret: (-len(secret), secret)):
+            texts = [text.replace(secret, changes[secret]) for text in texts]
+        return texts
 
     def _changes(self, content: bytes) -> dict[str, str]:
         changes = {}

@@ -23,7 +23,7 @@ from aptbench_callback.cli.output import print_json, print_table, print_text
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.exclusions import Exclusions, TaskExclusions, digest
 from aptbench_callback.items.item_sets import open_items
-from aptbench_callback.trajectories.sources import SuccessfulRuns
+from aptbench_callback.trajectories.successful_runs import SuccessfulRuns
 
 _ROWS_SHOWN = 12
 

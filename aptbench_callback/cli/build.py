@@ -54,7 +54,7 @@ def build(
     from aptbench_callback.builder.rows import BuildSettings, build_tasks
     from aptbench_callback.builder.rule_options import RuleGenerator
     from aptbench_callback.cli import output
-    from aptbench_callback.trajectories.outcomes import Outcomes
+    from aptbench_callback.trajectories.successful_runs import Outcomes
 
     endpoint, replies = None, output_dir / ".llm-replies"
     if llm_url and llm_model:
@@ -106,9 +106,8 @@ def _print_files(reports: list["FileReport"], as_json: bool) -> None:
     counts = ("runs", "actions", "items", "shots")
     if as_json:
         for report in reports:
-            line = {name: getattr(report, name) for name in counts}
-            about = {"file": str(report.file), "format": report.format}
-            print_json(about | line | {"left_out": report.left_out})
+            line = {name: getattr(report, name) for name in ("format", *counts, "left_out")}
+            print_json({"file": str(report.file)} | line)
         return
     rows = [
         [report.name, report.format or "unread", *(f"{getattr(report, n):,}" for n in counts)]

@@ -30,7 +30,7 @@ from aptbench_callback.suites.trajectories.suite import (
     WindowPlan,
     plan_windows,
 )
-from aptbench_callback.trajectories.sources import (
+from aptbench_callback.trajectories.successful_runs import (
     SuccessfulRuns,
     fetch_set,
     pinned_sets,

@@ -4,10 +4,10 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from itertools import accumulate, chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from aptbench_callback.base.errors import UsageError, first_line
 from aptbench_callback.base.files import MIB, files_under, read_text
@@ -19,7 +19,7 @@ from aptbench_callback.trajectories.trajectory import Trajectory
 
 _READERS = (atif.read, swe_agent.read, openhands.read, swe_agent.read_mini, chat.read)
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", ".parquet")
-_OPENS_RUNS = re.compile(rb'PAR1|(?:\xef\xbb\xbf)?[\s\[]*\{\s*"')
+_OPENS_RUNS = rb'PAR1|(?:\xef\xbb\xbf)?[\s\[]*\{\s*"'
 _RUN_FIELDS = {"messages", "history", "steps", "traj", "conversations", "contents", "trajectory"}
 _SAID = (
     *("role", "content", "tool_calls", "function_call"),
@@ -40,8 +40,7 @@ _VERDICTS = dict.fromkeys(("true", "1", "1.0"), True)
 _VERDICTS |= dict.fromkeys(("false", "0", "0.0", "no", "failed", "failure", "unresolved"), False)
 
 
-@dataclass(frozen=True)
-class Unreadable:
+class Unreadable(NamedTuple):
     cause: str
 
 
@@ -56,30 +55,16 @@ def find_files(paths: Sequence[Path], not_runs: Sequence[Path]) -> list[tuple[Pa
                 found.setdefault(real, (file, file.name))
             elif real in others:
                 continue
-            elif _may_hold_runs(file):
+            elif file.suffix.lower() in _SUFFIXES or re.match(_OPENS_RUNS, _opening(file)):
                 found.setdefault(real, (file, file.relative_to(path).as_posix()))
             else:
                 ignored.append(file)
     if not found:
-        raise UsageError(
-            f"{', '.join(map(str, paths))} holds no JSON, JSON Lines or Parquet files."
-        )
+        raise UsageError(f"{', '.join(map(str, paths))} holds no JSON or Parquet files.")
     if ignored:
-        logger.info(
-            f"Files that are not JSON or Parquet are ignored: {len(ignored):,}, "
-            f"such as {ignored[0]}."
-        )
+        count = f"{len(ignored):,}, such as {ignored[0]}"
+        logger.info(f"Files that are not JSON or Parquet are ignored: {count}.")
     return list(found.values())
-
-
-def _may_hold_runs(file: Path) -> bool:
-    if file.suffix.lower() in _SUFFIXES:
-        return True
-    try:
-        with file.open("rb") as content:
-            return bool(_OPENS_RUNS.match(content.read(256)))
-    except OSError:
-        return True  # so that reading it says why it failed
 
 
 def read_runs(path: Path) -> Iterator[Trajectory | Unreadable]:
@@ -218,24 +203,23 @@ def _outdated_snapshots(path: Path) -> set[int]:
     for number, (_, record) in enumerate(_records(path)):
         messages = decoded(within(record, "messages"))
         if isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages):
+            said = (repr([message.get(name) for name in _SAID]) for message in messages)
             start = repr(record.get("env_index"))
-            *earlier, last = accumulate(messages, _extend_hash, initial=start)
+            *earlier, last = accumulate(said, lambda a, b: short_hash(a + b), initial=start)
             whole.setdefault(last, []).append(number)
             beginnings.update(earlier)
     return {number for last in beginnings.intersection(whole) for number in whole[last]}
 
 
-def _extend_hash(so_far: str, message: Record) -> str:
-    return short_hash(so_far + repr([message.get(name) for name in _SAID]))
+def _opening(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(256)
+    return b'{"'  # it passes for JSON, so that reading it says why that fails
 
 
 def is_parquet(path: Path) -> bool:
-    if path.suffix.lower() == ".parquet":
-        return True
-    if not path.is_file():  # to look into a pipe would use it up
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1"
+    # To look into a pipe would use it up.
+    return path.suffix.lower() == ".parquet" or (path.is_file() and _opening(path)[:4] == b"PAR1")
 
 
 def parquet_rows(path: Path, columns: list[str] | None = None) -> Iterator[Record]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from aptbench_callback.trajectories.chat import TURN_LISTS
 from aptbench_callback.trajectories.common import Record, decoded, speaker
-from aptbench_callback.trajectories.text import clean
+from aptbench_callback.trajectories.text import clean, listed
 
 # One word under such a name is a label, and no text.
 _LABEL = re.compile(
@@ -24,6 +24,7 @@ _MARKUP = re.compile(
 )
 _OTHERS = {"system", "developer", "user", "human", "tool", "observation", "environment", "exit"}
 _FIELDS_SHOWN, _OTHER_FIELDS_SHOWN = 30, 8
+_BY_FIELD = "{name} {count:,}"
 _LONGEST_NAME = 40
 _LINES_SEARCHED = 10
 
@@ -48,15 +49,11 @@ class LeftOutText:
                     counts[".".join(part[:_LONGEST_NAME] for part in shown)] += characters
 
     def account(self) -> str:
-        parts = [
-            f"Characters left out {where}, by field: {_listed(counts, most)}."
-            for where, counts, most in (
-                ("of the agent's turns", self.of_agent, _FIELDS_SHOWN),
-                ("elsewhere", self.other, _OTHER_FIELDS_SHOWN),
-            )
-            if counts
-        ]
-        return clean("\n".join(parts))
+        places = (
+            ("of the agent's turns", listed(self.of_agent, _FIELDS_SHOWN, _BY_FIELD)),
+            ("elsewhere", listed(self.other, _OTHER_FIELDS_SHOWN, _BY_FIELD)),
+        )
+        return "\n".join(f"Characters left out {at}, by field: {own}." for at, own in places if own)
 
 
 class _Finder:
@@ -105,10 +102,3 @@ def _is_label(name: str, value: Any) -> bool:
     # Chinese and Japanese have no spaces, so a whole paragraph would pass for a word.
     is_word = isinstance(value, str) and value.isascii() and len(value.split(maxsplit=1)) == 1
     return is_word and bool(_LABEL.search(name))
-
-
-def _listed(counts: Counter[str], most: int) -> str:
-    shown = [f"{field} {count:,}" for field, count in counts.most_common(most)]
-    if rest := [count for _, count in counts.most_common()[most:]]:
-        shown.append(f"and {sum(rest):,} in {len(rest):,} more")
-    return ", ".join(shown)

@@ -1,6 +1,7 @@
 """Cleaning, measuring and shortening trajectory text."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 
 CountTokens = Callable[[str], int]
@@ -39,3 +40,10 @@ def one_line(text: str, characters: int) -> str:
         return text
     kept = text[:characters]
     return (kept.rpartition(" ")[0] if " " in kept[characters // 2 :] else kept) + " …"
+
+
+def listed(counts: Counter[str], most: int, form: str = "{count:,} ({name})") -> str:
+    """The largest counts by name, and the sum of the others."""
+    shown = [form.format(name=name, count=count) for name, count in counts.most_common(most)]
+    others = sum(count for _, count in counts.most_common()[most:])
+    return clean(", ".join(shown + [f"{others:,} more"] * bool(others)))

@@ -15,7 +15,7 @@ from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.exclusions import read_exclusions
 from aptbench_callback.items.item_sets import ItemSet, open_items
 from aptbench_callback.suites.aptbench.suite import APTBenchSuite
-from aptbench_callback.trajectories.sources import SuccessfulRuns
+from aptbench_callback.trajectories.successful_runs import SuccessfulRuns
 
 
 def audit(items, *more):

@@ -132,9 +132,12 @@ def test_the_changed_file_is_not_the_only_one_with_a_directory(tmp_path, others,
 @pytest.mark.parametrize(
     ("turns", "cause"),
     [
-        ([Turn("", "cat a/b.py", "ok")], "does not show (1)"),
+        (
+            [Turn("", "cat a/b.py", "ok")],
+            "1 (its answer holds a value that the question does not show)",
+        ),
         ([Turn("", "python <<EOF\nprint(1)\nEOF", "1")], "No step is a one-line call"),
-        ([], "the run has no actions (1)"),
+        ([], "1 (the run has no actions)"),
     ],
 )
 def test_a_build_that_gives_nothing_fails_says_why_and_keeps_the_last_one(tmp_path, turns, cause):

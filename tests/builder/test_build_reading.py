@@ -75,7 +75,7 @@ def test_the_unresolved_run_gives_no_items(tmp_path):
         ["--outcomes says that the run failed"],
     ]
     alone = build(folder / f"{unsolved}.traj.json", tmp_path / "out", "--outcomes", report)
-    assert (alone.code, "--outcomes says that the run failed (1)" in alone.err) == (2, True)
+    assert (alone.code, "1 (--outcomes says that the run failed)" in alone.err) == (2, True)
 
 
 def test_one_run_gives_the_same_items_in_every_format(tmp_path):

@@ -12,7 +12,7 @@ from aptbench_callback.builder.secrets import SecretFinder
 @pytest.fixture(scope="module")
 def redact():
     finder = SecretFinder()
-    return lambda text: finder.redactor([text])(text)
+    return lambda text: finder.redact([text])[0]
 
 
 def test_keys_are_redacted_wherever_they_stand(tmp_path):

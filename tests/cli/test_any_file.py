@@ -13,7 +13,7 @@ from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import Settings, walk
 from aptbench_callback.items.tasks import Task, read_rows, read_template, render
 from aptbench_callback.trajectories.files import Unreadable, read_runs
-from aptbench_callback.trajectories.outcomes import Outcomes
+from aptbench_callback.trajectories.successful_runs import Outcomes
 
 TASK = Task(
     name="a/b",

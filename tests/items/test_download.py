@@ -5,13 +5,14 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import aptbench, outside
 
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.item_sets import official_manifest, select
-from aptbench_callback.trajectories.sources import pinned_sets
+from aptbench_callback.trajectories.successful_runs import pinned_sets
 
 ROWS = "data/env_setup/action/input_data.jsonl"
 TAU = "historical_trajectories/gpt-4o-airline.json"
@@ -51,6 +52,7 @@ def server(monkeypatch):
         served.requests, served.faults = Counter(), []
         threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("APTBENCH_ITEMS_URL", f"http://127.0.0.1:{served.server_port}")
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
         yield served
         served.shutdown()
 
@@ -66,6 +68,8 @@ def test_a_whole_download_is_made_once_and_can_be_copied_elsewhere(server, cache
     assert "100%" in first.err
     assert aptbench(*FETCH).code == 0
     assert list(server.requests.values()) == [1, 1]
+    (mine := cached / "mine").touch()  # a cache may be shared with other users
+    assert (cached / ROWS).stat().st_mode == mine.stat().st_mode
     assert aptbench("items", "list", "--items", cached, "--json").lines[0]["rows"] == 1084
 
 
@@ -76,7 +80,9 @@ def test_a_bad_download_is_tried_again(server, cached, fault):
     assert (cached / ROWS).read_bytes() == outside(f"aptbench/{ROWS}").read_bytes()
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("cut", "closed"), ("corrupt", "pinned id")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("cut", "Connection broken"), ("corrupt", "pinned id")]
+)
 def test_a_download_that_stays_bad_is_refused_and_leaves_nothing(server, cached, fault, cause):
     server.faults = [fault] * 3
     refused = aptbench(*FETCH)
@@ -93,18 +99,21 @@ def test_files_that_are_pinned_with_crlf_pass_their_check(server):
 
 
 def test_a_mirrors_password_is_sent_and_never_logged(server, monkeypatch, caplog):
-    caplog.set_level("INFO")
+    caplog.set_level("DEBUG")
     monkeypatch.setenv("APTBENCH_ITEMS_URL", f"http://me:hush@127.0.0.1:{server.server_port}")
     outcome = aptbench(*FETCH)
     assert server.login == "Basic bWU6aHVzaA=="
     assert ROWS in caplog.text
-    assert "hush" not in caplog.text + outcome.err
+    refused = aptbench("items", "list")  # the server lacks some files
+    assert "404" in refused.err
+    assert "hush" not in caplog.text + outcome.err + refused.err
 
 
-def test_a_password_that_breaks_the_url_is_not_quoted(monkeypatch):
-    monkeypatch.setenv("APTBENCH_ITEMS_URL", "unset://me:hush/more@nowhere")
+@pytest.mark.parametrize("scheme", ["unset", "http"])
+def test_a_password_that_breaks_the_url_is_not_quoted(monkeypatch, scheme):
+    monkeypatch.setenv("APTBENCH_ITEMS_URL", f"{scheme}://me:hush/more@127.0.0.1")
     outcome = aptbench(*FETCH)
-    assert "is no URL" in outcome.err and "hush" not in outcome.err
+    assert "is no HTTP URL" in outcome.err and "hush" not in outcome.err
 
 
 def test_a_damaged_cache_is_mended(server, cached):
@@ -117,7 +126,7 @@ def test_a_damaged_cache_is_mended(server, cached):
 def test_missing_files_never_leave_a_smaller_set_in_their_place(server):
     refused = aptbench("items", "list")
     assert (refused.code, refused.out) == (2, "")
-    assert "HTTP 404" in refused.err
+    assert "404 Client Error" in refused.err
 
 
 def test_two_ranks_that_start_together_download_each_file_once(server, cached):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aptbench_callback.suites.ladder.episode import Episode
+from aptbench_callback.suites.ladder.problems import Episode
 from aptbench_callback.suites.ladder.tiers import TIERS, problem_at
 from aptbench_callback.suites.ladder.transcript import (
     as_text,

@@ -1,6 +1,7 @@
 """Every piece of text in a run is scored, shown as context, or counted as left out."""
 
 import json
+from contextlib import suppress
 from random import Random
 
 import pyarrow as pa
@@ -12,8 +13,8 @@ from trajectories import FORMATS, as_openai_chat, build, coding_run, rows
 from aptbench_callback import UsageError
 from aptbench_callback.trajectories.files import Unreadable, find_files, read_runs
 from aptbench_callback.trajectories.left_out import LeftOutText
-from aptbench_callback.trajectories.outcomes import Outcomes
-from aptbench_callback.trajectories.transcript import transcribe
+from aptbench_callback.trajectories.successful_runs import Outcomes
+from aptbench_callback.trajectories.trajectory import transcribe
 
 RUN = coding_run(1)
 TASK = {"role": "user", "content": "Mend the cart."}
@@ -70,34 +71,53 @@ def agent_fields(record):
     return fields
 
 
-def assert_accounted(tmp_path, record, path, owner, key):
-    """Plants a line in one field. Only in a label may that cost the run."""
-    before = owner[key]
-    owner[key] = f"{before}\n{PLANTED}"
-    run = read(tmp_path, record)
-    owner[key] = before
-    if isinstance(run, Unreadable):
-        assert key in ("role", "source", "type"), (path, run.cause)
-    elif not any(PLANTED in text for text in transcribe(run).texts()):
-        counts = left_out(run)
-        field = ".".join(path[1:])
-        own = (counts.of_agent + counts.other).items()
-        assert sum(n for name, n in own if name.endswith(f"].{field}")) >= len(PLANTED), path
+def plantings(value, rng):
+    """The text with more at a random line. If it holds JSON, also with more inside that."""
+    lines = value.split("\n")
+    place = rng.randrange(len(lines) + 1)
+    yield "\n".join([*lines[:place], PLANTED, *lines[place:]])
+    with suppress(ValueError):
+        if isinstance(inner := json.loads(value), dict):
+            yield json.dumps(inner | {"aside": PLANTED})
+            for _, owner, key in rng.sample(own := list(strings(inner)), min(1, len(own))):
+                owner[key] += f" {PLANTED}"
+                yield json.dumps(inner)
+
+
+def counted(run, path):
+    """What the warning gives for this field. A field may well have a count before any planting."""
+    field = ".".join(path[1:])
+    own = left_out(run).of_agent.items()
+    return sum(n for name, n in own if name.startswith(path[0]) and name.endswith(f"].{field}"))
+
+
+def assert_accounted(tmp_path, record, path, owner, key, rng):
+    """Only in a label may the planted text cost the run."""
+    original, before = owner[key], None
+    for owner[key] in plantings(original, rng):
+        run, owner[key] = read(tmp_path, record), original
+        if isinstance(run, Unreadable):
+            assert key in ("role", "source", "type"), (path, run.cause)
+        elif not any(PLANTED in text for text in transcribe(run).texts()):
+            before = counted(read(tmp_path, record), path) if before is None else before
+            assert counted(run, path) >= before + len(PLANTED), path
 
 
 @pytest.mark.slow
-def test_text_planted_in_any_field_of_any_sample_is_kept_or_counted(tmp_path):
-    """Every field of each folder's format once, and a random field of every other file."""
-    folder, rng, tried = outside("trajectories"), Random(0), set()
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.extended) for n in (1, 2))]
+)
+def test_text_planted_in_any_field_of_any_sample_is_kept_or_counted(tmp_path, seed):
+    """Every field of each folder's format once, and a random field of every other run."""
+    folder, rng, tried, runs = outside("trajectories"), Random(seed), set(), 0
     for file, name in find_files([folder], list(folder.glob("swe-verified/sb-cli-reports/*"))):
-        for number, run in enumerate(read_runs(file)):
-            fields = agent_fields(run.record)
+        for run in read_runs(file):
+            fields, runs = agent_fields(run.record), runs + 1
             paths = [path for path in fields if (name.partition("/")[0], path) not in tried]
             tried.update((name.partition("/")[0], path) for path in paths)
-            for path in paths or [rng.choice(list(fields))] * (number % 20 == 0):
-                owner, key = rng.choice(fields[path])
-                assert_accounted(tmp_path, run.record, path, owner, key)
-    assert len(tried) > 100
+            for path in paths or [rng.choice(list(fields))]:
+                assert_accounted(tmp_path, run.record, path, *rng.choice(fields[path]), rng)
+    assert len(tried) > 100 and runs == 286
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -121,6 +141,12 @@ def test_the_suite_and_the_builder_log_the_counts(tmp_path, caplog):
     assert "cut to fit the context, by label: Tool Result 1" in caplog.text
     assert build(path, tmp_path / "out").code == 0
     assert caplog.text.count(f"messages[assistant].refusal {len(PLANTED)}.") == 2
+
+
+def test_text_with_no_spaces_does_not_pass_for_a_label(tmp_path):
+    record, said = as_openai_chat(RUN), "我看过了所有的文件"
+    record["messages"][1] |= {"status": said, "model": "one-word"}
+    assert left_out(read(tmp_path, record)).of_agent == {"messages[assistant].status": len(said)}
 
 
 def test_a_deeply_nested_field_is_counted(tmp_path):
@@ -162,10 +188,11 @@ def test_whole_replies_of_the_responses_api(tmp_path, about):
             {"object": "response", "output": output, "extra": extra},
             {"type": "function_call_output", "call_id": "c", "output": turn.output},
         ]
-    steps = read(tmp_path, about | {"messages": messages}).steps
-    assert [(s.reasoning, s.thought, s.action, s.observation) for s in steps] == [
-        ("Hm.", *turn[:3]) for turn in RUN.turns
-    ]
+    [one_to_a_line] = read_runs(write(tmp_path / "run.jsonl", *messages))
+    for run in (read(tmp_path, about | {"messages": messages}), one_to_a_line):
+        assert [(s.reasoning, s.thought, s.action, s.observation) for s in run.steps] == [
+            ("Hm.", *turn[:3]) for turn in RUN.turns
+        ]
 
 
 @pytest.mark.parametrize("tidied", [False, True])
@@ -175,6 +202,39 @@ def test_the_nulls_that_arrow_adds_are_dropped(tmp_path, tidied):
     if tidied:
         padded = [{k: v for k, v in message.items() if v is not None} for message in padded]
     assert written(read(tmp_path, padded)) == ['read(path="a")', 'find(word="b")']
+
+
+LOOK = {"name": "bash", "arguments": {"command": "ls"}}
+BLOCKS = [{"type": "text", "text": "I look."}, {"type": "tool_use", "id": "c", **LOOK}]
+RESULT = {"role": "tool", "content": "a.py"}
+
+
+@pytest.mark.parametrize(
+    ("held", "result"),
+    [
+        ({"content": BLOCKS}, RESULT),
+        (
+            {"content": BLOCKS},
+            {"content": json.dumps([{"type": "tool_result", "content": "a.py"}])},
+        ),
+        ({"tool_calls": [{"function": LOOK}]}, RESULT | {"tool_calls": "null"}),
+        ({"function_call": LOOK}, RESULT),
+    ],
+)
+def test_a_messages_fields_may_be_held_as_json_text(tmp_path, held, result):
+    """A column has one type, so that is how tables keep what differs between messages."""
+    reply = {"role": "assistant", "content": "I look."} | {k: json.dumps(held[k]) for k in held}
+    last = {"role": "assistant", "content": "[1] is done.", "tool_calls": "null"}
+    table = pa.Table.from_pylist([{"messages": [TASK, reply, {"role": "user"} | result, last]}])
+    pq.write_table(table, path := tmp_path / "runs.parquet")
+    [run] = read_runs(path)
+    assert written(run) == ["I look.", "ls", "[1] is done."]
+    assert (run.steps[0].observation, left_out(run).of_agent) == ("a.py", {})
+
+
+def test_json_that_holds_no_blocks_stays_text(tmp_path):
+    said = json.dumps([{"type": "recall", "text": "Airbag"}, {"text": "Brakes"}])
+    assert written(read(tmp_path, [TASK, {"role": "assistant", "content": said}])) == [said]
 
 
 def test_a_null_that_the_agent_wrote_is_kept(tmp_path):
@@ -212,6 +272,8 @@ def test_a_folder_of_parquet_with_outcomes_builds_the_items_of_its_json(tmp_path
 def test_a_file_or_a_field_that_is_not_what_it_looks_like_is_named(tmp_path):
     (path := tmp_path / "runs.parquet").write_text("version 1 of a pointer to a large file")
     assert "cannot be read as Parquet" in next(read_runs(path)).cause
+    pq.write_table(pa.table({"messages": pa.array([], pa.string())}), path)
+    assert next(read_runs(path)).cause == "it is empty"
     assert "no `name`" in read(tmp_path, [TASK, call(None, {})]).cause
     assert "`messages` is a string" in read(tmp_path, {"messages": str([TASK])}).cause
 
@@ -239,6 +301,8 @@ def test_a_shorter_run_is_no_earlier_copy_of_a_longer_one(tmp_path):
         {"reward_info": {"reward": 0.0}},
         {"metadata": json.dumps({"resolved": False})},
         {"success": True, "reward": 0},
+        {"resolved": "no"},
+        {"success": "Failed"},
     ],
 )
 def test_a_failure_counts_wherever_it_is_recorded(tmp_path, says):
@@ -260,8 +324,32 @@ def test_a_damaged_report_is_refused_or_passes_no_failed_run(tmp_path):
     assert 250 < refused < 300
 
 
-@pytest.mark.parametrize("heading", ["# failed", "Unresolved:", "unresolved_ids:", "Errors (1)"])
+@pytest.mark.parametrize(
+    "heading",
+    ["# failed", "Unresolved:", "unresolved_ids:", "Errors (1)", "Failed tests", "# timed out"],
+)
 def test_a_list_of_ids_with_a_part_for_failures_is_refused(tmp_path, heading):
     (path := tmp_path / "ids").write_text(f"good\n{heading}\nbad\n")
     with pytest.raises(UsageError, match="line 2 lists failed runs"):
         Outcomes([path], assume_successful=False)
+
+
+@pytest.mark.parametrize("listed", ["good\nempty_patch_ids:\nbad", "bad,error", "bad;0.0"])
+def test_a_second_list_or_a_verdict_beside_an_id_is_refused(tmp_path, listed):
+    (path := tmp_path / "ids").write_text(listed)
+    with pytest.raises(UsageError, match=r"line 2 starts a second list|line 1 has several columns"):
+        Outcomes([path], assume_successful=False)
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "objection"),
+    [
+        ("Resolved:\nfailed-login\nerror_page", None),
+        ('{"resolved_ids": ["error_page"], "unresolved_ids": ["error_page"]}', "the run failed"),
+    ],
+)
+def test_an_id_succeeds_whatever_its_name_unless_it_also_failed(tmp_path, outcomes, objection):
+    run = read(tmp_path, as_openai_chat(RUN) | {"id": "error_page"})
+    (path := tmp_path / "outcomes").write_text(outcomes)
+    said = Outcomes([path], assume_successful=False).objection(run, tmp_path / "run.json")
+    assert said == (objection and f"--outcomes says that {objection}")

@@ -1,12 +1,13 @@
-"""How a family of tasks and a seed make a problem: a world, a goal, and its solution."""
+"""A problem: how a family of tasks and a seed make one, and how an attempt at it is judged."""
 
 import random
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import NamedTuple
 
-from aptbench_callback.suites.ladder.world import SYLLABLES, Call, Cell, World
+from aptbench_callback.suites.ladder.world import SYLLABLES, TOOLS, Call, Cell, World, parse
 
 _WORDS = [(first + second).capitalize() for first in SYLLABLES for second in SYLLABLES]
 ANSWER, DONE = "answer", "done"
@@ -101,10 +102,7 @@ class Problem:
     world: World  # as it starts
     solution: list[Turn]
     sources: set[Cell]  # what the solver looked at. Whoever has not, has guessed.
-
-    @property
-    def budget(self) -> int:
-        return len(self.solution) + SPARE_STEPS
+    budget: int  # of turns
 
 
 def make_problem(family: Family, seed: int | str, branch: bool) -> Problem:
@@ -120,4 +118,64 @@ def make_problem(family: Family, seed: int | str, branch: bool) -> Problem:
 
     found = goal.solve(use)
     solution.append(Turn(str(Call(ANSWER, (str(found) if goal.answer else DONE,))), None))
-    return Problem(name, goal, scene.world, solution, world.seen)
+    return Problem(name, goal, scene.world, solution, world.seen, len(solution) + SPARE_STEPS)
+
+
+class Failure(StrEnum):
+    UNREADABLE_CALL = auto()
+    UNKNOWN_TOOL = auto()
+    WRONG_ARGUMENT = auto()
+    WRONG_ANSWER = auto()
+    STOPPED_EARLY = auto()
+    OUT_OF_STEPS = auto()
+    BROKEN_CONSTRAINT = auto()
+
+
+class Episode:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.turns: list[Turn] = []
+        self.ended = False
+        self.failure: Failure | None = None
+        self._world = deepcopy(problem.world)
+        self._calls: set[str] = set()
+
+    def step(self, output: str) -> None:
+        line, result = output.strip().partition("\n")[0].strip(), None
+        if (call := parse(line)) is None:
+            self.end(Failure.UNREADABLE_CALL)
+        elif call.tool == ANSWER:
+            self.end(self._judge(call))
+        elif call.tool not in TOOLS:
+            self.end(Failure.UNKNOWN_TOOL)
+        elif self.problem.goal.forbids(self._world, call):
+            self.end(Failure.BROKEN_CONSTRAINT)
+        else:
+            self._calls.add(str(call))
+            result = self._world.perform(call)
+        self.turns.append(Turn(line, result))
+        if not self.ended and len(self.turns) == self.problem.budget:
+            self.end(Failure.OUT_OF_STEPS)
+
+    def end(self, failure: Failure | None) -> None:
+        self.ended, self.failure = True, failure
+
+    def _judge(self, answer: Call) -> Failure | None:
+        """Any route counts: the solver's calls serve only to explain a failure."""
+        goal, people, world = self.problem.goal, deepcopy(self.problem.world.people), self._world
+        for (name, changed), value in goal.changes.items():
+            people[name][changed] = value
+        state_is_right = world.people == people and sorted(world.messages) == sorted(goal.messages)
+        has_looked = self.problem.sources <= world.seen
+        if state_is_right and has_looked:
+            if goal.answer is None or " ".join(answer.arguments).split() == goal.answer.split():
+                return None
+            if answer.arguments != (DONE,):
+                return Failure.WRONG_ANSWER
+        needed = {turn.action for turn in self.problem.solution[:-1]}
+        if self._calls - needed - {str(Call("get", cell)) for cell in self.problem.sources}:
+            return Failure.WRONG_ARGUMENT
+        if needed - self._calls or not has_looked:
+            return Failure.STOPPED_EARLY
+        # With the right calls and the wrong state, one of them was made twice.
+        return Failure.WRONG_ANSWER if state_is_right else Failure.WRONG_ARGUMENT

@@ -13,15 +13,9 @@ from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import BPB, Ask, Suite, SuiteTable, bits
 from aptbench_callback.suites.codec import ByteCounter, Codec
-from aptbench_callback.suites.ladder.episode import Episode, Failure
-from aptbench_callback.suites.ladder.problems import SPARE_STEPS, Problem, Turn
+from aptbench_callback.suites.ladder import transcript
+from aptbench_callback.suites.ladder.problems import SPARE_STEPS, Episode, Failure, Problem, Turn
 from aptbench_callback.suites.ladder.tiers import TIERS, problem_at
-from aptbench_callback.suites.ladder.transcript import (
-    ChatTranscript,
-    PlainTranscript,
-    as_text,
-    ladder_preamble,
-)
 from aptbench_callback.suites.scoring import Key, score_keys, score_means
 
 if TYPE_CHECKING:
@@ -47,17 +41,11 @@ def tier_key(tier: int) -> str:
 
 _SUCCESS = [Key.accuracy(tier_key(tier), tier_key(tier)) for tier in TIERS]
 _BITS = [Key.bits_per_byte(tier_key(tier) + BPB, tier_key(tier)) for tier in TIERS]
+_PROMINENT: dict[str, Any] = {"headline": True, "featured": True}
 KEYS = [
-    Key.accuracy(LADDER, headline=True, featured=True),
-    Key.bits_per_byte(LADDER + BPB, headline=True, featured=True),
-    Key(
-        RELIABLE_TIER,
-        bounds=(0, len(TIERS)),
-        digits=0,
-        headline=True,
-        featured=True,
-        stoppable=False,
-    ),
+    Key.accuracy(LADDER, **_PROMINENT),
+    Key.bits_per_byte(LADDER + BPB, **_PROMINENT),
+    Key(RELIABLE_TIER, bounds=(0, len(TIERS)), digits=0, stoppable=False, **_PROMINENT),
     *_SUCCESS,
     *_BITS,
     *(
@@ -133,9 +121,7 @@ class LadderSuite(Suite):
         self._codec = codec = Codec(tokenizer)
         self._counter = ByteCounter(codec)
         self._chat, self._plays = settings.chat, not settings.likelihood_only
-        self._transcript = (
-            ChatTranscript(codec, tokenizer) if self._chat else PlainTranscript(codec)
-        )
+        self._form = transcript.Chat(codec, tokenizer) if self._chat else transcript.Plain(codec)
         episodes = settings.limit or _DEFAULT_EPISODES
         if settings.items != "none":  # a limit that suits APTBench would play thousands
             episodes = min(episodes, _DEFAULT_EPISODES)
@@ -186,7 +172,7 @@ class LadderSuite(Suite):
             records[row.problem.name].metrics |= {"gold_bits": total, "gold_bytes": row.gold_bytes}
         for episode in self._play(ask) if self._plays else []:
             record = records[episode.problem.name]
-            record.output = as_text(episode.problem, episode.turns)
+            record.output = transcript.as_text(episode.problem, episode.turns)
             record.prediction, record.failure = _actions(episode.turns), episode.failure
             record.metrics["correct"] = float(episode.failure is None)
         return list(records.values())
@@ -211,13 +197,13 @@ class LadderSuite(Suite):
     def _play(self, ask: Ask) -> list[Episode]:
         games = [(row, Episode(row.problem)) for row in self._fitting]
         while live := [(row, episode) for row, episode in games if not episode.ended]:
-            prompts = self._transcript.prompts([(e.problem, e.turns) for _, e in live])
+            prompts = self._form.prompts([(e.problem, e.turns) for _, e in live])
             asked = {}
             for (row, episode), prompt in zip(live, prompts, strict=True):
                 if len(prompt) + row.line_tokens > row.tokens:
                     episode.end(Failure.OUT_OF_STEPS)
                 else:
-                    asked[episode] = Request(prompt, (), row.line_tokens, self._transcript.stop)
+                    asked[episode] = Request(prompt, (), row.line_tokens, self._form.stop)
             responses = ask(list(asked.values())) if asked else []
             for episode, response in zip(asked, responses, strict=True):
                 episode.step(self._codec.decode(response.generated))
@@ -226,15 +212,15 @@ class LadderSuite(Suite):
     def _plan(self, tier: int, number: int) -> _Row:
         problem = problem_at(tier, number)
         solution, goal = problem.solution, problem.goal
-        prompts = self._transcript.prompts([(problem, solution[:n]) for n in range(len(solution))])
-        replies = [self._transcript.reply.format(turn.action) for turn in solution]
+        prompts = self._form.prompts([(problem, solution[:n]) for n in range(len(solution))])
+        replies = [self._form.reply.format(turn.action) for turn in solution]
         actions = [self._codec.continuation(reply) or () for reply in replies]
         if not all(actions):
             raise UsageError(f"ladder: the tokenizer cannot spell {replies[actions.index(())]!r}.")
         lost = sum(map(self._counter.lost, replies, actions))
         line = max(map(len, actions)) + _SPARE_TOKENS_A_LINE
         turn = max((len(after) - len(before) for before, after in pairwise(prompts)), default=0)
-        shown = (ladder_preamble(), as_text(problem, solution))
+        shown = (transcript.ladder_preamble(), transcript.as_text(problem, solution))
         about = (_RULES_VERSION, self._chat, *shown, problem.budget)
         checked = (problem.world, goal.answer, goal.changes, goal.messages)
         record = ItemRecord(

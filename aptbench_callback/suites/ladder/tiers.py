@@ -34,9 +34,8 @@ def reverse_words(scene: Scene) -> Goal:
 def extreme_number(scene: Scene) -> Goal:
     numbers = scene.random.sample(range(10, 100), 4)
     which, answer = ("largest", max(numbers)) if scene.branch else ("smallest", min(numbers))
-    return _without_tools(
-        f"Answer with the {which} of: {' '.join(map(str, numbers))}.", str(answer)
-    )
+    shown = " ".join(map(str, numbers))
+    return _without_tools(f"Answer with the {which} of: {shown}.", str(answer))
 
 
 def stated_fact(scene: Scene) -> Goal:

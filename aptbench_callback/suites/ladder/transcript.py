@@ -42,10 +42,8 @@ def shots() -> list[Problem]:
 
 
 def as_text(problem: Problem, turns: Sequence[Turn]) -> str:
-    lines = [f"Task: {problem.goal.text}"]
-    for action, result in turns:
-        lines += [f"Action: {action}", *([] if result is None else [f"Result: {result}"])]
-    return "\n".join(lines) + "\n"
+    labels = {"user": "", "assistant": "Action: "}
+    return "".join(f"{labels[m['role']]}{m['content']}\n" for m in _messages(problem, turns))
 
 
 @cache
@@ -63,7 +61,7 @@ def ladder_transcripts(tier: int, count: int) -> list[str]:
     return [as_text(problem, problem.solution) + "\n" for problem in problems]
 
 
-class PlainTranscript:
+class Plain:
     reply = " {}\n"  # an action, as it would follow a prompt
 
     def __init__(self, codec: Codec) -> None:
@@ -74,7 +72,7 @@ class PlainTranscript:
         return self._codec.prompts(texts)
 
 
-class ChatTranscript:
+class Chat:
     """The same turns as messages. There is no system message, which some templates refuse."""
 
     reply = "{}"

@@ -24,8 +24,8 @@ from aptbench_callback.suites.trajectories.windows import (
     Window,
     choose_windows,
 )
-from aptbench_callback.trajectories.sources import SuccessfulRuns
-from aptbench_callback.trajectories.transcript import AGENT_KINDS
+from aptbench_callback.trajectories.successful_runs import SuccessfulRuns
+from aptbench_callback.trajectories.trajectory import AGENT_KINDS
 
 TASK = "trajectory"
 _CONTROL = "trajectory/observation_bpb"

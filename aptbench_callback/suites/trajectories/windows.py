@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aptbench_callback.trajectories.sources import Run
-from aptbench_callback.trajectories.transcript import AGENT_KINDS, Kind, Message, Turn
+from aptbench_callback.trajectories.successful_runs import Run
+from aptbench_callback.trajectories.trajectory import AGENT_KINDS, Kind, Message, Turn
 
 GAP = "[...]\n"  # on a line of its own, wherever text is left out
 SMALLEST_BUDGET = 64  # tokens
