@@ -1,9 +1,11 @@
 """Made-up agent runs, saved in each format that `aptbench build` reads."""
 
 import json
+from functools import cache
 from random import Random
 from typing import NamedTuple
 
+import pytest
 from support import aptbench, json_lines, outside
 
 WORDS = """ledger parcel invoice sensor router tariff garden ticket harbour lantern orchard pillar
@@ -186,10 +188,23 @@ def small_samples():
     return [outside("trajectories") / name for name in FORMATS]
 
 
+@cache
+def _kingfisher():
+    """Its rules take half a second to compile, which is most of a small build."""
+    import kingfisher_sdk
+
+    compile_rules = kingfisher_sdk.Rules
+    once = cache(lambda paths, **options: compile_rules(list(paths), **options))
+    return kingfisher_sdk, lambda paths, **options: once(tuple(paths), **options)
+
+
 def build(source, folder, *more, assume=True):
     assumed = ["--assume-successful"] * assume
     sources = source if isinstance(source, list) else [source]
-    return aptbench("build", *sources, "--output-dir", folder, "--json", *assumed, *more)
+    kingfisher, shared_rules = _kingfisher()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kingfisher, "Rules", shared_rules)
+        return aptbench("build", *sources, "--output-dir", folder, "--json", *assumed, *more)
 
 
 def rows(folder, task="*"):

@@ -4,6 +4,7 @@ from random import Random
 from string import ascii_letters, digits
 
 import pytest
+from support import aptbench
 from trajectories import Turn, build, coding_run, contents, save
 
 from aptbench_callback.builder.secrets import SecretFinder
@@ -37,7 +38,8 @@ def test_keys_are_redacted_wherever_they_stand(tmp_path):
 
 def test_nothing_is_written_without_the_scanner(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "kingfisher_sdk", None)
-    refused = build(save(tmp_path / "runs", coding_run(1)), tmp_path / "out")
+    path = save(tmp_path / "runs", coding_run(1))
+    refused = aptbench("build", path, "--assume-successful", "--output-dir", tmp_path / "out")
     assert (refused.code, (tmp_path / "out").exists()) == (2, False)
     assert "pip install 'aptbench-callback[build]'" in refused.err
 

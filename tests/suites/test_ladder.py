@@ -210,6 +210,7 @@ def test_the_ladder_leaves_aptbenchs_scores_and_curves_alone(model, tmp_path):
     assert {key: beside["scores"][key] for key in own} == without["scores"]
     assert (beside["fingerprint"], beside["series"]) == (without["fingerprint"], "")
     assert "eval --ladder" in aptbench("ladder", model, "--output-dir", tmp_path).err
+    assert "# ladder" in aptbench("show", tmp_path).out  # its curve is drawn beside the others
     aptbench(
         "eval", model, "--items=none", "--ladder", "--limit=1", "--step=1", "--output-dir", tmp_path
     )
@@ -220,7 +221,7 @@ def test_the_ladder_leaves_aptbenchs_scores_and_curves_alone(model, tmp_path):
     assert re.search(r"\n  ladder +0\.0%", line) and "ladder: tier 1: 0, 2: 0," in line
     assert "\n  action " in line
     printed = aptbench("show", tmp_path).out
-    assert "# ladder" in printed and "overall" in printed and printed.count("2: one call") == 2
+    assert "x overall" in printed and printed.count("2: one call") == 2
 
 
 @pytest.mark.parametrize("key", ["ladder_tier", "ladder/tier7", "overall_bpb"])
