@@ -5,11 +5,11 @@ import time
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from contextlib import closing, contextmanager
-from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import psutil
 import torch
 
 from aptbench_callback.backends.base import Request, Response
@@ -52,15 +52,26 @@ class Job:
         self.prompts = [item.requests["prompt"] for item in items]
         self.golds = [item.requests.get("bare", item.requests["prompt"]) for item in items]
 
-    def sample(self, every: int) -> tuple["Job", float]:
-        """Each nth row, and how much longer all would take: the lesser by rows and by tokens."""
-        some = copy(self)
-        some.prompts, some.golds = self.prompts[::every], self.golds[::every]
-        whole, part = (sum(len(r.prompt) for r in job.prompts) for job in (self, some))
-        return some, min(whole / part, len(self.prompts) / len(some.prompts))
-
     def predict(self, tokens: Sequence[int]) -> str | None:
         return extract(self.plan.task.answer, self.codec.decode(tokens))
+
+
+class Clock:
+    """Adds up seconds on the wall, and of the processor in this process and in vLLM's."""
+
+    wall = cpu = 0.0
+
+    def __enter__(self):
+        self._started = time.perf_counter(), self._cpu()
+        return self
+
+    def __exit__(self, *_):
+        self.wall += time.perf_counter() - self._started[0]
+        self.cpu += self._cpu() - self._started[1]
+
+    def _cpu(self) -> float:
+        children = psutil.Process().children(recursive=True)
+        return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in children)
 
 
 def new_parser(description: str) -> ArgumentParser:

@@ -8,7 +8,6 @@ The weights are random, which costs the same. Exits 1 if, on a GPU, the faster b
 
 import argparse
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -48,9 +47,9 @@ def seconds(work: Callable[[], object], forget: Callable[[], object] = lambda: N
     """Of a second run, since the first compiles kernels."""
     work()
     forget()
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+    with contenders.Clock() as clock:
+        work()
+    return clock.wall
 
 
 def on_transformers(folder: str, tokenizer, job: Job) -> dict[str, float]:

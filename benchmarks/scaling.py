@@ -7,7 +7,6 @@ Linux only: on a CPU, memory is the kernel's high-water mark of resident pages.
 
 import ctypes
 import re
-import time
 from pathlib import Path
 
 import contenders
@@ -33,10 +32,10 @@ def peak_memory(reset: bool = False) -> int:
 
 
 def measure(backend, requests) -> tuple[int, float, float, float]:
-    before, busy, started = peak_memory(reset=True), psutil.cpu_times(), time.perf_counter()
-    dict(backend.run(requests))
-    seconds, cpu_s = time.perf_counter() - started, sum(psutil.cpu_times()[:3]) - sum(busy[:3])
-    return contenders.tree_tokens(requests), seconds, cpu_s, (peak_memory() - before) / 1e9
+    before = peak_memory(reset=True)
+    with contenders.Clock() as clock:
+        dict(backend.run(requests))
+    return contenders.tree_tokens(requests), clock.wall, clock.cpu, (peak_memory() - before) / 1e9
 
 
 def main() -> None:
@@ -48,7 +47,7 @@ def main() -> None:
     setup = given.model, given.dtype, given.vllm_python
     with contenders.loaded(*setup, memory_gb=given.memory_gb) as backend:
         print(f"{given.model} on {backend.name}, {given.task}, {given.memory_gb:g} GB to score\n")
-        print("| Rows | Tree tokens | Seconds | Machine's CPU seconds | Peak GB after loading |")
+        print("| Rows | Tree tokens | Seconds | CPU seconds | Peak GB after loading |")
         print("|---|---|---|---|---|")
         # A tenth before and after, whose difference shows the noise.
         for count in (len(rows) // 10, len(rows), len(rows) // 10):

@@ -7,18 +7,16 @@ Loading and tokenising are not timed. Exits 1 if the contenders' answers differ 
 
 import logging
 import sys
-import time
 from collections.abc import Callable
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import contenders
-import psutil
 import torch
-from contenders import Answers, Job, plan_of
+from contenders import Answers, Clock, Job, plan_of
 from transformers import AutoTokenizer
 
 FEW_ROWS_CONTEXT = 2048
@@ -32,39 +30,24 @@ OURS, OURS_ON_VLLM, FLOOR = "transformers backend", "vLLM backend", "floor"
 class Timing:
     wall_s: float
     cpu_s: float  # of this process and vLLM's
-    others_s: float  # of all else on the machine
     tokens: int
     answers: Answers | None
-    every: int = 1  # of the rows were timed
-
-    def scaled(self, factor: float, every: int) -> "Timing":
-        seconds = (factor * s for s in (self.wall_s, self.cpu_s, self.others_s))
-        answers = replace(self.answers, predicting_s=factor * self.answers.predicting_s)
-        return Timing(*seconds, round(factor * self.tokens), answers, every)
-
-
-def cpu_seconds() -> tuple[float, float]:
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    own, machine = sum(sum(p.cpu_times()[:2]) for p in family), psutil.cpu_times()
-    return own, machine.user + machine.nice + machine.system - own
 
 
 def timed(count: Callable[[], int], name: str, action: Callable[[], Answers | None]) -> Timing:
-    tokens, before, started = count(), cpu_seconds(), time.perf_counter()
-    answers = action()
-    wall_s, after = time.perf_counter() - started, cpu_seconds()
-    own, others = after[0] - before[0], max(0, after[1] - before[1])
-    timing = Timing(wall_s, own, others, count() - tokens, answers)
-    note = f"{wall_s:.1f} s, CPU {own:.0f} s, others {others:.0f} s, {timing.tokens:,} tokens"
-    print(f"{name}: {note}", file=sys.stderr, flush=True)
-    return timing
+    tokens = count()
+    with Clock() as clock:
+        answers = action()
+    print(f"{name}: {clock.wall:.1f} s, CPU {clock.cpu:.1f} s", file=sys.stderr, flush=True)
+    return Timing(clock.wall, clock.cpu, count() - tokens, answers)
 
 
-def time_harness(measure, run, rows: int) -> tuple[tuple[int, int], Timing]:
+def time_harness(measure, run, job: Job) -> tuple[tuple[int, int], Timing]:
     """Tries each batch size on the same rows, and takes the best for each phase."""
     # It keeps the logits of a whole batch, which at 16 would take 15 GB.
     sizes = (1, 4, 16, 64) if torch.cuda.is_available() else (1, 4, 8)
-    tried, trials = min(rows, sizes[-1]), {}
+    rows, trials = len(job.prompts), {}
+    tried = min(rows, sizes[-1])
     for size in (size for size in sizes if size <= tried):
         with suppress(torch.OutOfMemoryError):
             trial = partial(run, (size, size), tried)
@@ -78,7 +61,7 @@ def time_harness(measure, run, rows: int) -> tuple[tuple[int, int], Timing]:
     return best, measure("harness", partial(run, best))
 
 
-def on_transformers(given, job: Job, every: int) -> dict[str, Timing]:
+def on_transformers(given, job: Job) -> dict[str, Timing]:
     passes = []  # the tokens of each, padding included
     measure = partial(timed, lambda: sum(passes))
 
@@ -104,18 +87,16 @@ def on_transformers(given, job: Job, every: int) -> dict[str, Timing]:
             timings["likelihoods alone"] = measure("likelihoods alone", alone)
             rates.append(prefill())
     scale = tree / sum(rate.tokens for rate in rates)
-    sums = (sum(getattr(r, name) for r in rates) for name in ("wall_s", "cpu_s", "others_s"))
-    timings[FLOOR] = Timing(*(scale * seconds for seconds in sums), tree, None)
+    wall_s, cpu_s = sum(rate.wall_s for rate in rates), sum(rate.cpu_s for rate in rates)
+    timings[FLOOR] = Timing(scale * wall_s, scale * cpu_s, tree, None)
     if not given.only_ours:
         from lm_eval.models.huggingface import HFLM
 
-        some, factor = job.sample(every)
         name, baseline = "transformers baseline", contenders.transformers_baseline
-        timings[name] = measure(name, partial(baseline, model, some)).scaled(factor, every)
+        timings[name] = measure(name, partial(baseline, model, job))
         runner = HFLM(model, tokenizer=AutoTokenizer.from_pretrained(given.model))
-        harness = partial(contenders.harness, runner, some)
-        sizes, timing = time_harness(measure, harness, len(some.prompts))
-        timings["{}, batches of {} and {}".format(HARNESS, *sizes)] = timing.scaled(factor, every)
+        sizes, timing = time_harness(measure, partial(contenders.harness, runner, job), job)
+        timings["{}, batches of {} and {}".format(HARNESS, *sizes)] = timing
     return timings
 
 
@@ -133,7 +114,7 @@ def on_vllm(backend, job: Job, only_ours: bool) -> dict[str, Timing]:
 def report(job: Job, timings: dict[str, Timing], expected: Answers) -> bool:
     """Prints a table against its first row, and returns whether all answers are as expected."""
     print(f"\n{job.plan.task.name}, {len(job.prompts)} rows\n")
-    headings = ["Contender", "Seconds", "Of those, predicting", "CPU seconds", "Others' CPU"]
+    headings = ["Contender", "Seconds", "Of those, predicting", "CPU seconds"]
     headings += ["Tokens", "Time / first row", "Predictions that differ", "Largest gap in bits"]
     print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
     ours, agree = next(iter(timings.values())), True
@@ -142,23 +123,19 @@ def report(job: Job, timings: dict[str, Timing], expected: Answers) -> bool:
         if answers := timing.answers:
             predicting = f"{answers.predicting_s:.1f}" if answers.predicting_s else ""
             if answers.predictions:
-                pairs = zip(answers.predictions, expected.predictions[:: timing.every], strict=True)
+                pairs = zip(answers.predictions, expected.predictions, strict=True)
                 differ = sum(a != b for a, b in pairs)
-            pairs = zip(answers.gold_bits, expected.gold_bits[:: timing.every], strict=True)
+            pairs = zip(answers.gold_bits, expected.gold_bits, strict=True)
             gaps = [abs(a - b) for a, b in pairs]
             # The harness stops by its own rules, which are not quite the reference's.
             agree &= not differ or name.startswith(HARNESS)
             agree &= max(gaps) <= BITS_TOLERANCE
             gap = f"{max(gaps):.4f}"
-        name += f", from 1 row in {timing.every}" if timing.every > 1 else ""
-        print(
-            f"| {name} | {timing.wall_s:.1f} | {predicting} | {timing.cpu_s:.0f} | "
-            f"{timing.others_s:.0f} | {timing.tokens:,} | {timing.wall_s / ours.wall_s:.2f} | "
-            f"{differ} | {gap} |"
-        )
+        cells = [name, f"{timing.wall_s:.1f}", predicting, f"{timing.cpu_s:.1f}"]
+        cells += [f"{timing.tokens:,}", f"{timing.wall_s / ours.wall_s:.2f}", str(differ), gap]
+        print("|", " | ".join(cells), "|", flush=True)
     if alone := timings.get("likelihoods alone"):
         print(f"\nLikelihoods alone take {alone.wall_s / timings[FLOOR].wall_s:.2f}× the floor.")
-    sys.stdout.flush()
     return agree
 
 
@@ -167,7 +144,6 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=128, help="of env_setup/action")
     parser.add_argument("--few-rows", type=int, default=4, help="of a choice and a phrase task")
     parser.add_argument("--only-ours", action="store_true", help="no baselines, for tuning")
-    parser.add_argument("--sample", type=int, default=1, help="baselines get each nth row")
     given = parser.parse_args()
     if not (given.only_ours or find_spec("lm_eval")):
         parser.error("lm-evaluation-harness is missing: pip install '.[benchmark]'")
@@ -183,7 +159,7 @@ def main() -> None:
     device = torch.cuda.get_device_name() if contenders.GPUS else threads
     print(f"{given.model} in {given.dtype}, on {device}")
     for job in jobs:
-        timings = on_transformers(given, job, given.sample if job is jobs[0] else 1)
+        timings = on_transformers(given, job)
         expected.append(timings[OURS].answers)
         agreed.append(report(job, timings, expected[-1]))
     if given.vllm_python:

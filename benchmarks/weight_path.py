@@ -12,17 +12,18 @@ import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
-import psutil
 import torch
+from contenders import Clock
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from aptbench_callback.backends.runtime import open_backend
 from aptbench_callback.backends.vllm import backend as vllm
+from aptbench_callback.backends.vllm.client import answer_all
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.store.results import Checkpoint
 from aptbench_callback.store.spool import Snapshot
@@ -48,35 +49,12 @@ def new_model(width, inner, layers, vocabulary):
     return model, list(numbers.values())
 
 
-class Clock:
-    """Seconds on the wall, and of the processor in this process and in vLLM's."""
+def timed(inner, clock):
+    def call(*arguments, **options):
+        with clock:
+            return inner(*arguments, **options)
 
-    def __init__(self):
-        self.wall = self.cpu = 0.0
-
-    def __enter__(self):
-        self._started = time.perf_counter(), self._cpu()
-        return self
-
-    def __exit__(self, *_):
-        self.wall += time.perf_counter() - self._started[0]
-        self.cpu += self._cpu() - self._started[1]
-
-    def time(self, owner, name):
-        inner = getattr(owner, name)
-
-        def timed(*arguments, **options):
-            with self:
-                return inner(*arguments, **options)
-
-        setattr(owner, name, timed)
-
-    def _cpu(self):
-        total = time.process_time()
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                total += sum(child.cpu_times()[:2])
-        return total
+    return call
 
 
 def memory(field):
@@ -102,8 +80,8 @@ def measure(backend, size, given, folder):
     settings = load_settings({"backend": backend, "dtype": "bfloat16", "sidecar": sidecar})
     engine = open_backend(settings, model.config, CONTEXT, 0, folder)
     exporter = Exporter(model, ONE_RANK, gathers=False, dtype="bfloat16")
-    passes.time(vllm.VllmServer, "generate")
-    passes.time(vllm, "run_plainly")
+    vllm.answer_all = timed(lambda *given: list(answer_all(*given)), passes)
+    vllm.run_plainly = timed(vllm.run_plainly, passes)
     weights, rounds = 2 * model.num_parameters(), []
     buffer = bytearray(b"x") * weights
     with closing(engine):
