@@ -16,6 +16,7 @@ from layout_checks import export, open_snapshot
 from scoring_checks import assert_likelihoods_match_a_plain_pass, assert_reference_predictions
 from support import (
     FEW_ITEMS,
+    ROOT,
     at_step,
     descendants,
     is_alive,
@@ -59,6 +60,11 @@ pytestmark = pytest.mark.vllm
 SERVER = "vllm.entrypoints"
 # vLLM has dropped Bamba, and its latent attention on a CPU is not that of transformers.
 IN_VLLM = [family for family in FAMILIES if family not in ("mamba-hybrid", "deepseek-moe")]
+
+
+@pytest.fixture(autouse=True)
+def quick_triton(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/jobs/quick_triton"), prepend=os.pathsep)
 
 
 def tokens(count, seed=0):
@@ -211,6 +217,7 @@ def test_a_family_gives_the_answers_of_transformers(family, tmp_path, vllm_pytho
     assert starts(tmp_path) == 1
 
 
+@pytest.mark.extended
 def test_latent_attention_passes_the_checks_of_a_load_and_a_swap(tmp_path, vllm_python):
     """vLLM derives parameters that no snapshot holds."""
     config, options = family_model("deepseek-moe").config, {"window": WINDOW, "memory_gb": 0.1}

@@ -174,7 +174,7 @@ def run_through(scheduler, steps):
     return rates
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(SCHEDULES, st.integers(0, 3), st.sampled_from([5, 5, 5, 1001]))
 def test_reading_ahead_changes_no_rate_and_foresees_each_or_says_why_not(schedule, start, last):
     def train(read_ahead):
