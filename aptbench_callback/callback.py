@@ -80,6 +80,8 @@ class APTBenchCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._saved_step = state.global_step
+        if self._session:
+            self._session.store_findings()
         if args.load_best_model_at_end:
             self._take_if_stopping(args, state, control)
 

@@ -1,8 +1,9 @@
+import json
 from itertools import pairwise
 
 import pytest
 from example_checks import assert_example_scores_its_checkpoints
-from support import aptbench, launch, show
+from support import aptbench, launch, outside, show
 
 from aptbench_callback.cli import demo
 from aptbench_callback.items.item_sets import open_items
@@ -45,3 +46,18 @@ def test_the_demos_text_holds_none_of_the_scored_items():
             gold = split_options(item.values.get("CHOICES", "")).get(item.gold, "")
             assert max(item.values.values(), key=len) not in text
             assert not gold or gold not in text
+
+
+@pytest.mark.extended
+@pytest.mark.slow
+def test_a_leaky_mix_wins_only_without_the_check(tmp_path):
+    runs = outside("trajectories") / "swe-verified"
+    sources = [f"trajectories={runs}", f"outcomes={next(runs.glob('sb-cli-reports/*.json'))}"]
+    output = launch("examples/leaky_mix.py", "--output-dir", tmp_path, "items=builtin", *sources)
+    unchecked, checked = " ".join(output.split()).split(" checked: ")
+    assert "leaky is the better" in unchecked and "leaky is the better" not in checked
+    leaked = json.loads((tmp_path / "leaked.json").read_text())
+    marks = {
+        (i["task"], i["row"]): i["leaked"] for i in show(tmp_path / "checked/leaky")[-1]["items"]
+    }
+    assert sum(marks[task, row] for task, row in leaked) >= 0.95 * len(leaked)

@@ -1,110 +1,166 @@
-"""Finds items and agent runs in training text, with memory that does not grow with the text."""
+"""Finds items and agent runs in training data: on every core, in memory that does not grow."""
 
 import bz2
 import gzip
+import hashlib
 import json
 import lzma
-import re
-import string
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import nullcontext, suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
+from pyarrow import parquet
 
-from aptbench_callback.audit.checks import question_fields
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import MIB, files_under
+from aptbench_callback.base.log import OnProgress, logger
+from aptbench_callback.base.processes import usable_cores
+from aptbench_callback.items.download import cache_folder
+from aptbench_callback.items.probes import BREAK, LetterGrams, Part, Probes, Text, TokenGrams
 from aptbench_callback.items.tasks import Item
-from aptbench_callback.trajectories.trajectory import Transcript
+from aptbench_callback.suites.aptbench.answers import row_text
+from aptbench_callback.trajectories.successful_runs import Run
 
 STANDARD_INPUT = Path("-")
-_PROBE = 24  # bytes of letters and digits: about five words, or eight Chinese characters
-_PROBES_A_FIELD = 32
-_FOUND_SHARE = 0.7
-_PASSAGE = 4000  # bytes of an agent's text that are looked for together
-_LONG_TASK = 8  # probes. A shorter task may be a greeting that many conversations open with
 # An item's probes must lie in one stretch, as a large corpus holds most short phrases somewhere.
 _STRETCH, _OVERLAP = 2 * MIB, MIB // 2
+_PIECE = 32 * MIB  # of a file that can be entered anywhere
 _BLOCK = 1 << 16  # hashed at once, to stay in the processor's cache
 _SIEVE_BITS = 24
-_MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93], dtype=np.uint64)
-
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_UNICODE_ESCAPES = re.compile(rb"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*")
-_SPACE_ESCAPE = re.compile(rb"\\[nrt]")
-_BACKSLASHES = re.compile(rb"\\\\+")
-_PUNCTUATION = bytes(byte for byte in range(128) if not chr(byte).isalnum())
-_LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
-
-Hashes = NDArray[np.uint64]
-# The parts of an item or a run, each with what to call it. To find one is to find the whole.
-Probes = list[tuple[str, Hashes]]
+_PASSAGE = 1000  # characters of an agent's text that are looked for together
+_OPENERS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_OPENERS |= dict.fromkeys((".zst", ".zstd"), partial(pa.input_stream, compression="zstd"))
+_SHARDS, _BESIDE_SHARDS = (".bin", ".npy", ".ds"), (".idx", ".index", ".metadata", ".loss")
+_TOKEN_COLUMNS = ("input_ids", "token_ids", "tokens")
 
 
-class CorpusSearch:
-    def __init__(self, targets: Sequence[Probes]) -> None:
-        parts = [(index, *part) for index, target in enumerate(targets) for part in target]
-        self._parts = [(index, name) for index, name, _ in parts]
-        probes = [hashes for _, _, hashes in parts]
-        self._sizes = np.array([len(own) for own in probes])
-        self._owners = np.repeat(np.arange(len(probes)), self._sizes)
-        self._hashes, self._slots = np.unique(np.concatenate(probes), return_inverse=True)
-        self._sieve = np.zeros(1 << _SIEVE_BITS, dtype=bool)
-        self._sieve[_sieve_index(self._hashes)] = True
-        self.too_short = sum(not any(len(hashes) for _, hashes in own) for own in targets)
-        self.found: dict[int, str] = {}  # by index among the targets: where
-        self.bytes_read = 0
+class Piece(NamedTuple):
+    """What one process searches at a time."""
 
-    def read(self, path: Path) -> None:
-        tail, offset = b"", 0
-        for chunk in _chunks(path):
-            for index in self._parts_in(_letters(tail + chunk)):
-                target, name = self._parts[index]
-                self.found.setdefault(target, f"{name}{path}, after byte {offset - len(tail):,}")
-            tail, offset = chunk[-_OVERLAP:], offset + len(chunk)
-        self.bytes_read += offset
-
-    def _parts_in(self, text: bytes) -> list[int]:
-        seen = np.zeros(len(self._hashes), dtype=bool)
-        for start in range(0, len(text), _BLOCK):
-            hashes = _hash_windows(text[start : start + _BLOCK + _PROBE - 1])
-            hashes = hashes[self._sieve[_sieve_index(hashes)]]
-            slots = np.searchsorted(self._hashes, hashes).clip(max=len(seen) - 1)
-            seen[slots[self._hashes[slots] == hashes]] = True
-        hits = np.bincount(self._owners[seen[self._slots]], minlength=len(self._sizes))
-        return np.flatnonzero((hits > 0) & (hits >= _FOUND_SHARE * self._sizes)).tolist()
+    path: Path
+    start: int  # a byte, or a Parquet row group
+    size: int  # bytes on disk
+    tokens: str | None = None  # their type in a shard, or their column in a table
 
 
-def corpus_files(paths: Sequence[Path]) -> list[Path]:
+def item_text(item: Item) -> Text:
+    """Also its question alone, as the source that it was made from has it."""
+    text, fields = row_text(item), [v for name, v in item.values.items() if name != "CHOICES"]
+    more = [Part(fields), Part([item.question or ""], label="its question, in ")]
+    return text._replace(parts=[*text.parts, *more])
+
+
+def run_text(row: int, run: Run) -> Text:
+    """A corpus may hold any part of a run, down to one turn beside the start of its task."""
+    task, written = run.transcript.task, BREAK.join(run.transcript.agent_texts())
+    passages = [written[at : at + _PASSAGE] for at in range(0, len(written), _PASSAGE)]
+    parts = [Part([passage], 8, "the agent's text, in ") for passage in passages]
+    parts.append(Part([task], 6, "its task, in "))  # a shorter one may be a common greeting
+    parts += [
+        Part([task[:60], turn[0].text[:90]], 2, "a turn, in ") for turn in run.transcript.turns
+    ]
+    return Text("trajectories", row, run.cluster, parts)
+
+
+def corpus_pieces(paths: Sequence[Path], tokenizer: Any) -> list[Piece]:
+    """Refuses a stray binary now, and not hours into the search."""
     files = [f for path in paths for f in ([path] if path == STANDARD_INPUT else files_under(path))]
-    for file in set(files) - {STANDARD_INPUT}:
-        next(_chunks(file), None)  # refuses a stray binary now, and not hours into the search
-    return files
+    pieces = []
+    for file in (file for file in files if file.suffix.lower() not in _BESIDE_SHARDS):
+        own = [Piece(file, 0, 0)] if file == STANDARD_INPUT else _pieces_of(file, tokenizer)
+        if own and file != STANDARD_INPUT:
+            next(_stretches(own[0]), None)
+        pieces += own
+    if not pieces:
+        raise UsageError("corpus: it holds no text and no tokens.")
+    return pieces
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
-    opener = _OPENERS.get(path.suffix.lower(), open)
+def _pieces_of(file: Path, tokenizer: Any) -> list[Piece]:
+    suffix, size = file.suffix.lower(), file.stat().st_size
+    if suffix in _OPENERS or not file.is_file():  # a pipe has no size
+        return [Piece(file, 0, size)]
+    tokens = None
+    if suffix == ".parquet":
+        try:
+            table = parquet.ParquetFile(file)
+        except (OSError, pa.ArrowException) as error:
+            raise UsageError(f"corpus: cannot read {file}: {error}.") from error
+        lists = [
+            f.name for f in table.schema_arrow if "list<" in str(f.type) and "int" in str(f.type)
+        ]
+        tokens = next((name for name in _TOKEN_COLUMNS if name in lists), None)
+    if (tokens or suffix in _SHARDS) and tokenizer is None:
+        raise UsageError(f"corpus: {file} holds tokens. Name their tokenizer with --tokenizer.")
+    if suffix == ".parquet":
+        groups = table.num_row_groups
+        return [Piece(file, group, size // groups, tokens) for group in range(groups)]
+    first = 0
+    if suffix in _SHARDS and size:
+        first, tokens = _token_layout(file, tokenizer)
+    return [Piece(file, at, min(_PIECE, size - at), tokens) for at in range(first, size, _PIECE)]
+
+
+def _token_layout(file: Path, tokenizer: Any) -> tuple[int, str]:
+    """Where its tokens start, and their type: read as any wider one, they pass the vocabulary."""
+    with file.open("rb") as stream:
+        has_header = stream.read(6) == np.lib.format.MAGIC_PREFIX  # unlike OLMo's
+        stream.seek(first := np.load(file, mmap_mode="r").offset if has_header else 0)
+        sample = stream.read(MIB)
+    for dtype in map(np.dtype, ("<u8", "<u4", "<u2")):
+        tokens = np.frombuffer(sample, dtype, len(sample) // dtype.itemsize)
+        if len(tokens) and tokens.max() < len(tokenizer) <= 256**dtype.itemsize:
+            return first, dtype.str
+    raise UsageError(f"corpus: {file} does not hold tokens of this tokenizer.")
+
+
+def _stretches(piece: Piece) -> Iterator[tuple[str, Any]]:
+    """Where each is, and its bytes or tokens. They overlap, so that no item is cut."""
+    path, suffix = piece.path, piece.path.suffix.lower()
     try:
-        with (
-            nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else opener(path, "rb") as file
-        ):
-            chunk = file.read(_STRETCH)
-            # Finding nothing in a file that cannot be read would pass for a clean corpus.
-            if not _is_text(chunk[:_BLOCK]):
-                raise UsageError(
-                    f"corpus: {path} is not UTF-8 text. Plain, .gz, .bz2 and .xz files are read; "
-                    "pipe any other into `--corpus -`."
-                )
-            while chunk:
-                yield chunk
-                chunk = file.read(_STRETCH)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if suffix == ".parquet":
+            yield from _table_stretches(piece)
+            return
+        whole = path == STANDARD_INPUT or suffix in _OPENERS or not path.is_file()
+        opener = _OPENERS.get(suffix, partial(open, mode="rb"))
+        with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else opener(path) as file:
+            if piece.start:
+                file.seek(piece.start)
+            tail = b""
+            for at in count(piece.start, _STRETCH):
+                left = _STRETCH if whole else piece.start + piece.size + _OVERLAP - at
+                if not (chunk := file.read(min(max(left, 0), _STRETCH))):
+                    return
+                # Finding nothing in a file that cannot be read would pass for a clean corpus.
+                if not (at or piece.tokens or _is_text(chunk[:_BLOCK])):
+                    raise UsageError(f"corpus: {path} is not UTF-8 text, Parquet or a token shard.")
+                data: Any = tail + chunk
+                if dtype := piece.tokens and np.dtype(piece.tokens):
+                    data = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+                yield f"after byte {at - len(tail):,}", data
+                tail = chunk[-_OVERLAP:]
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         raise UsageError(f"corpus: cannot read {path}: {error}.") from error
+
+
+def _table_stretches(piece: Piece) -> Iterator[tuple[str, Any]]:
+    table = parquet.ParquetFile(piece.path, buffer_size=MIB, pre_buffer=False)
+    group = table.metadata.row_group(piece.start)
+    rows = 1 + min(4096, group.num_rows * _STRETCH // (group.total_byte_size + 1))
+    for number, batch in enumerate(table.iter_batches(rows, [piece.start], use_threads=False)):
+        where = f"row group {piece.start}, after row {number * rows:,}"
+        if piece.tokens:
+            yield where, batch[piece.tokens].flatten().fill_null(0).to_numpy()
+        else:
+            yield where, json.dumps(batch.to_pylist(), default=str, ensure_ascii=False).encode()
 
 
 def _is_text(sample: bytes) -> bool:
@@ -112,52 +168,80 @@ def _is_text(sample: bytes) -> bool:
     return text.count("\0") + text.count("\ufffd") <= len(text) / 50
 
 
-def _letters(text: bytes) -> bytes:
-    """The same for a text however it is wrapped, punctuated, capitalised or escaped as JSON."""
-    text = _SPACE_ESCAPE.sub(b"", _BACKSLASHES.sub(rb"\\", text))
-    text = _UNICODE_ESCAPES.sub(lambda f: json.loads(b'"%s"' % f[0]).encode(errors="ignore"), text)
-    return text.translate(_LOWER_CASE, _PUNCTUATION)
+class _Index:
+    def __init__(self, texts: Sequence[Text], grams: LetterGrams | TokenGrams) -> None:
+        self.grams, self.probes = grams, Probes(texts, grams)
+        self._sieve = np.zeros(1 << _SIEVE_BITS, dtype=bool)
+        self._sieve[self.probes.hashes >> (64 - _SIEVE_BITS)] = True
+
+    def parts_in(self, data: Any) -> list[tuple[int, str]]:
+        known, symbols = self.probes.hashes, self.grams.symbols(data)
+        seen = np.zeros(len(known), dtype=bool)
+        for start in range(0, len(symbols), _BLOCK):
+            hashes = self.grams.hashes(symbols[start : start + _BLOCK + self.grams.n - 1])  # type: ignore[arg-type]
+            hashes = hashes[self._sieve[hashes >> (64 - _SIEVE_BITS)]]
+            slots = np.searchsorted(known, hashes).clip(max=len(known) - 1)
+            seen[slots[known[slots] == hashes]] = True
+        return [self.probes.parts[part] for part in self.probes.found(seen)]
 
 
-def item_probes(item: Item) -> Probes:
-    """The item whole, with its answers where it is short; and its question, as a source has it."""
-    whole, question = _spread_windows(question_fields(item)), _spread_windows([item.question or ""])
-    if len(whole) < 3:
-        whole = _spread_windows([*item.values.values(), item.gold])
-    return [("", whole), ("its question, in ", question if len(question) >= 3 else question[:0])]
+_indexes: dict[bool, _Index] = {}  # of this process, by whether they are for tokens
 
 
-def run_probes(run: Transcript) -> Probes:
-    """Passages of the agent's text, since a corpus may hold only part of a run; and the task."""
-    texts = (_letters(text.encode(errors="ignore")) for text in run.agent_texts())
-    written, task = np.concatenate(list(map(_hash_windows, texts))), _spread_windows([run.task])
-    passages = np.array_split(written, len(written) // _PASSAGE or 1)
-    return [
-        *(("the agent's text, in ", np.unique(_spread(passage))) for passage in passages),
-        ("its task, in ", task if len(task) >= _LONG_TASK else task[:0]),
-    ]
+def _use(indexes: dict[bool, _Index]) -> None:
+    _indexes.update(indexes)
 
 
-def _spread_windows(texts: Sequence[str]) -> Hashes:
-    windows = [_hash_windows(_letters(text.encode(errors="ignore"))) for text in ("", *texts)]
-    return np.unique(np.concatenate(list(map(_spread, windows))))
+def _search(piece: Piece) -> list[tuple[int, str]]:
+    found: dict[int, str] = {}
+    for where, data in _stretches(piece):
+        for text, label in _indexes[bool(piece.tokens)].parts_in(data):
+            found.setdefault(text, f"{label}{piece.path}, {where}")
+    return list(found.items())
 
 
-def _spread(hashes: Hashes) -> Hashes:
-    count = min(_PROBES_A_FIELD, len(hashes) // _PROBE + 2) if len(hashes) else 0
-    return hashes[np.linspace(0, len(hashes) - 1, count).astype(int)]
-
-
-def _hash_windows(text: bytes) -> Hashes:
-    """A hash of the probe-sized window at each position."""
-    count = max(0, len(text) - _PROBE + 1)
-    hashes = np.zeros(count, dtype=np.uint64)
-    for word, mixer in enumerate(_MIXERS if count else ()):
-        hashes ^= np.ndarray(count, "<u8", text, offset=8 * word, strides=(1,))
-        hashes *= mixer
-        hashes ^= hashes >> np.uint64(32)
-    return hashes
-
-
-def _sieve_index(hashes: Hashes) -> NDArray[np.int64]:
-    return (hashes >> np.uint64(64 - _SIEVE_BITS)).view(np.int64)
+def search_corpus(
+    texts: Sequence[Text], pieces: Sequence[Piece], tokenizer: Any, progress: OnProgress
+) -> dict[int, str]:
+    """By index among the texts: where it was first found. A search that was cut off goes on."""
+    kinds = {bool(piece.tokens) for piece in pieces}
+    _use({k: _Index(texts, TokenGrams(tokenizer) if k else LetterGrams()) for k in kinds})
+    if too_short := max(_indexes[kind].probes.too_short for kind in kinds):
+        logger.warning(f"Rows with too little text of their own to look for: {too_short:,}.")
+    digest = hashlib.sha256(ascii([texts, tokenizer and len(tokenizer)]).encode()).hexdigest()
+    (record := cache_folder("audits") / f"{digest[:32]}.jsonl").parent.mkdir(
+        parents=True, exist_ok=True
+    )
+    names = {
+        p: ascii((p, p.path.resolve(), p.path.stat().st_mtime_ns))
+        for p in pieces
+        if p.path.is_file()
+    }
+    earlier = {}
+    for line in record.read_bytes().splitlines() if record.is_file() else []:
+        with suppress(ValueError):  # a kill leaves half a line
+            earlier.update(json.loads(line))
+    done = {piece: earlier[name] for piece, name in names.items() if name in earlier}
+    if done:
+        logger.info(
+            f"Continuing an interrupted search, from {len(done):,} of {len(pieces):,} pieces."
+        )
+    done |= {piece: _search(piece) for piece in pieces if piece not in names}  # pipes
+    total, searched = sum(piece.size for piece in pieces), sum(piece.size for piece in done)
+    pool = ProcessPoolExecutor(
+        min(usable_cores(), len(pieces)), initializer=_use, initargs=(_indexes,)
+    )
+    try:
+        with record.open("a", encoding="utf-8") as log:
+            jobs = {pool.submit(_search, piece): piece for piece in names if piece not in done}
+            for job in as_completed(jobs):
+                done[piece := jobs[job]] = job.result()
+                print(f"\n{json.dumps({names[piece]: done[piece]})}", end="", file=log, flush=True)
+                progress((searched := searched + piece.size) // MIB, total // MIB)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        _indexes.clear()
+    record.unlink(missing_ok=True)
+    found = {text: where for piece in reversed(pieces) for text, where in done[piece]}
+    logger.info(f"Searched {len({p.path for p in pieces}):,} files. Rows found: {len(found):,}.")
+    return found

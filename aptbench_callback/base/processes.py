@@ -39,10 +39,14 @@ def child_environment(devices: Sequence[str] | None) -> dict[str, str]:
     return environment
 
 
+def usable_cores() -> int:
+    """Those that Slurm or `taskset` lets this process use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def spare_cores() -> int:
-    """For work beside training: half of those that Slurm or `taskset` lets this process use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max(1, (cores or 1) // 2), _MOST_SPARE_CORES)
+    """For work beside training."""
+    return min(max(1, usable_cores() // 2), _MOST_SPARE_CORES)
 
 
 class TetheredProcess:

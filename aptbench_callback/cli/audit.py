@@ -5,24 +5,17 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import track
 
 from aptbench_callback.audit.checks import TaskAudit, audit_task
-from aptbench_callback.audit.contamination import (
-    CorpusSearch,
-    Probes,
-    corpus_files,
-    item_probes,
-    run_probes,
-)
+from aptbench_callback.audit.contamination import corpus_pieces, item_text, run_text, search_corpus
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.log import logger
 from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
-from aptbench_callback.cli.output import print_json, print_table, print_text
+from aptbench_callback.cli.output import print_json, print_table, print_text, progress_bar
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.exclusions import Exclusions, TaskExclusions, digest
 from aptbench_callback.items.item_sets import open_items
+from aptbench_callback.suites.aptbench.answers import shots_text
 from aptbench_callback.trajectories.successful_runs import SuccessfulRuns
 
 _ROWS_SHOWN = 12
@@ -33,65 +26,76 @@ def audit(
     layers: Layers,
     corpus: Annotated[
         list[Path] | None,
-        typer.Option(help="Training text to search: a file, a folder, or -. Repeatable."),
+        typer.Option(help="Training data to search: a file, a folder, or -. Repeatable."),
     ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A folder or hub model, for a corpus of tokens.")
+    ] = None,
+    leaks_only: Annotated[
+        bool, typer.Option("--leaks-only", help="Report and exclude only what the corpus holds.")
+    ] = False,
     write_exclude: Annotated[
         Path | None, typer.Option(help="Write the rows with findings here, for `exclude`.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Check items for duplicates, unfair golds, shortcuts and overlap with training text."""
-    settings, files = load_settings(*layers), corpus_files(corpus or [])
+    settings = load_settings(*layers)
     if write_exclude and write_exclude.is_dir():
         raise UsageError(f"--write-exclude takes a file, and {write_exclude} is a folder.")
+    if leaks_only and not corpus:
+        raise UsageError("--leaks-only needs a --corpus to look in.")
     items = open_items(settings.items, settings.tasks)
-    if not items.tasks and not (files and settings.trajectories):
+    if not items.tasks and not (corpus and settings.trajectories):
         raise UsageError("There is nothing to audit. Give --items, or --trajectories and --corpus.")
     rows = {task.name: items.rows(task) for task in items.tasks}
-    audits = [audit_task(items, task, rows[task.name]) for task in items.tasks]
-    probes = [item_probes(item) for own in rows.values() for item in own] if files else []
-    runs: list[tuple[str, str]] = []  # the name and the hash of each
-    if settings.trajectories and files:
-        for run in SuccessfulRuns(settings.trajectories, settings.outcomes):
-            runs.append((run.name, run.key))
-            probes.append(run_probes(run.transcript))
-        audits.append(TaskAudit("trajectories", len(runs)))
+    audits = {
+        t.name: TaskAudit(t.name, len(rows[t.name]))
+        if leaks_only
+        else audit_task(items, t, rows[t.name])
+        for t in items.tasks
+    }
+    runs: list[tuple[str, str, str]] = []  # the name, the hash and the cluster of each
+    if corpus:
+        loaded = _load_tokenizer(tokenizer) if tokenizer else None
+        pieces = corpus_pieces(corpus, loaded)
+        texts = [item_text(item) for own in rows.values() for item in own]
+        texts += [shots_text(items.template(task)) for task in items.tasks]
+        if settings.trajectories:
+            for run in SuccessfulRuns(settings.trajectories, settings.outcomes):
+                texts.append(run_text(len(runs), run))
+                runs.append((run.name, run.key, run.cluster))
+            audits["trajectories"] = TaskAudit("trajectories", len(runs))
+        with progress_bar("Searching", "MiB") as progress:
+            places = search_corpus(texts, pieces, loaded, progress)
+        for own in audits.values():
+            own.findings["in_corpus"] = {}
+        for index, place in sorted(places.items()):
+            task, row, *_ = texts[index]
+            name = "" if task in rows else f"{runs[row][0]}: "
+            audits[task].findings["in_corpus"][row] = name + place
     elif settings.trajectories:
         logger.info("Trajectories are audited only for contamination: give --corpus.")
-    if files:
-        _search(audits, probes, files)
-    found = audits[-1].findings["in_corpus"] if runs else {}
-    found |= {row: f"{runs[row][0]}: {place}" for row, place in found.items()}
     if as_json:
-        for own in audits:
+        for own in audits.values():
             print_json(_line(own))
     else:
-        _print(audits)
+        _print([*audits.values()])
     if write_exclude:
-        tasks = {
-            own.name: TaskExclusions(digest=digest(rows[own.name]), rows=own.reasons())
-            for own in audits[: len(rows)]
-        }
-        left_out = {runs[row][1]: ["in_corpus"] for row in found}
-        Exclusions(tasks=tasks, runs=left_out).write(write_exclude)
-        count = sum(len(own.reasons()) for own in audits)
+        tasks = {n: TaskExclusions(digest=digest(rows[n]), rows=audits[n].reasons()) for n in rows}
+        found = [runs[row] for row in audits["trajectories"].reasons()] if runs else []
+        left_out = {key: ["in_corpus"] for _, key, _ in found}
+        clusters = sorted({cluster for *_, cluster in found})
+        Exclusions(tasks=tasks, runs=left_out, clusters=clusters).write(write_exclude)
+        count = sum(len(own.reasons()) for own in audits.values())
         logger.info(f"Rows listed: {count:,}. To leave them out, set exclude to {write_exclude}.")
 
 
-def _search(audits: Sequence[TaskAudit], probes: list[Probes], files: Sequence[Path]) -> None:
+def _load_tokenizer(name: str) -> Any:
+    from aptbench_callback.weights.hf_folder import locate
+    from aptbench_callback.weights.tokenizer import load_tokenizer
 
-    search, console = CorpusSearch(probes), Console(stderr=True)
-    for file in track(files, "Searching", console=console, disable=not console.is_terminal):
-        search.read(file)
-    rows = [(own, row) for own in audits for row in range(own.rows)]
-    for own in audits:
-        own.findings["in_corpus"] = {}
-    for index, place in sorted(search.found.items()):
-        own, row = rows[index]
-        own.findings["in_corpus"][row] = place
-    logger.info(f"Searched {search.bytes_read:,} bytes. Rows found: {len(search.found):,}.")
-    if search.too_short:
-        logger.warning(f"Rows too short to look for: {search.too_short:,}.")
+    return load_tokenizer(locate(name, weights=False), trust_remote_code=False)
 
 
 def _line(own: TaskAudit) -> dict[str, Any]:

@@ -37,6 +37,9 @@ NetOf = Annotated[
     str | None,
     typer.Option(metavar="KEY", help="Also give each relative gain beyond that of this control."),
 ]
+Exclude = Annotated[
+    Path | None, typer.Option(help="Leave out the items in this file, as `items audit` writes it.")
+]
 Last = Annotated[int, typer.Option(min=1, help="The last common evaluations to average.")]
 
 
@@ -47,6 +50,7 @@ def compare(
     key: Key = None,
     last: Last = 3,
     net_of: NetOf = None,
+    exclude: Exclude = None,
     changes: Annotated[
         int, typer.Option(min=0, help="Also list this many items that changed most.")
     ] = 0,
@@ -58,7 +62,7 @@ def compare(
         raise UsageError("Name at least two runs or mixes.")
     if changes and len(mixes) > 2:
         raise UsageError("--changes is for two runs or mixes.")
-    comparison = Comparison(mixes, by=by.value, key=key, last=last, net_of=net_of)
+    comparison = Comparison(mixes, by=by.value, key=key, last=last, net_of=net_of, exclude=exclude)
     (comparison_json if as_json else comparison_text)(comparison, changes)
 
 
@@ -72,10 +76,11 @@ def report(
     key: Key = None,
     last: Last = 3,
     net_of: NetOf = None,
+    exclude: Exclude = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write the answer, curves, tasks and items as an offline page, and its picture as a PNG."""
-    made = Report(open_mixes(runs), by=by.value, key=key, last=last, net_of=net_of)
+    made = Report(open_mixes(runs), by=by.value, key=key, last=last, net_of=net_of, exclude=exclude)
     picture = made.write(output)
     if as_json:
         print_json({"file": str(output), "picture": picture and str(picture)})
@@ -120,6 +125,7 @@ def comparison_json(comparison: Comparison, changes: int) -> None:
             line |= {"key": comparison.key, "steps": steps, "score": standing.score}
             line |= {"ties": standing.names("unclear"), "better_than": standing.names("b")}
             against = {other.name: _verdict_json(verdict) for other, verdict in standing.against}
+            line["leaks"] = _leaks_json(comparison)
             print_json(
                 line | {"about": words.about([standing]), "against": against, "notes": notes}
             )
@@ -135,7 +141,14 @@ def comparison_json(comparison: Comparison, changes: int) -> None:
                 line["recent"] = recent[verdict.key]
                 if verdict.key == comparison.key:
                     line |= {"notes": notes, "changes": _changes(comparison, changes)}
+                    line["leaks"] = _leaks_json(comparison)
             print_json(line)
+
+
+def _leaks_json(comparison: Comparison) -> dict[str, Any]:
+    gap = comparison.gap_on_leaked(0, 1) if len(comparison.mixes) == 2 else None
+    counts = {"left_out": len(comparison.leaked), "unchecked_runs": comparison.unchecked_runs()}
+    return counts | {"difference": gap}
 
 
 def _verdict_json(verdict: Verdict) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.cli.flags import JsonFlag, Run
 from aptbench_callback.cli.output import print_json, print_paragraphs, print_table, print_text
 from aptbench_callback.reports.results_tables import load_results, to_csv
-from aptbench_callback.store.results import Evaluation, ItemRecord, Score
+from aptbench_callback.store.results import LEAKED, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.base import UNREADABLE, Key
 from aptbench_callback.suites.registry import featured_keys, key_info, suite_of, suites_of
@@ -208,6 +208,7 @@ def _item_json(item: ItemRecord) -> dict[str, Any]:
     metrics = item.metrics
     return item.model_dump() | {
         "correct": bool(metrics["correct"]) if "correct" in metrics else None,
+        "leaked": bool(metrics[LEAKED]) if LEAKED in metrics else None,
         "skipped": item.skips.get("accuracy"),
         "gold_bits": metrics.get("gold_bits"),
         "gold_bytes": int(metrics["gold_bytes"]) if "gold_bytes" in metrics else None,

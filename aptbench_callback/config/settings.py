@@ -270,6 +270,7 @@ class Settings(_Group):
     baseline: FilePath | None = _setting(
         None, "A run folder to measure this run against.", scope="stop"
     )
+    leaks: bool = _setting(False, "Look for the scored text in training batches.", scope="training")
     forecast: bool = _setting(False, "Log where the run will end, live.", scope="training")
     sidecar: SidecarSettings = Field(default_factory=SidecarSettings)
     early_stop: EarlyStopSettings = Field(default_factory=EarlyStopSettings)

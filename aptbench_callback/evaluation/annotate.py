@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from aptbench_callback.base.errors import describe
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import Settings
+from aptbench_callback.evaluation.leaks import LeakMarker
 from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.stats.caveats import unlike_engines
 from aptbench_callback.stats.curves import Curve
@@ -23,11 +25,15 @@ class Annotator:
         self._run, self._settings, self._plan = run, settings, plan
         self._curve = Curve(run, [])
         self._baselines: dict[str, Curve] = {}
+        self.leaks = cache(lambda: LeakMarker(run, plan))
 
     def annotate(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
         """Adds to the evaluation. A fault here becomes a remark, and never loses the scores."""
         with _or_remark(evaluation, "The questions are not stored"):
             self._plan.store_questions(self._run)
+        with _or_remark(evaluation, "Leaks are not checked"):
+            if self._settings_for(evaluation).leaks and evaluation.source is None:
+                self.leaks().mark(evaluation, records)
         with _or_remark(evaluation, "Early stopping is on hold"):
             settings = self._settings_for(evaluation)
             if settings.baseline or settings.early_stop.rule or settings.forecast:

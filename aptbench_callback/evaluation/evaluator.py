@@ -12,6 +12,7 @@ from aptbench_callback.base.log import OnProgress, logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.annotate import Annotator
 from aptbench_callback.evaluation.earlier_results import EarlierResults, ScoredTask
+from aptbench_callback.evaluation.leaks import LeakMarker
 from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.evaluation.request_runner import RequestRunner, ResponseCache
 from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Score
@@ -113,6 +114,9 @@ class Evaluator:
         self._annotator.annotate(evaluation, records)
         self._run.write(evaluation, records)
         return evaluation
+
+    def leak_marker(self) -> LeakMarker:
+        return self._annotator.leaks()
 
     def sleep(self) -> bool:
         return self._backend.sleep()

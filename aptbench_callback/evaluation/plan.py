@@ -20,6 +20,7 @@ class EvalPlan:
         self, settings: Settings, max_context: int, tokenizer: Any, vocabulary: int
     ) -> None:
         expected_keys(settings)  # refuses two suites that use one name
+        self.tokenizer = tokenizer
         self.suites: list[Suite] = []
         self.fingerprints: dict[str, str] = {}
         requests: list[Request] = []

@@ -24,8 +24,10 @@ class TaskExclusions(BaseModel):
 class Exclusions(Stored):
     model_config = ConfigDict(extra="forbid")
 
+    format: int = 2  # adds `clusters`
     tasks: dict[str, TaskExclusions]
     runs: dict[str, list[str]] = Field(default_factory=dict)  # of `trajectories`, by their hash
+    clusters: list[str] = Field(default_factory=list)  # by which records know those runs
 
 
 def digest(rows: Sequence[Item]) -> str:

@@ -1,5 +1,6 @@
 """The page of `aptbench report`, and the file with its first picture."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +13,10 @@ from aptbench_callback.reports.verdicts import Answer
 from aptbench_callback.stats.compare import Change, Comparison, IncomparableError, largest_changes
 from aptbench_callback.stats.curves import Axis, Curve, Mix, parts_of, require_tokens, run_names
 from aptbench_callback.stats.forecast import Forecast, NoForecastError, forecast_of, history_of
+from aptbench_callback.stats.leaks import leaked_items, listed_items, without
 from aptbench_callback.store.questions import read_questions, shortened
 from aptbench_callback.store.results import Evaluation, ItemRecord
-from aptbench_callback.suites.registry import key_info, suites_of
+from aptbench_callback.suites.registry import featured_keys, key_info, suites_of
 from aptbench_callback.trackers.console import Table, log_line, number, score_details, span
 from aptbench_callback.trackers.samples import bits_per_byte, correct, sample
 
@@ -32,7 +34,14 @@ class Inspected(NamedTuple):
 
 class Report:
     def __init__(
-        self, mixes: Sequence[Mix], *, by: Axis, key: str | None, last: int, net_of: str | None
+        self,
+        mixes: Sequence[Mix],
+        *,
+        by: Axis,
+        key: str | None,
+        last: int,
+        net_of: str | None,
+        exclude: Path | None,
     ) -> None:
         self._mixes, self._axis = mixes, "tokens" if by == "tokens" else "step"
         self._curves = curves = [curve for mix in mixes for curve in mix.seeds]
@@ -40,15 +49,24 @@ class Report:
         self._comparison: Comparison | None = None
         self._picture: Picture | None = None
         require_tokens(curves, by)
+        self._leaked = leaked_items((curve, math.inf) for curve in curves)
+        self._leaked |= listed_items(exclude, curves) if exclude else set()
         if len(mixes) == 1:
             if net_of:
                 raise UsageError("--net-of is for two runs or mixes, or more.")
             self._key = verdicts.chosen_key(curves[0], key)
-            self.answer = self._of_one_run(curves[0])
-            self._picture = run_charts.of_run(curves[0], self._key)
+            clean = self._without_leaked(curves[0])
+            if self._key not in clean.evaluations[-1].scores:
+                raise UsageError(f"Every item of {self._key} has leaked, or is excluded.")
+            self.answer, self._picture = (
+                self._of_one_run(clean),
+                run_charts.of_run(clean, self._key),
+            )
             return
         try:
-            self._comparison = found = Comparison(mixes, by=by, key=key, last=last, net_of=net_of)
+            self._comparison = found = Comparison(
+                mixes, by=by, key=key, last=last, net_of=net_of, exclude=exclude
+            )
         except IncomparableError as error:  # each run's own curves are still worth a page
             self._key = verdicts.chosen_key(curves[0], None)
             self.answer = Answer("No verdict: these runs cannot be compared.", [str(error)])
@@ -74,6 +92,10 @@ class Report:
         write_output(path, self._picture.render(suffix[1:], headline, [*lines, *more]))
         return path
 
+    def _without_leaked(self, curve: Curve) -> Curve:
+        keys = [self._key, *featured_keys(curve.evaluations[-1].scores)]
+        return without(curve, self._leaked, dict.fromkeys(keys))
+
     def _notes(self) -> list[str]:
         caveats = self._comparison.notes() if self._comparison else _left_out(self._curves)
         return list(dict.fromkeys([*_disclaimers(self._curves), *caveats]))
@@ -83,6 +105,8 @@ class Report:
         score = latest.scores[key]
         tasks = verdicts.few_tasks(*score.task_counts)
         basis = f"{key} ({verdicts.direction(key)}) is measured on {score.scored:,} items."
+        if self._leaked:
+            basis += f" {len(self._leaked):,} leaked or excluded items are left out."
         if len(self._curves) > 1:
             basis += f" This is the first of {len(self._curves)} seeds."
         try:
@@ -102,7 +126,8 @@ class Report:
         paired = comparison if len(self._mixes) == 2 else None
         latest = comparison.lined[-1] if comparison else [c.evaluations[-1] for c in curves]
         items = _Items(names, curves, latest)
-        charts, empty = run_charts.curve_charts(self._mixes, self._axis, self._key)
+        clean = [Mix(mix.name, [*map(self._without_leaked, mix.seeds)]) for mix in self._mixes]
+        charts, empty = run_charts.curve_charts(clean, self._axis, self._key)
         colours = zip(self._mixes, palette(len(self._mixes)), strict=True)
         changes = largest_changes(paired, _CHANGES) if paired else []
         write_page(
@@ -117,6 +142,7 @@ class Report:
             sides=verdicts.legend(paired) if paired else "",
             verdicts=verdicts.tables(comparison) if comparison else [],
             key=self._key,
+            leaked=len(self._leaked),
             steps=verdicts.step_table(paired) if paired and len(paired.lined) > 1 else None,
             legend=[(mix.name, len(mix.seeds), colour) for mix, colour in colours],
             charts=charts,
@@ -131,7 +157,7 @@ class Report:
         rows = [
             [name, *verdicts.forecast_cells(forecast), " ".join(forecast.notes())]
             for name, curve in zip(self._names, self._curves, strict=True)
-            if (forecast := forecast_of(curve, self._key))
+            if (forecast := forecast_of(self._without_leaked(curve), self._key))
         ]
         headings = ["run", "at step", self._key, "ends at step", "forecast", "95% interval", ""]
         return Table(headings, rows) if rows else None

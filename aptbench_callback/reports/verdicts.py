@@ -46,10 +46,24 @@ def answer(comparison: Comparison) -> Answer:
         kind, figures = _net_of_control(comparison, verdict, a.name, b.name)
         headline = f"{headline} {kind}".strip()
         lines += [figures] if figures else []
+    if comparison.leaked:
+        lines.append(_leaked(comparison, verdict, a, b))
     lines.append(f"{_describe(comparison, verdict)} {_SCOPES[scope or verdict.about]}")
     if (spread := comparison.panels[key].seed_spread(comparison.recent_points)) is not None:
         lines[-1] += f" Seeds of one mix have a standard deviation of {format_gap(key, spread)}."
+    if unchecked := comparison.unchecked_runs():
+        runs = len(comparison.curves)
+        some = f"{unchecked} of the {runs} runs {'was' if unchecked == 1 else 'were'} not fully"
+        lines[-1] += f" {some if unchecked < runs else 'Not'} checked for leaks."
     return Answer(headline, lines)
+
+
+def _leaked(comparison: Comparison, verdict: Verdict, a: Mix, b: Mix) -> str:
+    line = f"{len(comparison.leaked):,} leaked or excluded items are left out, for all runs alike."
+    if (gap := comparison.gap_on_leaked(*map(comparison.mixes.index, (a, b)))) is not None:
+        on_them, on_rest = (format_gap(verdict.key, n, "+") for n in (gap, verdict.difference))
+        line += f" {b.name} minus {a.name} is {on_them} on them, and {on_rest} on the rest."
+    return f"{line} A paraphrase is not found."
 
 
 def _two(comparison: Comparison, verdict: Verdict) -> Answer:

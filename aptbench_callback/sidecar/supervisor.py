@@ -34,6 +34,7 @@ class Job(BaseModel):
     settings: dict[str, Any]
     max_context: int
     devices: list[str] | None  # None: the first visible GPU, if there is one
+    writes_probes: bool = False  # for the leak check, before it says that it is ready
     only_check: bool = False  # whether to end once the live model has been checked
 
 

@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import TextIO
 
 import torch
@@ -13,6 +14,7 @@ from aptbench_callback.base.errors import BackendError, EvaluationError, UsageEr
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.evaluation.evaluator import Evaluator
+from aptbench_callback.evaluation.leaks import LeakMarker
 from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.sidecar.supervisor import Event, Job
 from aptbench_callback.store.run_folder import RunFolder
@@ -50,20 +52,29 @@ class Worker:
         job, trusted = self._job, self._settings.trust_remote_code
         config, tokenizer, warnings = open_model(self._model_folder, trusted)
         if job.only_check:
-            if (
-                self._settings.items != "official" and not self._settings.trajectories
-            ):  # no download
+            downloads = self._settings.items.startswith("official") or self._settings.trajectories
+            if job.writes_probes or not downloads:
                 vocabulary = config.get_text_config().vocab_size
-                warnings += EvalPlan(
-                    self._settings, job.max_context, tokenizer, vocabulary
-                ).warnings
-            self._send_ready(warnings, Event(kind="ready"))
+                plan = EvalPlan(self._settings, job.max_context, tokenizer, vocabulary)
+                warnings += plan.warnings
+            leaks = self._write_probes(lambda: LeakMarker(self._run, plan))
+            self._send_ready(warnings, Event(kind="ready", message=leaks))
             return None
         gpus = min(1, torch.cuda.device_count()) if job.devices is None else len(job.devices)
         evaluator = Evaluator(self._run, self._settings, job.max_context, tokenizer, config, gpus)
-        ready = Event(kind="ready", message=evaluator.summary, method=evaluator.method)
+        summary = f"{evaluator.summary} {self._write_probes(evaluator.leak_marker)}".strip()
+        ready = Event(kind="ready", message=summary, method=evaluator.method)
         self._send_ready(warnings + evaluator.warnings, ready)
         return evaluator
+
+    def _write_probes(self, marker: Callable[[], LeakMarker]) -> str:
+        """Returns what to say of them."""
+        try:
+            if self._job.writes_probes:
+                return marker().write_probes(self._job.attempt)
+        except Exception as error:
+            logger.warning(f"Leaks cannot be checked, and training goes on: {describe(error)}")
+        return ""
 
     def _send_ready(self, warnings: list[str], ready: Event) -> None:
         for warning in warnings:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from aptbench_callback.stats.curves import Axis, Curve, Mix, saw_as_many_tokens
 from aptbench_callback.stats.paired import KeyPanel, sizes_of
-from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.results import Evaluation, ItemId
 from aptbench_callback.suites.registry import key_info
 
 _Lined = Sequence[Sequence[Evaluation]]
@@ -30,12 +30,17 @@ def why_no_items(curves: Sequence[Curve]) -> str:
 
 
 def caveats(
-    mixes: Sequence[Mix], lined: _Lined, points: int, panels: Mapping[str, KeyPanel], by: Axis
+    mixes: Sequence[Mix],
+    lined: _Lined,
+    points: int,
+    panels: Mapping[str, KeyPanel],
+    by: Axis,
+    leaked: set[ItemId],
 ) -> list[str]:
     curves = [curve for mix in mixes for curve in mix.seeds]
     return [
         *_evaluations_left_out(curves, points),
-        *_items_left_out(curves, lined[-1], panels),
+        *_items_left_out(curves, lined[-1], panels, leaked),
         *_unlike(curves, lined, by),
     ]
 
@@ -68,7 +73,10 @@ def _evaluations_left_out(curves: Sequence[Curve], points: int) -> Iterator[str]
 
 
 def _items_left_out(
-    curves: Sequence[Curve], point: Sequence[Evaluation], panels: Mapping[str, KeyPanel]
+    curves: Sequence[Curve],
+    point: Sequence[Evaluation],
+    panels: Mapping[str, KeyPanel],
+    leaked: set[ItemId],
 ) -> Iterator[str]:
     rows: dict[str, set[int]] = {}
     without_items: list[str] = []
@@ -82,7 +90,9 @@ def _items_left_out(
         distinct = {(key.task, key.per): key for key in reversed(keys) if key.metric}
         for key in (key for key in keys if distinct.get((key.task, key.per)) is key):
             items = sizes_of(key, columns)
-            rows.setdefault(key.name, set()).update(item.row for item in items)
+            rows.setdefault(key.name, set()).update(
+                item.row for item in items if item not in leaked
+            )
     lost = {k: len(rows[k]) - (panels[k].items.rows if k in panels else 0) for k in rows}
     if counts := ", ".join(f"{n:,} of {len(rows[k]):,} in {k}" for k, n in lost.items() if n):
         yield (

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.stats.caveats import caveats, why_no_items, why_no_points
 from aptbench_callback.stats.curves import Axis, Curve, Mix, line_up, parts_of, require_tokens
 from aptbench_callback.stats.estimates import ERROR_RATE, NOISE_SPAN, Estimate, neighbours
+from aptbench_callback.stats.leaks import last_checked, leaked_items, listed_items
 from aptbench_callback.stats.paired import KeyPanel, NetPanel, Panel, read_panels
 from aptbench_callback.store.results import ItemId, ItemRecord
 from aptbench_callback.suites.registry import all_suites, key_info, main_key
@@ -96,6 +98,7 @@ class Comparison:
         key: str | None,
         last: int,
         net_of: str | None = None,
+        exclude: Path | None = None,
     ) -> None:
         self.mixes, self._by = mixes, by
         self.curves = curves = [curve for mix in mixes for curve in mix.seeds]
@@ -110,9 +113,13 @@ class Comparison:
         self.recent_points = trained[-last:]
         keys = {name: key_info(name, e.method) for e in self.lined[-1] for name in e.scores}
         compared = [name for name, key in keys.items() if not key.diagnostic]
-        self.panels = read_panels(mixes, self.lined, compared)
+        self._listed = listed_items(exclude, curves) if exclude else None
+        self._ends = [(c, e.step) for c, e in zip(curves, self.lined[-1], strict=True)]
+        self.leaked = leaked = leaked_items(self._ends) | (self._listed or set())
+        self.panels = read_panels(mixes, self.lined, compared, lambda _, item: item not in leaked)
         if not self.panels:
-            raise IncomparableError(why_no_items(curves))
+            all_leaked = "Nothing is comparable: every shared item has leaked, or is excluded."
+            raise IncomparableError(all_leaked if leaked else why_no_items(curves))
         defaults = [name for suite in all_suites() for name in suite.primary_keys]
         default = next(name for name in (*defaults, *self.panels) if name in self.panels)
         self.key = default if key is None else self._find("--key", key)
@@ -126,7 +133,9 @@ class Comparison:
         return [self.lined[point][0].step for point in self.recent_points]
 
     def notes(self) -> list[str]:
-        notes = caveats(self.mixes, self.lined, self._shared_points, self.panels, self._by)
+        notes = caveats(
+            self.mixes, self.lined, self._shared_points, self.panels, self._by, self.leaked
+        )
         control = self._control(self.key, 0, 1)
         if control and (count := len(self.panels[control].items.clusters)) < _FEW_CLUSTERS:
             notes.append(
@@ -134,6 +143,21 @@ class Comparison:
                 "intervals net of it are wide. Use a longer control."
             )
         return notes
+
+    def unchecked_runs(self) -> int:
+        """Those of which some step was not checked for leaks. An `exclude` file stands for all."""
+        checks = [(last_checked(curve, step), step) for curve, step in self._ends]
+        whole = sum(
+            bool(e and e.step == step and "unchecked_steps" not in e.health) for e, step in checks
+        )
+        return len(checks) - whole if self._listed is None else 0
+
+    def gap_on_leaked(self, a: int, b: int) -> float | None:
+        """B minus A, on the primary key's items that were left out."""
+        recent = [self.lined[point] for point in self.recent_points]
+        panels = read_panels(self.mixes, recent, [self.key], lambda _, item: item in self.leaked)
+        panel, points = panels.get(self.key), range(len(recent))
+        return panel.score(b, points) - panel.score(a, points) if panel else None
 
     def recent(self) -> list[Verdict]:
         """Of two mixes: each key, over the last few points."""

@@ -248,7 +248,10 @@ class NetPanel(Panel):
 
 
 def read_panels(
-    mixes: Sequence[Mix], lined: Sequence[Sequence[Evaluation]], keys: Sequence[str]
+    mixes: Sequence[Mix],
+    lined: Sequence[Sequence[Evaluation]],
+    keys: Sequence[str],
+    keep: Keep | None = None,
 ) -> dict[str, KeyPanel]:
     """Of those keys that have shared items.
 
@@ -261,7 +264,7 @@ def read_panels(
     return {
         key: KeyPanel(key_info(key, method), items, seeds, scores)
         for key in keys
-        if (items := SharedItems(examples, parts_of(key, lined[-1]))).parts
+        if (items := SharedItems(examples, parts_of(key, lined[-1]), keep)).parts
     }
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,10 @@ from aptbench_callback.stats.forecast import (
     history_of,
     last_step_of,
 )
+from aptbench_callback.stats.leaks import leaked_items, without
 from aptbench_callback.stats.paired import KeyPanel, jackknife_table, read_panels
 from aptbench_callback.store.lineage import Schedule
-from aptbench_callback.store.results import Difference, Evaluation, StopDecision
+from aptbench_callback.store.results import LEAKED, Difference, Evaluation, ItemId, StopDecision
 from aptbench_callback.store.run_folder import RunFolder, read_log
 from aptbench_callback.suites.registry import key_info, listed_keys, means_the_same
 from aptbench_callback.suites.scoring import Array
@@ -63,7 +65,9 @@ def beside(
     curve: Curve, baseline: Curve, lined: list[list[Evaluation]], key: str
 ) -> KeyPanel | None:
     """The run is mix 0, and the baseline mix 1."""
-    return read_panels([Mix("run", [curve]), Mix("baseline", [baseline])], lined, [key]).get(key)
+    leaked = leaked_items(zip((curve, baseline), (e.step for e in lined[-1]), strict=True))
+    mixes = [Mix("run", [curve]), Mix("baseline", [baseline])]
+    return read_panels(mixes, lined, [key], lambda _, item: item not in leaked).get(key)
 
 
 def latest_differences(curve: Curve, baseline: Curve, settings: Settings) -> dict[str, Difference]:
@@ -173,12 +177,32 @@ def rule_of(settings: Settings) -> dict[str, Any]:
 def looks(
     curve: Curve, settings: Settings, baseline: Curve | None, *, newest_only: bool = False
 ) -> Iterator[Look]:
+    """Each leaves out the items that had leaked by then, into the run or its baseline."""
+    _require_key(settings.early_stop.key, curve.evaluations[-1])
+    shares = groupby(
+        curve.evaluations, lambda e: e.scores[LEAKED].value if LEAKED in e.scores else 0
+    )
+    periods = [{evaluation.step for evaluation in own} for _, own in shares]
+    for steps in periods[-1:] if newest_only else periods:
+        so_far = replace(curve, evaluations=[e for e in curve.evaluations if e.step <= max(steps)])
+        leaked = leaked_items((own, math.inf) for own in (so_far, baseline) if own)
+        for look in _looks_without(leaked, so_far, settings, baseline, newest_only):
+            if newest_only or look.step in steps:
+                left_out = f" {len(leaked):,} leaked items are left out." * bool(leaked)
+                yield replace(look, reason=look.reason + left_out)
+
+
+def _looks_without(
+    leaked: set[ItemId], whole: Curve, settings: Settings, baseline: Curve | None, newest_only: bool
+) -> Iterator[Look]:
     rule = settings.early_stop
-    _require_key(rule.key, curve.evaluations[-1])
+    curve = whole if rule.rule == "futility" else without(whole, leaked, [rule.key])
+    if leaked and rule.key not in curve.evaluations[-1].scores:
+        raise UsageError(f"early_stop.key: every item of {rule.key} has leaked.")
     scored = [e for e in curve.evaluations if e.step > rule.warmup_steps and rule.key in e.scores]
     steps, values = [e.step for e in scored], [e.scores[rule.key].value for e in scored]
     if rule.rule == "forecast":
-        goal, called = _goal(curve, rule, baseline)
+        goal, called = _goal(curve, rule, baseline and without(baseline, leaked, [rule.key]))
         history = replace(history_of(curve, rule.key), steps=steps, values=values)
         return forecast_looks(history, goal, called, newest_only=newest_only)
     if rule.rule == "futility":
@@ -191,9 +215,9 @@ def looks(
     # The items' noise only widens the bound, so a run that goes on without it needs none read.
     if newest_only and not any(look.stops for look in plain):
         return iter(())
-    scored = replace(curve, evaluations=scored).with_items().evaluations
+    scored = whole.where(lambda e: e.step in steps).with_items().evaluations
     items = scored and jackknife_table(
-        [*map(curve.item_scores, scored)], parts_of(rule.key, scored)
+        [*map(whole.item_scores, scored)], parts_of(rule.key, scored), lambda _, i: i not in leaked
     )
     if not items:
         return looks_at_scores(steps, values, rule, newest_only=newest_only)

@@ -17,6 +17,7 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import Stored, write_atomically
 
 APTBENCH = "aptbench"
+LEAKED = "leaked"  # an item's metric, and the key with their percentage
 _ANSWER_FIELDS = ("output", "prediction", "failure")
 _METRIC = "metrics."  # starts the name of a metric's column
 

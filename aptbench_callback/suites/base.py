@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from aptbench_callback.backends.base import Request, Response
 from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.probes import Part, Text
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.scoring import Key, score_keys
 
@@ -112,6 +113,11 @@ class Suite(ABC):
     def questions(self) -> dict[str, dict[int, str]]:
         """What reports show beside each answer, by task and row."""
         return {}
+
+    def texts(self) -> Iterator[Text]:
+        """What the leak check looks for."""
+        for task, questions in self.questions().items():
+            yield from (Text(task, row, text, [Part([text])]) for row, text in questions.items())
 
     def method_fields(self) -> dict[str, Any]:
         """The fields of `Method` that this suite decides."""

@@ -10,6 +10,7 @@ from aptbench_callback.backends.base import Request
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_text
 from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.probes import Part, Text
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import BPB, Ask, Key, Suite, bits
@@ -73,6 +74,10 @@ class ControlSuite(Suite):
 
     def summary(self) -> str:
         return f"the control has {len(self.requests()):,} passages"
+
+    def texts(self) -> Iterator[Text]:
+        for task, passages in self._passages.items():
+            yield from (Text(task, n, own, [Part([own])]) for n, (own, _) in enumerate(passages))
 
     def identity(self) -> Iterator[bytes]:
         for task, passages in sorted(self._passages.items()):

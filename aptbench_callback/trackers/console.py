@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from aptbench_callback.base.log import logger, warn_once
-from aptbench_callback.store.results import Evaluation, Score
+from aptbench_callback.store.results import LEAKED, Evaluation, Score
 from aptbench_callback.suites.base import BPB, UNREADABLE
 from aptbench_callback.suites.registry import featured_keys, key_detail, key_info, main_key
 from aptbench_callback.trackers.base import Tracker, TrackerContext
@@ -121,6 +121,8 @@ def _score_lines(evaluation: Evaluation) -> Iterator[str]:
 def _remarks(evaluation: Evaluation) -> Iterator[str]:
     if (unreadable := evaluation.scores.get(UNREADABLE)) and unreadable.value:
         yield f"{unreadable.value:.0f}% of the answers were not in the format asked for."
+    if (leaked := evaluation.scores.get(LEAKED)) and leaked.value:
+        yield f"{leaked.value:.3g}% of the items have leaked into the training data."
     if key := main_key(evaluation.baseline):
         gap = evaluation.baseline[key]
         value, interval = key_info(key).format(gap.value, sign="+"), span(key, gap.low, gap.high)

@@ -75,7 +75,9 @@ class Coordinator:
                     f"Another job is scoring {path}. Until that one ends, this one only exports, "
                     "and logs its results."
                 )
-            self._supervisor.wait_until_ready(_START_WAIT_S)
+            # The leak check needs its probes before the first batch.
+            patience_s = 0.8 * self._settings.sidecar.timeout_s if self._settings.leaks else 0
+            self._supervisor.wait_until_ready(max(_START_WAIT_S, patience_s))
             for evaluation in self._run.evaluations():
                 self.trackers.add(evaluation, evaluation.health, earlier=True)
             self._batches = batches()

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -50,7 +50,13 @@ class Exporter:
     def busy(self) -> bool:
         return self._writer is not None and self._writer.is_alive()
 
-    def export(self, snapshot: Snapshot, checkpoint: Checkpoint, paused_at: float) -> None:
+    def export(
+        self,
+        snapshot: Snapshot,
+        checkpoint: Checkpoint,
+        paused_at: float,
+        write_first: Callable[[], None] = lambda: None,
+    ) -> None:
         """Must not be called while any rank is busy."""
         self._failure = None
         slices: list[Slice] = []
@@ -70,7 +76,7 @@ class Exporter:
             manifest = SnapshotManifest(checkpoint=checkpoint, writers=writers, pause_s=pause_s)
             self._writer = threading.Thread(
                 target=self._write,
-                args=(snapshot, slices, manifest, described),
+                args=(snapshot, slices, manifest, described, write_first),
                 name="aptbench-writer",
                 daemon=True,
             )
@@ -156,8 +162,10 @@ class Exporter:
         slices: list[Slice],
         manifest: SnapshotManifest,
         described: tuple[str, Derived] | None,
+        write_first: Callable[[], None],
     ) -> None:
         rank = self._ranks.rank
+        write_first()
         with self._recording_failure():
             snapshot.path.mkdir(parents=True, exist_ok=True)
             if described:

@@ -4,6 +4,7 @@ import atexit
 import math
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.log import logger
+from aptbench_callback.base.processes import in_background
 from aptbench_callback.config.settings import DEFAULT_EVERY_STEPS, Settings
 from aptbench_callback.sidecar.queue import Unscored
 from aptbench_callback.store.lineage import Origin
@@ -22,6 +24,7 @@ from aptbench_callback.store.run_folder import LogRow
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training.distributed import Ranks, wait_while
 from aptbench_callback.training.exporter import Exporter
+from aptbench_callback.training.leak_check import LeakCheck
 from aptbench_callback.training.startup import RunContext, open_run
 from aptbench_callback.training.trainer_info import TrainerInfo
 
@@ -103,6 +106,8 @@ class Session:
         again = partial(cls.start, settings, model, tokenizer)
         session = cls(context, schedule, ranks, exporter, started, trainer, again)
         with session._timed():
+            if settings.leaks:
+                session._watch_for_leaks(model)
             if context.has_start:
                 schedule.note_snapshot(exported=True, last=False)
             elif schedule.is_due_at_start():
@@ -129,6 +134,7 @@ class Session:
         self._polled_at: int | None = None
         self.should_stop = False  # the same on all ranks
         self._closed = False
+        self._leaks: LeakCheck | None = None
         atexit.register(self.close)
 
     def continued_at(self, step: int, tokens: int | None) -> "Session | None":
@@ -147,6 +153,8 @@ class Session:
         if step == self._schedule.step:
             return
         with self._timed():
+            if self._leaks:
+                self._leaks.after_step(step)
             if due := self._schedule.advance(step, tokens) or last:
                 self._take(last=last)
             self._publish()
@@ -161,6 +169,11 @@ class Session:
                 loss, learning_rate = _on_this_rank(loss), _on_this_rank(learning_rate)
                 row = LogRow(step=step, tokens=tokens, loss=loss, learning_rate=learning_rate)
                 self._coordinator.note(row)
+
+    def store_findings(self) -> None:
+        """Beside a checkpoint, so that a resume from it has lost none of the leak check's."""
+        if self._leaks:
+            wait([in_background(self._leaks.findings())], _WRITER_WAIT_AT_EXIT_S)
 
     def take_last(self) -> None:
         """For a run that ends at a step that it did not announce as its last."""
@@ -188,11 +201,18 @@ class Session:
             return
         self._closed = True
         atexit.unregister(self.close)
+        self.store_findings()
+        if self._leaks:
+            self._leaks.close()
         self._exporter.close(_WRITER_WAIT_AT_EXIT_S)
         if self._coordinator:
             self._coordinator.stop(why_unscored)
             self._publish()
             self._coordinator.trackers.close()
+
+    def _watch_for_leaks(self, model: Any) -> None:
+        run, attempt = self.context.run, self.context.attempt
+        self._leaks = LeakCheck(model, run, attempt, self._schedule.step, self._ranks)
 
     def _take(self, *, last: bool) -> None:
         coordinator, checkpoint, paused_at = self._coordinator, self._checkpoint(), time.monotonic()
@@ -209,7 +229,10 @@ class Session:
             torch.cuda.empty_cache()
         self._exported = checkpoint
         snapshot = Snapshot.of(self.context.run.spool, checkpoint)
-        self._exporter.export(snapshot, checkpoint, paused_at)
+        if self.context.gathers:  # then only rank 0 has a writer
+            self.store_findings()
+        findings = self._leaks.findings() if self._leaks else lambda: None
+        self._exporter.export(snapshot, checkpoint, paused_at, findings)
         if self._settings.blocks:  # with no limit: the supervisor ends a hang
             self._wait(self._is_scoring, math.inf, f"the evaluation of step {checkpoint.step}")
 

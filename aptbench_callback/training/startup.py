@@ -169,6 +169,7 @@ def _launch(
             settings=settings.model_dump(),
             max_context=max_context,
             devices=devices,
+            writes_probes=settings.leaks,
         )
         kept, has_start = {e.name for e in run.evaluations()}, _has_step(run, step)
         coordinator = Coordinator(settings, Claim(run, attempt, lock), job, sizing, trainer)

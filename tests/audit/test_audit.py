@@ -6,7 +6,10 @@ import shutil
 import tracemalloc
 from random import Random
 
+import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 from support import ROOT, aptbench, outside, tiny_tokenizer
 
 from aptbench_callback.audit import contamination
@@ -14,6 +17,7 @@ from aptbench_callback.audit.shortcuts import shortcut_scores
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.exclusions import read_exclusions
 from aptbench_callback.items.item_sets import ItemSet, open_items
+from aptbench_callback.items.probes import LetterGrams
 from aptbench_callback.suites.aptbench.suite import APTBenchSuite
 from aptbench_callback.trajectories.successful_runs import SuccessfulRuns
 
@@ -178,15 +182,87 @@ def test_a_corpus_that_cannot_be_read_is_not_called_clean(tmp_path, name, conten
 def test_a_corpus_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(contamination, "_STRETCH", 1 << 16)
     items, peaks = open_items("builtin", None), []
-    probes = list(map(contamination.item_probes, items.rows(items.tasks[0])))
+    texts = list(map(contamination.item_text, items.rows(items.tasks[0])))
+    monkeypatch.setattr(
+        contamination, "_indexes", {False: contamination._Index(texts, LetterGrams())}
+    )
     for stretches in (4, 64):
         (tmp_path / "text").write_text(filler(1 << 16) * stretches)
-        search = contamination.CorpusSearch(probes)
+        [piece] = contamination.corpus_pieces([tmp_path / "text"], None)
         tracemalloc.start()
-        search.read(tmp_path / "text")
+        contamination._search(piece)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]
+
+
+def planted(row):
+    items = open_items("builtin", ["research/answer"])
+    item = items.rows(items.tasks[0])[row]
+    return "\n".join([filler(3000), *item.values.values(), item.gold, filler(500)])
+
+
+def test_every_kind_of_corpus_is_read_and_only_leaks_are_excluded(folder, checkpoint, tmp_path):
+    def tokens(row, dtype):
+        return np.array(tiny_tokenizer()(planted(row))["input_ids"], dtype)
+
+    (corpus := tmp_path / "corpus").mkdir()
+    parquet.write_table(
+        pa.table({"messages": [[{"content": planted(0)}], []]}), corpus / "a.parquet"
+    )
+    parquet.write_table(pa.table({"input_ids": [tokens(1, "i4")]}), corpus / "b.parquet")
+    (corpus / "c.jsonl.zst").write_bytes(pa.compress(json.dumps(planted(2)).encode(), "zstd"))
+    tokens(3, "<u2").tofile(corpus / "megatron.bin")
+    tokens(4, "<u4").tofile(corpus / "olmo.npy")
+    tokens(5, "<u2").tofile(corpus / "datatrove.ds")
+    np.save(corpus / "numpy.npy", tokens(6, "i8"))
+    for name in ("megatron.idx", "datatrove.ds.index", "datatrove.ds.metadata"):
+        (corpus / name).write_bytes(bytes(40))
+    asked = ["--corpus", corpus, "--leaks-only", "--write-exclude", tmp_path / "exclude.json"]
+    assert "--tokenizer" in aptbench("items", "audit", "--items", folder, *asked).err
+    audit(folder, *asked, "--tokenizer", checkpoint)
+    listed = {
+        n: [*t.rows] for n, t in read_exclusions(tmp_path / "exclude.json").tasks.items() if t.rows
+    }
+    assert listed == {"research/answer": [*range(7)]}
+    (tokens(3, "<u2") + 600).tofile(corpus / "megatron.bin")
+    refused = aptbench("items", "audit", "--items", folder, *asked, "--tokenizer", checkpoint)
+    assert "does not hold tokens of this tokenizer" in refused.err
+
+
+def test_an_interrupted_search_goes_on_with_the_pieces_that_it_lacks(tmp_path, monkeypatch, caplog):
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(contamination, "_PIECE", 3100)  # which cuts the first row
+    (corpus := tmp_path / "corpus.txt").write_text(planted(0) + planted(9))
+    items, pieces = (
+        open_items("builtin", ["research/answer"]),
+        contamination.corpus_pieces([corpus], None),
+    )
+    texts = list(map(contamination.item_text, items.rows(items.tasks[0])))
+    with pytest.raises(KeyboardInterrupt):
+        contamination.search_corpus(texts, pieces, None, interrupt)
+    reports = []
+    assert {
+        *contamination.search_corpus(texts, pieces, None, lambda *done: reports.append(done))
+    } == {0, 9}
+    assert len(reports) == len(pieces) - 1 and "Continuing an interrupted search" in caplog.text
+
+
+@pytest.mark.parametrize("context", [128, 1024])
+def test_a_run_is_found_by_any_one_scored_window(tmp_path, context):
+    runs = outside("trajectories") / "swe-verified"
+    flags = ["--trajectories", runs, "--outcomes", next(runs.glob("sb-cli-reports/*.json"))]
+    asked = ["--items=none", *flags, f"--max-context={context}", "--limit=40", "--json"]
+    windows = aptbench("items", "prompts", *asked).lines
+    (corpus := tmp_path / "corpus.jsonl").write_text(
+        "\n".join(json.dumps(w["prompt"]) for w in windows)
+    )
+    [line] = audit("none", *flags, "--corpus", corpus).values()
+    assert {f["detail"].split(": ")[0] for f in line["findings"]["in_corpus"]} == {
+        w["run"] for w in windows
+    }
 
 
 @pytest.mark.parametrize("choice", [[], ["--limit=9"], ["--rows=3:8"]])

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from tokenizers import Tokenizer
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.items.tasks import AnswerKind
+from aptbench_callback.items.probes import Part, Text
+from aptbench_callback.items.tasks import AnswerKind, Item, Template
 
 # What follows the gold answer in a shot.
 TERMINATORS = {"command": "\n", "phrase": "]", "letter": ")", "letter set": ")"}
@@ -93,3 +94,16 @@ def _as_the_reference(path: Path) -> Callable[[str], list[str]]:
         return sorted({token for piece in pieces for token in piece})
 
     return tokenize
+
+
+def row_text(item: Item) -> Text:
+    """A row leaks with its options or with its right answer. A long answer leaks alone too."""
+    answer = split_options(item.values.get("CHOICES", "")).get(item.gold, item.gold)
+    question = [value for name, value in item.values.items() if name != "CHOICES"]
+    whole = [*item.values.values(), *([] if "CHOICES" in item.values else [answer])]
+    parts = [Part(whole), Part([*question, answer]), Part([answer], least=4)]
+    return Text(item.task.name, item.row, item.cluster, parts)
+
+
+def shots_text(template: Template) -> Text:
+    return Text("", 0, "shots", [Part(template.shots)] if template.shots else [])

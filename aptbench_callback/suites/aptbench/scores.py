@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from aptbench_callback.items.tasks import ABILITIES, Task
-from aptbench_callback.store.results import ItemRecord, Score
+from aptbench_callback.store.results import LEAKED, ItemRecord, Score
 from aptbench_callback.suites.base import BPB, UNREADABLE
 from aptbench_callback.suites.scoring import Key, score_keys, score_means
 
@@ -25,6 +25,8 @@ def describe_key(name: str) -> Key:
     suffix = max((end for end in _METRICS if name.endswith(end)), key=len)
     stem = name.removesuffix(suffix)
     task = stem if "/" in name else ""
+    if name == LEAKED:
+        return Key.accuracy(name, lower_is_better=True, diagnostic=True, stoppable=False)
     if UNREADABLE in (name, _METRICS[suffix]):
         return Key.accuracy(name, task, UNREADABLE, lower_is_better=True, diagnostic=True)
     shown = {"headline": not task, "featured": stem in (*ABILITIES, "overall")}

@@ -10,9 +10,16 @@ from scipy.special import softmax
 from aptbench_callback.backends.base import Request, Response
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.item_sets import official_manifest, open_items, select
+from aptbench_callback.items.probes import Text
 from aptbench_callback.items.tasks import render
 from aptbench_callback.store.results import APTBENCH, ItemRecord, Score
-from aptbench_callback.suites.aptbench.answers import Rouge, extract, is_correct
+from aptbench_callback.suites.aptbench.answers import (
+    Rouge,
+    extract,
+    is_correct,
+    row_text,
+    shots_text,
+)
 from aptbench_callback.suites.aptbench.plan import (
     Fit,
     PlannedItem,
@@ -125,6 +132,11 @@ class APTBenchSuite(Suite):
             asked = (planned.fit.item for planned in plan.items if planned.requests)
             found[plan.task.name] = {item.row: render(template, item, 0) for item in asked}
         return found
+
+    def texts(self) -> Iterator[Text]:
+        for plan in self.plans:
+            yield shots_text(self._items.template(plan.task))
+            yield from (row_text(planned.fit.item) for planned in plan.items if planned.requests)
 
     def identity(self) -> Iterator[bytes]:
         yield f"aptbench {_SCORING_VERSION} {self._rouge and self._rouge.name}".encode()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from aptbench_callback.backends.base import Request
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.config.settings import Settings
+from aptbench_callback.items.probes import Part, Text
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import BPB, Ask, Suite, SuiteTable, bits
@@ -152,6 +153,11 @@ class LadderSuite(Suite):
     def summary(self) -> str:
         how = "played (at more tokens for each step)" if self._plays else "scored for bits per byte"
         return f"{len(self._fitting):,} of {len(self._rows):,} ladder episodes are {how}"
+
+    def texts(self) -> Iterator[Text]:
+        for row in self._fitting:
+            solved = Part([as_text(row.problem, row.problem.solution)], least=2)
+            yield Text(tier_key(row.tier), row.number, row.problem.name, [solved])
 
     def identity(self) -> Iterator[bytes]:
         yield f"{LADDER} {self._plays} {len(self._rows)}".encode()

@@ -13,12 +13,14 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.exclusions import read_exclusions
+from aptbench_callback.items.probes import BREAK, Part, Text
 from aptbench_callback.items.tasks import short_hash
 from aptbench_callback.store.results import ItemRecord, Score
 from aptbench_callback.suites.base import Ask, Key, Suite, bits
 from aptbench_callback.suites.codec import ByteCounter, Codec
 from aptbench_callback.suites.scoring import score_keys
 from aptbench_callback.suites.trajectories.windows import (
+    GAP,
     SMALLEST_BUDGET,
     Span,
     Window,
@@ -157,6 +159,19 @@ class TrajectorySuite(Suite):
             f"{len(self.windows):,} of {self.total:,} windows, "
             f"from {runs:,} of {self.runs.used:,} successful agent runs"
         )
+
+    def texts(self) -> Iterator[Text]:
+        for row, own in self.windows.items():
+            pieces = [
+                (own.text[start:end], kind in AGENT_KINDS) for (start, end, kind), _ in own.spans
+            ]
+            written, shown = (
+                BREAK.join(text for text, by_agent in pieces if by_agent == side)
+                for side in (True, False)
+            )
+            task = own.window.head[-1].text.replace(GAP, BREAK) if own.window.head else ""
+            parts = [Part([written], least=4), Part([written, task + BREAK + shown])]
+            yield Text(TASK, row, own.window.cluster, parts)
 
     def identity(self) -> Iterator[bytes]:
         yield self.name.encode()
