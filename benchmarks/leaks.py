@@ -1,6 +1,6 @@
 """What the leak check finds, what it marks in clean data, and what it and the audit cost.
 
-python benchmarks/leaks.py --items APTBENCH --trajectories FOLDER --outcomes FILE [--parts marks cost audit]
+python benchmarks/leaks.py --items APTBENCH --trajectories FOLDER --outcomes FILE
 """
 
 import argparse
@@ -178,7 +178,8 @@ def audit():
         amount, unit = (len(lines), "MB") if kind == "text" else (len(tokens), "M tokens")
         clock, cpu = 30 * amount / 1e6 / (large - small)[:2]
         print(
-            f"{name}: {clock:.1f} {unit}/s, {cpu:.1f} a CPU second; {small[2]:.0f} and {large[2]:.0f} MB",
+            f"{name}: {clock:.1f} {unit}/s, {cpu:.1f} a CPU second;",
+            f"{small[2]:.0f} and {large[2]:.0f} MB",
             flush=True,
         )
 

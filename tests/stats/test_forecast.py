@@ -13,9 +13,9 @@ from support import ROOT, aptbench, launch, outside, show
 
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.evaluation.annotate import Annotator
-from aptbench_callback.reports import picture
+from aptbench_callback.reports import run_charts
 from aptbench_callback.stats.curves import Curve
-from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History, history_of
+from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History
 from aptbench_callback.store.lineage import Progress
 from aptbench_callback.store.run_folder import LogRow, RunFolder, append_log
 from aptbench_callback.trackers.base import to_row
@@ -368,9 +368,9 @@ def test_steps_before_a_resume_keep_the_rates_that_they_were_trained_with(tmp_pa
 
 def test_an_open_interval_is_drawn_to_the_edge_of_its_chart(tmp_path):
     curve = Curve.of(RunFolder(run_folder(tmp_path, 12, rates=LATE_DECAY)))
-    drawn = picture.of_run(curve, "overall_bpb", lambda key: Forecast(history_of(curve, key)))
+    drawn = run_charts.of_run(curve, "overall_bpb")
     axes = Figure().add_subplot()
-    picture._draw_lines(axes, drawn.main[0], "step", picture.WIDE)
+    assert list(drawn.main[0].draw(axes))
     outline = axes.collections[-1].get_paths()[0].vertices
     assert 1 < axes.get_ylim()[0] == outline[outline[:, 0] == END, 1].min()
 
