@@ -64,9 +64,8 @@ def run_text(row: int, run: Run) -> Text:
     passages = [written[at : at + _PASSAGE] for at in range(0, len(written), _PASSAGE)]
     parts = [Part([passage], 8, "the agent's text, in ") for passage in passages]
     parts.append(Part([task], 6, "its task, in "))  # a shorter one may be a common greeting
-    parts += [
-        Part([task[:60], turn[0].text[:90]], 2, "a turn, in ") for turn in run.transcript.turns
-    ]
+    title, starts = task.partition("\n")[0][:70], (t[:60] for t in run.transcript.agent_texts())
+    parts += [Part([title, start], 1, "a turn, in ", needs_all=True) for start in starts]
     return Text("trajectories", row, run.cluster, parts)
 
 

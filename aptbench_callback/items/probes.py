@@ -38,6 +38,7 @@ class Part(NamedTuple):
     fields: Sequence[str]
     least: int = 1  # n-gram lengths of text, without which a match could be chance
     label: str = ""
+    needs_all: bool = False  # or else a field with no text of its own is passed over
 
 
 class Text(NamedTuple):
@@ -146,7 +147,8 @@ class Probes:
                         zip(*map(grams.spellings, part.fields), strict=True)
                     ):
                         fields = [own[field] for field in spelling if len(own[field])]
-                        if sum(map(len, fields)) >= part.least * grams.n:
+                        lacks_one = part.needs_all and len(fields) < len(spelling)
+                        if sum(map(len, fields)) >= part.least * grams.n and not lacks_one:
                             fields = [_spread(field, grams.n) for field in fields]
                             shares = [np.full(len(f), 1 / len(f) / len(fields)) for f in fields]
                             self.parts.append((index, part.label))

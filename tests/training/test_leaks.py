@@ -232,7 +232,7 @@ def test_no_stop_rule_is_fooled(runs):
             if line["stops"]
         ]
 
-    target = ("rule=target", "target=1.42", "patience=3")
+    target = ("rule=target", "target=1.42", "patience=3", "warmup-steps=500")
     assert stops(runs["unchecked"], *target) and not stops(runs["leaky"], *target)
     futility = ("rule=futility", "min-delta=0.02", "warmup-steps=500")
     assert stops(runs["leaky"], *futility) and not stops(runs["unchecked"], *futility)
