@@ -35,7 +35,7 @@ from aptbench_callback.weights.model_config import (
     skeletons,
 )
 from aptbench_callback.weights.model_weights import by_layer
-from aptbench_callback.weights.sizing import GB, SPOOLED, Sizing, export_dtype, host_bytes
+from aptbench_callback.weights.sizing import GB, Sizing, export_dtype, host_bytes
 from aptbench_callback.weights.tokenizer import has_tokenizer, load_tokenizer
 
 Status = Literal["ok", "warning", "failed"]
@@ -154,15 +154,19 @@ def _spool(settings: Settings, model: str | None) -> _Outcome:
     on_gpu = bool(settings.sidecar.devices or visible_gpus())
     dtype = export_dtype(settings, on_gpu=on_gpu) or "float32"
     size = Sizing(count, count * getattr(torch, dtype).itemsize)
-    one, reserve = size.snapshot_bytes, size.reserve_bytes(settings)
+    one, most, reserve = (
+        size.snapshot_bytes,
+        size.most_bytes(settings),
+        size.reserve_bytes(settings),
+    )
     detail += (
         f" A snapshot of {count / 1e9:,.2f}B parameters in {dtype} takes {one / GB:,.1f} GB of "
-        f"disk, and as much host memory over all training ranks. The spool holds up to "
-        f"{SPOOLED * one / GB:,.1f} GB, and must leave {reserve / GB:,.1f} GB (min_free_gb)."
+        f"disk, and as much host memory over all training ranks. Snapshots take up to "
+        f"{most / GB:,.1f} GB, and must leave {reserve / GB:,.1f} GB (min_free_gb)."
     )
-    if free < one + reserve:
+    if free < (1 + (settings.merge or 0)) * one + reserve:
         return "failed", detail
-    return "warning" if free < SPOOLED * one + reserve else "ok", detail
+    return "warning" if free < most + reserve else "ok", detail
 
 
 def _scoring(settings: Settings, model: str | None) -> _Outcome:

@@ -2,10 +2,12 @@
 
 import math
 import os
+import shutil
 
 import pytest
 import torch
-from support import SMOLLM, aptbench, json_lines, outside, tiny_tokenizer
+from safetensors.torch import load_file, save_file
+from support import FEW_ITEMS, SMOLLM, aptbench, flags, json_lines, outside, tiny_tokenizer
 
 from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.items.tasks import render, render_without_options
@@ -66,3 +68,23 @@ def assert_reference_predictions(run, *backend):
     found = [(item["row"], item["prediction"], item["correct"]) for item in result["items"]]
     assert found == [(item["row"], item["prediction"], item["correct"]) for item in expected]
     return result
+
+
+def assert_is_of_the_mean(result, checkpoints, scratch):
+    folder = shutil.copytree(checkpoints[-1], scratch / "mean", dirs_exist_ok=True)
+    saved = [load_file(checkpoint / "model.safetensors") for checkpoint in checkpoints]
+    weights = {
+        name: torch.stack([own[name].double() for own in saved]).mean(0).float()
+        for name in saved[0]
+    }
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    shutil.rmtree(scratch / "scored", ignore_errors=True)
+    [expected] = aptbench(
+        "eval", folder, *flags(FEW_ITEMS), "--output-dir", scratch / "scored", "--json"
+    ).lines
+    wanted = {f"merged/{k}": v for k, v in expected["scores"].items() if "unreadable" not in k}
+    assert {k: v for k, v in result["scores"].items() if "merged/" in k} == pytest.approx(
+        wanted, abs=1e-4
+    )
+    assert result["scores"]["overall_bpb"] != pytest.approx(wanted["merged/overall_bpb"], abs=1e-3)
+    return weights

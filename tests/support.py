@@ -80,7 +80,8 @@ def assert_same_records(first, second, bits=0.01):
     for a, b in zip(first["items"], second["items"], strict=True):
         exact = ("task", "row", "prompt_hash", "prediction", "correct", "skipped", "gold_bytes")
         assert [a[key] for key in exact] == [b[key] for key in exact]
-        assert a["metrics"] == pytest.approx(b["metrics"], abs=bits)
+        plain = [{k: v for k, v in own["metrics"].items() if "merged/" not in k} for own in (a, b)]
+        assert plain[0] == pytest.approx(plain[1], abs=bits)
 
 
 def launch(script, *arguments, ranks=1, environment=None):

@@ -92,7 +92,7 @@ def workspace(
 
 
 @app.command()
-@with_settings("items", "prompts", "model")
+@with_settings("items", "prompts", "model", "sidecar", without={"sidecar.restarts"})
 def doctor(
     layers: Layers,
     model: Annotated[

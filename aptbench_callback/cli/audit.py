@@ -92,7 +92,7 @@ def audit(
 
 
 def _load_tokenizer(name: str) -> Any:
-    from aptbench_callback.weights.hf_folder import locate
+    from aptbench_callback.weights.checkpoint_sources import locate
     from aptbench_callback.weights.tokenizer import load_tokenizer
 
     return load_tokenizer(locate(name, weights=False), trust_remote_code=False)

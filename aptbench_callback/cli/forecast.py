@@ -1,7 +1,7 @@
 """`aptbench forecast` and `aptbench replay`"""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -43,6 +43,9 @@ def forecast(
     rate_column: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Its column of learning rates.")
     ] = None,
+    data_changes: Annotated[
+        list[int] | None, typer.Option(metavar="STEP", help="Where the data changes. Repeatable.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Forecast a score at the end of the learning-rate schedule, with a 95% interval."""
@@ -52,10 +55,12 @@ def forecast(
         [curve] = like_curves([RunFolder.open(source)])
         key = chosen_key(curve, key)
         tasks = few_tasks(*curve.evaluations[-1].scores[key].task_counts)
-        print_forecast(history_of(curve, key), tasks, as_json)
+        history = history_of(curve, key)
     else:
-        history = read_history(source, key or "overall_bpb", step_column, rate_column)
-        print_forecast(history, "", as_json)
+        history, tasks = read_history(source, key or "overall_bpb", step_column, rate_column), ""
+    print_forecast(
+        replace(history, data_changes=data_changes or history.data_changes), tasks, as_json
+    )
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`aptbench eval` and `aptbench watch`, which score saved weights."""
+"""The commands that read saved weights: `eval`, `watch` and `merge`."""
 
 import os
 import signal
@@ -17,7 +17,12 @@ from aptbench_callback.cli.flags import (
     Tokenizer,
     with_settings,
 )
-from aptbench_callback.cli.output import only_ours_on_stdout, progress_bar
+from aptbench_callback.cli.output import (
+    only_ours_on_stdout,
+    print_json,
+    print_paragraphs,
+    progress_bar,
+)
 from aptbench_callback.cli.show import print_evaluation_json, print_log_line, print_scores
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import Settings
@@ -132,3 +137,28 @@ def watch(
         )
     finally:
         signal.signal(signal.SIGTERM, usual)
+
+
+@app.command()
+def merge(
+    folders: Annotated[list[Path], typer.Argument(help="Checkpoints, or a run scored with merge.")],
+    output_dir: Annotated[Path, typer.Option(help="The Hugging Face folder to write.")],
+    dtype: Annotated[
+        str, typer.Option(help="float32 or bfloat16. Default: the config's.")
+    ] = "auto",
+    tokenizer: Tokenizer = None,
+    model_config: ModelConfig = None,
+    trust_remote_code: Annotated[bool, typer.Option(help="Let the model's own code run.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write the plain mean of checkpoints as a Hugging Face folder."""
+    from aptbench_callback.evaluation.merging import write_mean
+
+    settings = load_settings({"dtype": dtype, "trust_remote_code": trust_remote_code})
+    with only_ours_on_stdout():
+        reading = {"tokenizer": tokenizer, "model_config": model_config}
+        names = write_mean(folders, output_dir.absolute(), settings, reading)
+    if as_json:
+        print_json({"folder": str(output_dir), "merged": names})
+    else:
+        print_paragraphs([f"Wrote the mean of {', '.join(names)} to {output_dir}."])

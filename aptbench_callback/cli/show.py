@@ -12,11 +12,11 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.cli.flags import JsonFlag, Run
 from aptbench_callback.cli.output import print_json, print_paragraphs, print_table, print_text
 from aptbench_callback.reports.results_tables import load_results, to_csv
-from aptbench_callback.store.results import LEAKED, Evaluation, ItemRecord, Score
+from aptbench_callback.store.results import LEAKED, MERGED, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.base import UNREADABLE, Key
 from aptbench_callback.suites.registry import featured_keys, key_info, suite_of, suites_of
-from aptbench_callback.trackers.console import log_line, score_details
+from aptbench_callback.trackers.console import log_line, merged_line, score_details
 
 app = typer.Typer()
 _MARKERS = "*+ox#"  # one for each curve of a chart
@@ -76,7 +76,7 @@ def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bo
         "suffixes",
         "tasks",
         "weights_id",
-        *([] if evaluation.forecast else ["forecast"]),
+        *(name for name in ("forecast", "merged") if not getattr(evaluation, name)),
     }
     print_json(
         {
@@ -97,7 +97,11 @@ def print_scores(evaluation: Evaluation) -> None:
     print_paragraphs([f"Step {evaluation.step}: {method.describe()}."])
     print_text(f"Fingerprint {method.fingerprint}.\n")
     tables = {suite: table for suite in suites_of(method) if (table := suite.table(scores))}
-    keys = [key_info(name, method) for name in scores if suite_of(name, method) not in tables]
+    keys = [
+        key_info(name, method)
+        for name in scores
+        if MERGED in name or suite_of(name, method) not in tables
+    ]
     keys = [key for key in keys if not key.diagnostic]
     # Means have long coverage and tasks have long names, so one table would be too wide.
     for is_mean in (True, False):
@@ -105,6 +109,8 @@ def print_scores(evaluation: Evaluation) -> None:
             _print_keys(evaluation, shown)
     if any(scores[key.name].above_chance is False for key in keys):
         print("* The score is no better than chance.")
+    if evaluation.merged:
+        print_paragraphs([merged_line(evaluation.merged)])
     if method.comparable_with_paper:
         print("These scores are comparable with the paper's.")
     elif method.items == "official":

@@ -174,6 +174,10 @@ class EarlyStopSettings(_Group):
     warn_only: bool = _setting(False, "Raise an alert, and go on training.", scope="training")
 
     @property
+    def plain_key(self) -> str:
+        return self.key.removeprefix("merged/")
+
+    @property
     def needs_baseline(self) -> bool:
         return self.rule == "futility" or (self.rule == "forecast" and self.target is None)
 
@@ -269,6 +273,12 @@ class Settings(_Group):
     output_dir: FilePath | None = _setting(None, "The run folder.", scope="training")
     baseline: FilePath | None = _setting(
         None, "A run folder to measure this run against.", scope="stop"
+    )
+    merge: Annotated[int, Field(gt=1), BeforeValidator(_whole_number)] | None = _setting(
+        None, "Also score the mean of this many of the last sets of weights.", scope="sidecar"
+    )
+    data_changes: Annotated[list[PositiveCount], NotEmpty, CommaList] | None = _setting(
+        None, "Steps at which the training data changes. No forecast spans one.", scope="stop"
     )
     leaks: bool = _setting(False, "Look for the scored text in training batches.", scope="training")
     forecast: bool = _setting(False, "Log where the run will end, live.", scope="training")

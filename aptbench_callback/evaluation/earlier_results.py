@@ -4,7 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from aptbench_callback.evaluation.plan import EvalPlan, fingerprint
-from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Method, Score
+from aptbench_callback.store.results import (
+    MERGED,
+    Checkpoint,
+    Evaluation,
+    ItemRecord,
+    Method,
+    Score,
+)
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.registry import means_the_same, suites_of, tasks_behind
 
@@ -66,14 +73,16 @@ class EarlierResults:
 
     def _shared(self, earlier: Evaluation) -> Iterator[tuple[str, ScoredTask]]:
         theirs, records = self._tasks(earlier), self._run.items_unless_damaged(earlier)
-        behind = {key: tasks_behind(key, earlier) for key in earlier.scores}
+        behind = {key: tasks_behind(key, earlier) for key in earlier.scores if MERGED not in key}
+        for record in records:  # a mean is scored anew
+            record.metrics = {n: v for n, v in record.metrics.items() if not n.startswith(MERGED)}
         for suite in self._plan.suites:
             for task in suite.tasks():
                 if theirs.get(task) != self._plan.task_fingerprints[task]:
                     continue
                 own = [r for r in records if (r.suite, suite.task_of(r.task)) == (suite.name, task)]
                 if own and not suite.lacks(task, own):
-                    scores = {k: s for k, s in earlier.scores.items() if behind[k] == {task}}
+                    scores = {k: s for k, s in earlier.scores.items() if behind.get(k) == {task}}
                     yield task, ScoredTask(own, scores)
 
     def _with_tasks(self, earlier: Evaluation) -> Evaluation:

@@ -3,21 +3,24 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from aptbench_callback.backends.runtime import open_backend
-from aptbench_callback.base.errors import EvaluationError
+from aptbench_callback.base.errors import BackendError, EvaluationError, describe
 from aptbench_callback.base.log import OnProgress, logger
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.annotate import Annotator
 from aptbench_callback.evaluation.earlier_results import EarlierResults, ScoredTask
 from aptbench_callback.evaluation.leaks import LeakMarker
+from aptbench_callback.evaluation.merging import MergeWindow
 from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.evaluation.request_runner import RequestRunner, ResponseCache
-from aptbench_callback.store.results import Checkpoint, Evaluation, ItemRecord, Score
+from aptbench_callback.store.results import MERGED, Checkpoint, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder, versions
 from aptbench_callback.suites.base import Suite
+from aptbench_callback.suites.registry import key_info
 from aptbench_callback.weights.checkpoints import open_weights, require_unchanged
 from aptbench_callback.weights.model_config import model_context
 from aptbench_callback.weights.model_weights import Weights
@@ -72,6 +75,7 @@ class Evaluator:
         health: dict[str, float],
         cache: ResponseCache | None = None,
         loading: Callable[[], None] = lambda: None,
+        window: MergeWindow | None = None,
     ) -> Evaluation:
         """Scores the tasks that these weights have no result for, and stores a result of all."""
         started = time.monotonic()
@@ -110,10 +114,45 @@ class Evaluator:
             scores=scores,
             health=health | {"evaluation_s": time.monotonic() - started},
         )
+        if window:
+            try:
+                self._add_merged(evaluation, records, window, weights, progress, loading)
+            except Exception as error:  # the plain scores stand
+                evaluation.remarks.append(f"There are no merged scores. {describe(error)}")
+                if not isinstance(error, BackendError):
+                    window.drop_older()
+            evaluation.health["evaluation_s"] = time.monotonic() - started
         evaluation.suffixes = self._earlier.suffixes(evaluation)
         self._annotator.annotate(evaluation, records)
         self._run.write(evaluation, records)
         return evaluation
+
+    def _add_merged(
+        self,
+        evaluation: Evaluation,
+        records: list[ItemRecord],
+        window: MergeWindow,
+        weights: Weights,
+        progress: OnProgress,
+        loading: Callable[[], None],
+    ) -> None:
+        mean, merged = window.mean_with(weights, loading)
+        scored = [ScoredTask(records, evaluation.scores)]
+        if mean:
+            self._backend.load(mean, loading)
+            window.require_unchanged()
+            scored = [*RequestRunner(self._backend, progress, None).run(self._plan.suites).values()]
+        metrics = {(r.task, r.row): r.metrics for suite in scored for r in suite.records}
+        for record in records:
+            own = metrics.get((record.task, record.row), {})
+            record.metrics |= {MERGED + name: value for name, value in own.items()}
+        for key, score in [entry for suite in scored for entry in suite.scores.items()]:
+            parts, missing = (
+                (*(MERGED + k for k in keys),) for keys in (score.parts, score.missing)
+            )
+            if not key_info(key, self.method).diagnostic:
+                evaluation.scores[MERGED + key] = replace(score, parts=parts, missing=missing)
+        evaluation.merged = merged
 
     def leak_marker(self) -> LeakMarker:
         return self._annotator.leaks()

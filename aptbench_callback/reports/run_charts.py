@@ -134,7 +134,7 @@ def _with_forecast(curve: Curve, key: str) -> Lines:
     path = [forecast.at(forecast.fitted_steps[-1]), *forecast.path(20)]
     limits = {0: -math.inf, forecast.history.ceiling: math.inf} if forecast.decay_unknown else {}
     ahead = [Range(p.value, limits.get(p.low, p.low), limits.get(p.high, p.high)) for p in path]
-    name = "the forecast" + " before any gain from the decay" * forecast.decay_unknown
+    name = f"the forecast{forecast.decay_caveat}"
     return Lines(key, "step", [seen, Line(name, [p.step for p in path], ahead, COLOURS[0], "--")])
 
 

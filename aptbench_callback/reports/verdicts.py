@@ -308,7 +308,7 @@ def forecast_answer(forecast: Forecast, tasks: str) -> Answer:
         how_sure = f"With 95% confidence it will be no worse than {text(worst)}."
     return Answer(
         f"{history.key}{tasks} is forecast to end at {text(end.value)}, at step {end.step:,}"
-        f"{', before any gain from the decay' * forecast.decay_unknown}.",
+        f"{forecast.decay_caveat}.",
         [
             f"{how_sure} It was {text(history.values[-1])} at step {step:,}, "
             f"{step / end.step:.0%} of the way.",

@@ -417,7 +417,12 @@ class Stager:
 
     def _scored(self, method: Method) -> dict[int, Checkpoint]:
         if method != self._method:
-            self._method, self._done = method, dict(self._run.scored_steps(method))
+            size = self._folder.reader.settings.merge
+            scored = self._run.scored_steps(method).items()
+            self._done = {
+                step: e for step, e in scored if size in (None, e.merged and e.merged.size)
+            }
+            self._method = method
         return self._done
 
     def _is_done(self, checkpoint: Checkpoint, saved: SavedCheckpoint, method: Method) -> bool:

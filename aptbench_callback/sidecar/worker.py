@@ -15,12 +15,12 @@ from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.evaluation.evaluator import Evaluator
 from aptbench_callback.evaluation.leaks import LeakMarker
+from aptbench_callback.evaluation.merging import MergeWindow, open_snapshot
 from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.sidecar.supervisor import Event, Job
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
-from aptbench_callback.weights.checkpoints import open_weights
-from aptbench_callback.weights.model_weights import open_model, snapshot_weights
+from aptbench_callback.weights.model_weights import open_model
 
 
 class Worker:
@@ -86,15 +86,12 @@ class Worker:
             [snapshot] = [s for s in snapshots(self._run.spool) if s.path.name == name]
             manifest = snapshot.manifest()
             assert manifest is not None
-            health, trusted = {}, self._settings.trust_remote_code
-            if manifest.checkpoint.source is None:
-                described = self._run.model_folder(snapshot.attempt)
-                weights = snapshot_weights(snapshot, described, trusted, self._progress)
-                health = {"pause_s": manifest.pause_s}
-            else:
-                weights = open_weights(snapshot.model, self._settings)
+            checkpoint, settings = manifest.checkpoint, self._settings
+            weights = open_snapshot(self._run, snapshot, settings, self._progress)
+            health = {} if checkpoint.source else {"pause_s": manifest.pause_s}
+            window = MergeWindow(self._run, settings, snapshot) if settings.merge else None
             evaluator.evaluate(
-                weights, manifest.checkpoint, self._progress, health, loading=self._progress
+                weights, checkpoint, self._progress, health, None, self._progress, window
             )
         except Exception as error:
             traceback.print_exc()

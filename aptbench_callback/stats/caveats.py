@@ -110,6 +110,9 @@ def _unlike(curves: Sequence[Curve], lined: _Lined, by: Axis) -> Iterator[str]:
     yield from unlike_engines([evaluation for point in lined for evaluation in point])
     if by == "final" and len({evaluation.step for evaluation in last}) > 1:
         yield f"These are different steps: {', '.join(f'{e.step:,}' for e in last)}."
+    windows = [evaluation.merged for evaluation in last if evaluation.merged]
+    if len({(len(own.steps), own.steps[-1] - own.steps[0]) for own in windows}) > 1:
+        yield "The runs' merged scores are of unlike windows of steps, which alone moves a score."
     counted = [evaluation for evaluation in last if evaluation.tokens is not None]
     if by == "step" and not all(saw_as_many_tokens(counted[0], other) for other in counted):
         yield "At the same step, the runs had seen different numbers of tokens. See --by tokens."

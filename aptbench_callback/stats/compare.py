@@ -393,4 +393,5 @@ def _winner(gain: float, margin: float) -> Winner:
 
 def _same_unit(one: KeyPanel, other: KeyPanel) -> bool:
     """A percentage of accuracy is no measure of a percentage of bits per byte."""
-    return (one.key.unit, one.key.sign) == (other.key.unit, other.key.sign)
+    first, second = ((own.key.unit, own.key.sign, own.merged) for own in (one, other))
+    return first == second

@@ -94,9 +94,11 @@ def _on_curves_of(head: Evaluation, scored: Sequence[Evaluation]) -> list[Evalua
         return evaluation.series == head.series, len(shared(evaluation))
 
     best = {e.step: e for e in sorted(scored, key=standing) if any(standing(e))}
-    return [
-        e if e.series == head.series else e.with_keys(shared(e)) for _, e in sorted(best.items())
+    kept = [
+        (e, shared(e) | {k for k in e.scores if k not in names and e.series == head.series})
+        for _, e in sorted(best.items())
     ]
+    return [e if keys == e.scores.keys() else e.with_keys(keys) for e, keys in kept]
 
 
 @dataclass(frozen=True)

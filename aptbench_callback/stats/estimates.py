@@ -91,10 +91,13 @@ def neighbours(steps: Sequence[int], around: int) -> range:
     return range(start, min(start + NOISE_SPAN, len(steps)))
 
 
-def between_checkpoints(rows: Array, steps: Sequence[int], around: int) -> VarianceComponent | None:
+def between_checkpoints(
+    rows: Array, steps: Sequence[int], around: int, merged: int = 1
+) -> VarianceComponent | None:
     """The variance of one checkpoint about a smooth curve, near the index `around`.
 
-    A curve that fits badly makes it larger, which errs towards no verdict.
+    A curve that fits badly makes it larger, which errs towards no verdict. Where each row is of
+    a mean of `merged` checkpoints, two neighbours differ by two checkpoints' noise over `merged`.
     """
     near = list(neighbours(steps, around))
     if len(near) < 3:
@@ -103,6 +106,8 @@ def between_checkpoints(rows: Array, steps: Sequence[int], around: int) -> Varia
     terms = [np.ones_like(times), np.log(times), *([times] if len(near) > 5 else [])]
     basis, _ = np.linalg.qr(np.stack(terms, axis=1))
     residuals = rows[near] - basis @ (basis.T @ rows[near])
+    if merged > 1:
+        return _component(np.diff(residuals, axis=0), len(near) - len(terms)).times(merged**2 / 2)
     noise = _component(residuals, len(near) - len(terms))
     return replace(noise, variance=noise.variance * _ar1_inflation(residuals[:, 0], len(terms)))
 

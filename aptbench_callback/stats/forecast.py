@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.stats.curves import Curve
-from aptbench_callback.store.results import EndForecast
+from aptbench_callback.store.results import MERGED, EndForecast
 from aptbench_callback.store.run_folder import RunFolder, read_log
 from aptbench_callback.suites.registry import featured_keys, key_info
 
@@ -24,6 +24,8 @@ _MODEL_ERROR_DF = 8
 # So few runs cannot show rare errors at all. Beyond 95%, the tails are taken to be heavier still.
 _TAIL_DF = 4
 _COSINE_WITHIN = 0.05
+# A forecast from this share of the run so far must have held the latest scores within its margin.
+_CHECKED_FROM, _MOST_MISS = 0.85, 1.0
 # A jump is this large, in the logarithm and in standard deviations. The public runs reach 8.
 _SMALLEST_JUMP, _JUMP_OVER_NOISE = 0.03, 10
 
@@ -59,6 +61,9 @@ class History:
     at_chance: Collection[int] = ()  # steps at which the score was no better than chance
     changed_after: int = 0  # the last step that was scored in an earlier series
     notes: Sequence[str] = ()  # what was assumed in reading it
+    data_changes: Sequence[int] = ()  # the steps that the user has declared
+    merge_size: int = 1  # of the weights behind each value
+    merged: "History | None" = None  # the same key's merged curve
 
     @property
     def end(self) -> int:
@@ -70,7 +75,8 @@ class History:
 
     def up_to(self, step: float) -> "History":
         count = int(np.searchsorted(self.steps, step, side="right"))
-        return replace(self, steps=self.steps[:count], values=self.values[:count])
+        merged = self.merged and self.merged.up_to(step)
+        return replace(self, steps=self.steps[:count], values=self.values[:count], merged=merged)
 
 
 class Prediction(NamedTuple):
@@ -92,9 +98,16 @@ class Forecast:
         if not (rates.min() >= 0 and rates.max() > 0):
             raise NoForecastError("The learning rates must be positive.")
         self._rates = rates / rates.max()
-        steps, values = self._recent_points()
-        self.fitted_steps = [int(step) for step in steps]
+        steps, values = self._recent_points(history)
         self._read_schedule(steps[-1])
+        self.fitted = history
+        if self.decay_unknown and history.merged and steps[-1] in history.merged.steps:
+            with suppress(NoForecastError):
+                steps, values = self._recent_points(
+                    replace(history.merged, data_changes=history.data_changes)
+                )
+                self.fitted = history.merged
+        self.fitted_steps, size = [int(step) for step in steps], self.fitted.merge_size
         x, y = self._schedule_term(steps), np.log(self._from_best(values))
         self._centre, self._latest, self._count = x.mean(), x[-1], len(x)
         self._spread = float(((x - self._centre) ** 2).sum())
@@ -104,6 +117,8 @@ class Forecast:
         self._level, self._slope = line = lstsq(design, y)[0]
         residuals = y - design @ line
         self._noise = math.sqrt((residuals**2).sum() / (len(x) - 2))
+        if size > 1:  # neighbours share their noise: see `between_checkpoints`
+            self._noise = size * math.sqrt((np.diff(residuals) ** 2).sum() / (len(x) - 2) / 2)
         gain = self._slope * math.sqrt(self._spread)
         if history.ceiling and gain <= -stdtrit(len(x) - 2, 0.001) * self._noise + 1e-9:
             raise NoForecastError(
@@ -116,6 +131,21 @@ class Forecast:
                 f"{steps[after]:,.0f}, far beyond its noise. The series or the training changed "
                 "there, so one trend does not fit it."
             )
+        self._miss = 0.0 if trial else self._recent_miss()
+        self._coming_change = next(
+            (s for s in history.data_changes if steps[-1] <= s < history.end), None
+        )
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether a run may be stopped on it."""
+        return self._miss <= _MOST_MISS and self._coming_change is None
+
+    @property
+    def decay_caveat(self) -> str:
+        if self.fitted.merge_size > 1 and self.decay_unknown:
+            return ", going by its merged scores"
+        return ", before any gain from the decay" * self.decay_unknown
 
     def at(self, step: int, tail: float = 0.025) -> Prediction:
         """The score lies beyond each end of the interval with probability `tail`."""
@@ -130,6 +160,7 @@ class Forecast:
             stdtrit(self._count - 2, 0.025) * self._noise * math.sqrt(1 + leverage),
             stdtrit(_MODEL_ERROR_DF, 0.025) * model_error,
         )
+        margin *= self._miss if self._miss > _MOST_MISS else 1
         df = min(self._count - 2, _TAIL_DF)
         margin *= stdtrit(df, tail) / stdtrit(df, 0.025)
         middle = self._level + self._slope * (x - self._centre)
@@ -153,7 +184,22 @@ class Forecast:
 
     def notes(self) -> list[str]:
         notes = list(self.history.notes)
-        if self.decay_unknown:
+        if self._coming_change is not None:
+            notes.append(
+                f"The data changes at step {self._coming_change:,}. This is where the run would "
+                "end without that change, and no rule stops it on that."
+            )
+        if self._miss > _MOST_MISS:
+            notes.append(
+                "An earlier forecast missed the latest scores, so the interval is "
+                f"{self._miss:.1f} times as wide. Has the data or the training changed?"
+            )
+        if self.decay_unknown and self.fitted.merge_size > 1:
+            notes.append(
+                "It follows the merged scores, which hold much of the gain of the learning-rate "
+                "decay to come. The rest is not known, so the interval is open on the better side."
+            )
+        elif self.decay_unknown:
             notes.append(
                 "Most of the learning-rate decay is still to come, and the decay's gain is not "
                 "known. The forecast leaves it out, so the interval is open on the better side."
@@ -166,12 +212,28 @@ class Forecast:
             notes.append("The interval was calibrated on bits per byte. An accuracy can jump.")
         return notes
 
-    def _recent_points(self) -> tuple[_Array, _Array]:
-        history = self.history
+    def _recent_miss(self) -> float:
+        """How far the last two scores lie from a forecast made a little earlier, in its margins."""
+        seen, misses = self.fitted, [0.0]
+        with suppress(NoForecastError):
+            made_at = min(_CHECKED_FROM * seen.steps[-1], seen.steps[-3])
+            earlier = Forecast(
+                replace(seen.up_to(made_at), merged=None, data_changes=self.history.data_changes),
+                self.calibration,
+                trial=True,
+            )
+            for step, value in zip(seen.steps[-2:], seen.values[-2:], strict=True):
+                _, expected, low, high = earlier.at(step)
+                reach = (high if value > expected else low) - expected
+                misses.append((value - expected) / reach if reach else math.inf)
+        return sum(misses) / 2
+
+    def _recent_points(self, history: History) -> tuple[_Array, _Array]:
         steps, values = np.array(history.steps, dtype=float), np.array(history.values)
         if history.is_finished:
             raise NoForecastError(f"The schedule has ended, at step {history.end:,}.")
-        warm = np.flatnonzero((steps >= self._steps[self._rates.argmax()]) & (steps > 0))
+        changed = max((s for s in history.data_changes if s < steps.max(initial=0)), default=0)
+        warm = np.flatnonzero((steps >= self._steps[self._rates.argmax()]) & (steps > changed))
         fitted_from = self.calibration.fitted_from * steps.max(initial=0)
         if history.changed_after and history.changed_after >= fitted_from:
             raise NoForecastError(
@@ -181,7 +243,8 @@ class Forecast:
         if len(warm) < FEWEST_POINTS:
             raise NoForecastError(
                 f"Too few points: {history.key} has {len(warm)} evaluation{'s' * (len(warm) != 1)} "
-                f"after the learning-rate warm-up, and a forecast needs {FEWEST_POINTS}."
+                f"after the {'change of data' if changed else 'learning-rate warm-up'}, and a "
+                f"forecast needs {FEWEST_POINTS}."
             )
         if steps[-1] < EARLIEST * history.end:
             raise NoForecastError(
@@ -213,6 +276,8 @@ class Forecast:
         steps, rates = self._steps[peak:], self._rates[peak:]
         cosine = last + (1 - last) * (1 + np.cos(np.interp(steps, steps[[0, -1]], [0, np.pi]))) / 2
         self._is_cosine = last < 0.5 and np.abs(rates - cosine).max() < _COSINE_WITHIN
+        warm_up = self._rates[: peak + 1]  # an earlier decay makes it a second one
+        self._is_cosine &= (np.maximum.accumulate(warm_up) - warm_up).max() < _COSINE_WITHIN
         self._rate_now = rate = np.interp(now, steps, rates)
         seen, usual = 1 - rate, 1 - np.interp(now, steps, cosine)
         self.decay_unknown = bool(last < 0.9 * rate and seen < 0.6 * usual)
@@ -251,19 +316,24 @@ def _jump(x: _Array, residuals: _Array) -> int | None:
 
 def history_of(curve: Curve, key: str, rates: Sequence[tuple[int, float]] = ()) -> History:
     info, scored = key_info(key), [e for e in curve.evaluations if key in e.scores]
+    start, scored = scored[0].step if scored else 0, [e for e in scored if e.is_settled(key)]
     ceiling = None if info.lower_is_better else info.bounds[1]
     if ceiling == math.inf or info.bounds[0] != 0:
         raise NoForecastError(f"{key} is neither a loss nor an accuracy.")
-    start = scored[0].step if scored else 0
     earlier = [e.step for e in curve.run.evaluations() if key in e.scores and e.step < start]
+    latest, rates = curve.evaluations[-1], rates or schedule_of(curve.run)
+    declared = [a.settings.get("data_changes") for a in curve.run.attempts() if a.settings]
     return History(
         key,
         steps=[evaluation.step for evaluation in scored],
         values=[evaluation.scores[key].value for evaluation in scored],
-        rates=rates or schedule_of(curve.run),
+        rates=rates,
         ceiling=ceiling,
         at_chance={e.step for e in scored if e.scores[key].above_chance is False},
         changed_after=max(earlier, default=0),
+        data_changes=next(filter(None, reversed(declared)), ()),
+        merge_size=latest.merge_size(key),
+        merged=history_of(curve, MERGED + key, rates) if MERGED + key in latest.scores else None,
     )
 
 

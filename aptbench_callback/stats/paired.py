@@ -140,6 +140,7 @@ class Panel:
 
     item_df: float
     least_variance: float
+    merged: int
 
     def __init__(self, seeds: Sequence[int], steps: list[int]) -> None:
         self.seeds, self.steps = seeds, steps
@@ -193,8 +194,8 @@ class Panel:
             return self._estimate(row, noise.times(1 / self.seeds[a] + 1 / self.seeds[b]))
         near = neighbours(self.steps, points[-1])
         steps = [self.steps[point] for point in near]
-        found = between_checkpoints(self.gaps(a, b, near).table, steps, around=0)
-        return self._estimate(row, found and found.times(1 / len(points)))
+        found = between_checkpoints(self.gaps(a, b, near).table, steps, 0, self.merged)
+        return self._estimate(row, found and found.times(1 / max(len(points), self.merged)))
 
     def _estimate(self, row: Array, noise: VarianceComponent | None) -> Estimate:
         variance = float(row[1:] @ row[1:]) + self.least_variance
@@ -207,6 +208,7 @@ class KeyPanel(Panel):
     ) -> None:
         super().__init__(seeds, [point[0].evaluation.step for point in lined])
         self.key, self.items, self._lined = key, items, lined
+        self.merged = max(scores.evaluation.merge_size(key.name) for scores in lined[-1])
         self.item_df, self.least_variance = items.item_df, items.least_variance
 
     def _compute(self, points: Sequence[int]) -> Array:
@@ -222,7 +224,7 @@ class NetPanel(Panel):
 
     def __init__(self, own: KeyPanel, control: KeyPanel) -> None:
         super().__init__(own.seeds, own.steps)
-        self.own, self.control = own, control
+        self.own, self.control, self.merged = own, control, own.merged
         self.item_df = min(own.item_df, control.item_df)
         last = [len(own.steps) - 1]
         self.least_variance = sum(

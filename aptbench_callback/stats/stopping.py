@@ -144,15 +144,16 @@ class _Series:
     rows: Array  # signed, so that more is better
     items: JackknifeTable
     unread: int = 0  # earlier evaluations, which only count as looks
+    merged: int = 1
 
     def up_to(self, count: int) -> "_Series":
         return replace(self, steps=self.steps[:count], rows=self.rows[:count])
 
-    def estimate(self, row: Array, in_checkpoints: float) -> Estimate:
-        """`in_checkpoints` is the variance of `row`, where that of one checkpoint is 1."""
-        noise = between_checkpoints(self.rows, self.steps, around=len(self.steps))
+    def estimate(self, row: Array, count: int, factor: float = 1) -> Estimate:
+        """`row` has `factor` times the variance of a mean of `count` neighbouring rows."""
+        noise = between_checkpoints(self.rows, self.steps, len(self.steps), self.merged)
         assert noise is not None
-        return Estimate.of(row, self.items, noise.times(in_checkpoints))
+        return Estimate.of(row, self.items, noise.times(factor / max(count, self.merged)))
 
 
 def baseline_for(curve: Curve, settings: Settings) -> Curve | None:
@@ -199,17 +200,19 @@ def _looks_without(
     curve = whole if rule.rule == "futility" else without(whole, leaked, [rule.key])
     if leaked and rule.key not in curve.evaluations[-1].scores:
         raise UsageError(f"early_stop.key: every item of {rule.key} has leaked.")
-    scored = [e for e in curve.evaluations if e.step > rule.warmup_steps and rule.key in e.scores]
+    scored = [e for e in curve.evaluations if e.step > rule.warmup_steps and e.is_settled(rule.key)]
+    merged = curve.evaluations[-1].merge_size(rule.key)
     steps, values = [e.step for e in scored], [e.scores[rule.key].value for e in scored]
     if rule.rule == "forecast":
         goal, called = _goal(curve, rule, baseline and without(baseline, leaked, [rule.key]))
         history = replace(history_of(curve, rule.key), steps=steps, values=values)
+        history = replace(history, data_changes=settings.data_changes or ())
         return forecast_looks(history, goal, called, newest_only=newest_only)
     if rule.rule == "futility":
         assert baseline is not None
         series = _lead(replace(curve, evaluations=scored), baseline, settings, newest_only)
         return _looks(series, rule, newest_only) if series else iter(())
-    plain = looks_at_scores(steps, values, rule, newest_only=newest_only)
+    plain = looks_at_scores(steps, values, rule, newest_only=newest_only, merged=merged)
     if rule.rule == "target" or not scored:  # a target is a height on these very items
         return plain
     # The items' noise only widens the bound, so a run that goes on without it needs none read.
@@ -220,9 +223,11 @@ def _looks_without(
         [*map(whole.item_scores, scored)], parts_of(rule.key, scored), lambda _, i: i not in leaked
     )
     if not items:
-        return looks_at_scores(steps, values, rule, newest_only=newest_only)
+        return looks_at_scores(steps, values, rule, newest_only=newest_only, merged=merged)
     steps = [evaluation.step for evaluation in scored]
-    return _looks(_Series(steps, key_info(rule.key).sign * items.table, items), rule, newest_only)
+    return _looks(
+        _Series(steps, key_info(rule.key).sign * items.table, items, 0, merged), rule, newest_only
+    )
 
 
 def looks_at_scores(
@@ -231,10 +236,11 @@ def looks_at_scores(
     rule: EarlyStopSettings,
     *,
     newest_only: bool = False,
+    merged: int = 1,
 ) -> Iterator[Look]:
     """Without the items' noise. For futility, the values are the run's minus the baseline's."""
     table = key_info(rule.key).sign * np.array(values, dtype=float).reshape(-1, 1)
-    return _looks(_Series(steps, table, JackknifeTable(table)), rule, newest_only)
+    return _looks(_Series(steps, table, JackknifeTable(table), 0, merged), rule, newest_only)
 
 
 def _looks(series: _Series, rule: EarlyStopSettings, newest_only: bool) -> Iterator[Look]:
@@ -263,7 +269,7 @@ def _lead(curve: Curve, baseline: Curve, settings: Settings, newest_only: bool) 
     if not (panel := beside(curve, baseline, lined[unread:], rule.key)):
         raise UsageError(f"{baseline.run.path} scored no item of {rule.key} under the same prompt.")
     gaps = panel.gaps(1, 0)
-    return _Series(panel.steps, panel.key.sign * gaps.table, gaps, unread)
+    return _Series(panel.steps, panel.key.sign * gaps.table, gaps, unread, panel.merged)
 
 
 def _goal(curve: Curve, rule: EarlyStopSettings, baseline: Curve | None) -> tuple[float, str]:
@@ -305,7 +311,7 @@ def forecast_looks(
                 f"{end.value:.4g} at step {end.step}, and at best at {best:.4g}."
             )
             reason = " ".join([reason, *forecast.notes()])
-            stops = best < goal if history.ceiling else best > goal
+            stops = (best < goal if history.ceiling else best > goal) and forecast.is_sound
             yield Look(int(step), end.value, best, stops, reason, forecast.decay_unknown)
 
 
@@ -316,7 +322,7 @@ def _plateau(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:
     while 2 * span <= len(rows):
         periods = span // rule.patience
         gain = (rows[-span:].mean(axis=0) - rows[-2 * span : -span].mean(axis=0)) / periods
-        estimate = series.estimate(gain, 2 / span / periods**2)
+        estimate = series.estimate(gain, span, 2 / periods**2)
         tried.append((estimate.value + estimate.margin(rate / 2 / periods), estimate.value, span))
         span *= 2
     bound, value, span = min(tried)
@@ -332,7 +338,7 @@ def _plateau(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:
 def _target(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:
     assert rule.target is not None
     sign, recent = key_info(rule.key).sign, series.rows[-rule.patience :]
-    estimate = series.estimate(recent.mean(axis=0), 1 / rule.patience)
+    estimate = series.estimate(recent.mean(axis=0), rule.patience)
     bound = estimate.value - estimate.margin(rate)
     reason = (
         f"At step {series.steps[-1]}, {rule.key} has reached its target of {rule.target:g}: over "
@@ -346,7 +352,7 @@ def _target(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:
 def _futility(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:
     assert rule.min_delta is not None
     recent = series.rows[-rule.patience :]
-    estimate = series.estimate(recent.mean(axis=0), 1 / rule.patience)
+    estimate = series.estimate(recent.mean(axis=0), rule.patience)
     bound = estimate.value + estimate.margin(rate)
     reason = (
         f"At step {series.steps[-1]}, {rule.key} trails the baseline: over the last "

@@ -17,6 +17,7 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import Stored, write_atomically
 
 APTBENCH = "aptbench"
+MERGED = "merged/"  # starts the keys and metrics of a mean of weights
 LEAKED = "leaked"  # an item's metric, and the key with their percentage
 _ANSWER_FIELDS = ("output", "prediction", "failure")
 _METRIC = "metrics."  # starts the name of a metric's column
@@ -79,6 +80,15 @@ class EndForecast(BaseModel):
     value: float
     low: float | None  # none where the interval is open on that side
     high: float | None
+
+
+class Merged(BaseModel):
+    """The weights whose mean the `merged/` keys are about."""
+
+    size: int  # that was asked for
+    steps: list[int]
+    is_short: bool
+    has_gaps: bool
 
 
 class StopDecision(BaseModel):
@@ -147,7 +157,7 @@ class Checkpoint(BaseModel):
 
 
 class Evaluation(Stored, Checkpoint):
-    format: int = 3  # 2 has its items in Parquet; 3 adds `suffixes` and `tasks`
+    format: int = 3  # 2 has its items in Parquet; 3 adds `suffixes`, `tasks` and `merged`
     status: Literal["ok", "failed", "skipped"]
     reason: str | None = None
     method: Method | None = None
@@ -160,6 +170,7 @@ class Evaluation(Stored, Checkpoint):
     baseline: dict[str, Difference] = {}
     forecast: dict[str, EndForecast] = {}
     stop: StopDecision | None = None
+    merged: Merged | None = None
     remarks: list[str] = []
 
     @classmethod
@@ -168,6 +179,15 @@ class Evaluation(Stored, Checkpoint):
 
     def curve_name(self, key: str) -> str:
         return key + self.suffixes.get(key, self.series)
+
+    def merge_size(self, key: str) -> int:
+        """How many neighbouring evaluations share weights, and so noise, under this key."""
+        return self.merged.size if self.merged and key.startswith(MERGED) else 1
+
+    def is_settled(self, key: str) -> bool:
+        """Whether it has this key, and not from a window that is short."""
+        is_short = self.merge_size(key) > 1 and self.merged and self.merged.is_short
+        return key in self.scores and not is_short
 
     def with_keys(self, keys: Collection[str]) -> "Evaluation":
         """Without all that is about its other keys."""

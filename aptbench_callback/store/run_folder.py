@@ -54,6 +54,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.spool = path / "spool"
+        self.merge = path / "merge"
         self.logs = path / "logs"
         self.unfinished = path / "unfinished"
         self._results = path / "results"

@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -11,7 +12,7 @@ from aptbench_callback.base.entry_points import KINDS, guarded, installed
 from aptbench_callback.base.errors import UsageError, did_you_mean
 from aptbench_callback.base.log import warn_once
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.store.results import Evaluation, Method, Score
+from aptbench_callback.store.results import MERGED, Evaluation, Method, Score
 from aptbench_callback.suites.aptbench.suite import APTBenchSuite
 from aptbench_callback.suites.base import Key, Suite
 
@@ -46,13 +47,16 @@ def suites_of(method: Method | None) -> list[type[Suite]]:
 def suite_of(name: str, method: Method | None = None) -> type[Suite]:
     """Users name their own tasks, so a key that no other suite has is APTBench's."""
     others = (suite for suite in suites_of(method) if suite is not APTBenchSuite)
-    return next((suite for suite in others if suite.key(name)), APTBenchSuite)
+    return next((suite for suite in others if suite.key(name.removeprefix(MERGED))), APTBenchSuite)
 
 
 def key_info(name: str, method: Method | None = None) -> Key:
-    key = suite_of(name, method).key(name)
+    key = suite_of(name, method).key(name.removeprefix(MERGED))
     assert key is not None
-    return key
+    if not name.startswith(MERGED):
+        return key
+    metric, control = (own and MERGED + own for own in (key.metric, key.control))
+    return replace(key, name=name, metric=metric, control=control)
 
 
 def tasks_behind(name: str, evaluation: Evaluation) -> set[str]:
@@ -65,6 +69,8 @@ def means_the_same(name: str, one: Evaluation, other: Evaluation) -> bool:
     """Whether both have this key, on the same items and prompts."""
     if not (one.method and other.method and name in one.scores and name in other.scores):
         return False
+    if one.merge_size(name) != other.merge_size(name):
+        return False
     return one.method.is_like(other.method) or (
         one.scores[name].parts == other.scores[name].parts
         and all(
@@ -74,13 +80,16 @@ def means_the_same(name: str, one: Evaluation, other: Evaluation) -> bool:
 
 
 def key_detail(name: str, scores: Mapping[str, Score]) -> str:
-    return suite_of(name).detail(name, scores)
+    return "" if name.startswith(MERGED) else suite_of(name).detail(name, scores)
 
 
 def featured_keys(names: Iterable[str]) -> list[str]:
     """Suite by suite, and within one, accuracies before bits per byte."""
     featured = [name for name in dict.fromkeys(names) if key_info(name).featured]
-    return sorted(featured, key=lambda name: (suite_of(name).order, key_info(name).lower_is_better))
+    return sorted(
+        featured,
+        key=lambda n: (n.startswith(MERGED), suite_of(n).order, key_info(n).lower_is_better),
+    )
 
 
 def main_key(names: Collection[str]) -> str | None:
@@ -104,6 +113,7 @@ def expected_keys(settings: Settings) -> dict[str, Key]:
 def check_settings(settings: Settings) -> None:
     """All that can be refused before training. APTBench's download comes last."""
     names = [name for name, key in expected_keys(settings).items() if key.stoppable]
+    names += [MERGED + name for name in names if settings.merge]
     wanted = settings.early_stop.key
     if settings.early_stop.rule and wanted not in names:
         hint = did_you_mean(wanted, names, cutoff=0)

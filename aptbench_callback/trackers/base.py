@@ -95,6 +95,8 @@ def to_row(evaluation: Evaluation, health: dict[str, float]) -> dict[str, float]
             name = f"aptbench_{section}/{evaluation.curve_name(key)}"
             values = {"": estimate.value, "_low": estimate.low, "_high": estimate.high}
             row |= {name + end: value for end, value in values.items() if value is not None}
+    if merged := evaluation.merged:
+        health = health | {"merged_weights": len(merged.steps), "merged_gaps": merged.has_gaps}
     health = health | {status: evaluation.status == status for status in ("failed", "skipped")}
     return row | {f"aptbench_health/{name}": float(value) for name, value in health.items()}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from aptbench_callback.base.log import logger, warn_once
-from aptbench_callback.store.results import LEAKED, Evaluation, Score
+from aptbench_callback.store.results import LEAKED, Evaluation, Merged, Score
 from aptbench_callback.suites.base import BPB, UNREADABLE
 from aptbench_callback.suites.registry import featured_keys, key_detail, key_info, main_key
 from aptbench_callback.trackers.base import Tracker, TrackerContext
@@ -118,9 +118,22 @@ def _score_lines(evaluation: Evaluation) -> Iterator[str]:
     yield from (f"{row[0]}: {row[4]}" for row in table if row[4])
 
 
+def merged_line(merged: Merged) -> str:
+    steps = f"{len(merged.steps)} sets of weights, from step {merged.steps[0]:,}"
+    line = (
+        f"The merged scores are of the mean of {steps}."
+        if merged.steps[1:]
+        else "Nothing is merged yet."
+    )
+    line += f" The window is short of {merged.size}." * merged.is_short
+    return line + " It has gaps." * merged.has_gaps
+
+
 def _remarks(evaluation: Evaluation) -> Iterator[str]:
     if (unreadable := evaluation.scores.get(UNREADABLE)) and unreadable.value:
         yield f"{unreadable.value:.0f}% of the answers were not in the format asked for."
+    if evaluation.merged:
+        yield merged_line(evaluation.merged)
     if (leaked := evaluation.scores.get(LEAKED)) and leaked.value:
         yield f"{leaked.value:.3g}% of the items have leaked into the training data."
     if key := main_key(evaluation.baseline):
@@ -130,5 +143,5 @@ def _remarks(evaluation: Evaluation) -> Iterator[str]:
     if key := main_key(evaluation.forecast):
         end = evaluation.forecast[key]
         value, interval = number(key, end.value), span(key, end.low, end.high)
-        decay = ", before any gain from the decay" * (None in (end.low, end.high))
+        decay = ", and the decay may add to the gain" * (None in (end.low, end.high))
         yield f"Forecast of {key} at step {end.step:,}: {value} ({interval}){decay}."

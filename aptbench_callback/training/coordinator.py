@@ -66,7 +66,13 @@ class Coordinator:
 
     def start(self, batches: Callable[[], BatchLengthCheck], stop: StopDecision | None) -> None:
         """Raises the sidecar's refusal of the model or the settings."""
-        path = self._run.path
+        path, settings = self._run.path, self._settings
+        needed = self._sizing.most_bytes(settings) + self._sizing.reserve_bytes(settings)
+        if settings.merge and self._free_bytes < needed and not self._run.merge.exists():
+            logger.warning(
+                f"With merge={settings.merge}, snapshots and min_free_gb may take "
+                f"{needed / 1e9:.3g} GB, and {path} has less. Steps then go unscored."
+            )
         try:
             if self._settings.mode == "export":
                 logger.info(f"Exporting only. Score with `aptbench watch {path}`.")
@@ -111,7 +117,8 @@ class Coordinator:
                 f"The disk is too full: a snapshot needs {size / 1e9:.3g} GB, and must leave "
                 f"{reserve / 1e9:.3g} GB for the run's next checkpoint (min_free_gb).",
             )
-        return self.queue.refusal(self._settings.export_limit_gb * 1e9 / size, last=last)
+        room = self._settings.export_limit_gb * 1e9 / size - (self._settings.merge or 0)
+        return self.queue.refusal(room, last=last)
 
     def set_waiting(self, training_waits: bool) -> None:
         self._training_waits = training_waits

@@ -139,9 +139,10 @@ def _launch(
     sizing = Sizing(sum(shard.numel for shard in shards), snapshot_bytes(model, shards, dtype))
     # With the dtype, so that `watch` scores in the precision that was exported.
     settings = sizing.fill_in(settings).model_copy(update={"dtype": dtype or settings.dtype})
-    if exports and 2 * sizing.snapshot_bytes > settings.export_limit_gb * 1e9:
+    fewest = 2 + (settings.merge or 0)
+    if exports and fewest * sizing.snapshot_bytes > settings.export_limit_gb * 1e9:
         raise UsageError(
-            f"export_limit_gb is {settings.export_limit_gb:g}, but it must hold at least two "
+            f"export_limit_gb is {settings.export_limit_gb:g}, but it must hold at least {fewest} "
             f"snapshots of {sizing.snapshot_bytes / 1e9:.3g} GB."
         )
     assert settings.output_dir is not None

@@ -333,7 +333,7 @@ class CheckpointReader:
         model_config: str | None = None,
         convert: str | None = None,
     ) -> None:
-        self.run, self._settings = run, settings
+        self.run, self.settings = run, settings
         self._tokenizer = locate(tokenizer, weights=False) if tokenizer else None
         self._model_config = _config_folder(model_config) if model_config else None
         self.converter = Converter(convert, settings.sidecar, run.logs) if convert else None
@@ -350,7 +350,7 @@ class CheckpointReader:
         return saved
 
     def describe(self, saved: SavedCheckpoint, attempt: int, step: int) -> Checkpoint:
-        state, per_step = saved.read_state(), self._settings.tokens_per_step
+        state, per_step = saved.read_state(), self.settings.tokens_per_step
         if saved.holds(STATE) and not state:
             warn_once(f"{saved.root / STATE} cannot be read, so it gives no step, tokens or rates.")
         counted = (state.num_input_tokens_seen or None) if state else None
@@ -366,7 +366,7 @@ class CheckpointReader:
         config = [file for file in saved.config if file.name == "config.json" and file in stamps]
         if self._model_config and not config:
             facts.append((self._model_config / "config.json").read_bytes())
-        if saved.format and (options := self._settings.options(saved.format.name)):
+        if saved.format and (options := self.settings.options(saved.format.name)):
             facts.append(options)
         if self.converter and not saved.format:
             facts.append(self.converter.command)
@@ -403,7 +403,7 @@ class CheckpointReader:
         """That of --tokenizer, or else the fetched folder's, or else that of --model-config."""
         own = folder if has_tokenizer(folder) else None
         chosen = self._tokenizer or own or self._model_config or folder
-        return load_tokenizer(chosen, self._settings.trust_remote_code)
+        return load_tokenizer(chosen, self.settings.trust_remote_code)
 
 
 def _download(saved: SavedCheckpoint, copy: Path) -> Path:

@@ -19,6 +19,8 @@ from aptbench_callback.base.log import warn_once
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length")
 _ROPE_NAMES = ("rope_theta", "partial_rotary_factor")
+# These change during a run, as when Trainer saves.
+_COSMETIC = {"dtype", "torch_dtype", "use_cache", "transformers_version", "_name_or_path"}
 # Training may set these otherwise. They change what a forward pass returns, and no logit.
 _SCORING_CONFIG = {
     "output_router_logits": False,
@@ -105,6 +107,13 @@ def skeletons(config: Any, trust_remote_code: bool, **changes: Any) -> Iterator[
         yield model
     if len(errors) == len(kinds):
         raise UsageError(f"The config is of no causal language model: {first_line(errors[-1])}")
+
+
+def essentials(config: Any) -> dict[str, Any]:
+    """Equal for two saves of one model."""
+    entries = config if isinstance(config, dict) else config.to_dict()
+    kept = ((key, value) for key, value in entries.items() if key not in _COSMETIC)
+    return {key: essentials(value) if isinstance(value, dict) else value for key, value in kept}
 
 
 def count_parameters(config: Any, trust_remote_code: bool) -> int:

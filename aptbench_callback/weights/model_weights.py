@@ -49,7 +49,7 @@ class Weights(ABC):
     def __init__(self, folder: Path, skeleton: Any, reader: TensorReader) -> None:
         self.folder = folder  # holds config.json and the model's own code
         self.config, self.model_class = skeleton.config, type(skeleton)  # to score with
-        self._skeleton, self._reader = skeleton, reader
+        self.skeleton, self._reader = skeleton, reader
 
     @abstractmethod
     def layers(self, dtype: torch.dtype, empty: Any = torch.empty) -> Iterator[Layer]:
@@ -67,7 +67,7 @@ class Weights(ABC):
         """By the model's own name for a tensor, what reads its layer. Empty if nothing can."""
 
     def tied_names(self) -> list[list[str]]:
-        return _tied_names(self._skeleton)
+        return _tied_names(self.skeleton)
 
     def load_into(self, model: Any, progress: Heartbeat) -> bool:
         """Overwrites a model of the same config. False if it takes a new model."""
@@ -78,7 +78,7 @@ class Weights(ABC):
         for name in names:
             shape, stored = self._reader.shapes[name], self._reader.dtypes[name]
             casts = stored.is_floating_point and stored.itemsize > 1
-            casts = casts and not keeps_precision(self._skeleton, name, shape)
+            casts = casts and not keeps_precision(self.skeleton, name, shape)
             layer[name] = empty(shape, dtype=dtype if casts else stored)
         self._reader.read(layer)
         return layer
@@ -103,7 +103,7 @@ class SavedWeights(Weights):
     def new_model(self, dtype: torch.dtype, device_map: str | None, progress: Heartbeat) -> Any:
         """transformers maps the files, and moves a tensor at a time to its device."""
         model, report = _from_pretrained(
-            self._skeleton, self.folder, progress, dtype=dtype, device_map=device_map
+            self.skeleton, self.folder, progress, dtype=dtype, device_map=device_map
         )
         _refuse(self._reported_problem(model, report))
         return model
@@ -117,7 +117,7 @@ class SavedWeights(Weights):
             return {}
         if getattr(self.config, "quantization_config", None):
             return {}
-        scratch = copy.deepcopy(self._skeleton).to(dtype)
+        scratch = copy.deepcopy(self.skeleton).to(dtype)
         mapping = get_model_conversion_mapping(scratch)
 
         def convert(layer: Layer, device: str) -> Layer:
@@ -171,14 +171,14 @@ class SnapshotWeights(Weights):
     def layers(self, dtype: torch.dtype, empty: Any = torch.empty) -> Iterator[Layer]:
         # Whole layers, since a checkpoint's tensor may be made from several live ones.
         for names in by_layer(self._reader.shapes):
-            yield as_saved(self._skeleton, self._read(names, dtype, empty))
+            yield as_saved(self.skeleton, self._read(names, dtype, empty))
 
     def new_model(self, dtype: torch.dtype, device_map: str | None, progress: Heartbeat) -> Any:
         # transformers places and types the tensors. Pages that nobody writes to take no memory.
-        saved = as_saved(self._skeleton, _on_meta(self._reader.shapes))
+        saved = as_saved(self.skeleton, _on_meta(self._reader.shapes))
         blank = {name: torch.empty(tensor.shape, dtype=dtype) for name, tensor in saved.items()}
         model, _ = _from_pretrained(
-            self._skeleton, None, progress, state_dict=blank, dtype=dtype, device_map=device_map
+            self.skeleton, None, progress, state_dict=blank, dtype=dtype, device_map=device_map
         )
         del blank
         if not self.load_into(model, progress):

@@ -45,16 +45,17 @@ class Sizing:
         moving = 3 * self.snapshot_bytes / _SLOW_DISK
         return float(max(600, math.ceil(moving + 2 * self.parameters * _SCORING_S_A_PARAMETER)))
 
-    @property
-    def export_limit_gb(self) -> float:
-        return float(max(200, math.ceil(SPOOLED * self.snapshot_bytes / GB)))
-
     def fill_in(self, settings: Settings) -> Settings:
         """With the limits that the user has not set."""
         limits = {"timeout_s": self.timeout_s, "final_wait_s": self.final_wait_s}
         sidecar = limits | settings.sidecar.model_dump(exclude_unset=True)
         given = settings.model_dump(exclude_unset=True) | {"sidecar": sidecar}
-        return Settings.model_validate({"export_limit_gb": self.export_limit_gb} | given)
+        limit_gb = float(max(200, math.ceil(self.most_bytes(settings) / GB)))
+        return Settings.model_validate({"export_limit_gb": limit_gb} | given)
+
+    def most_bytes(self, settings: Settings) -> int:
+        """Of snapshots on disk at once."""
+        return (SPOOLED + (settings.merge or 0)) * self.snapshot_bytes
 
     def reserve_bytes(self, settings: Settings) -> float:
         """The disk space that snapshots must leave free."""

@@ -70,7 +70,8 @@ faults = [
     at_step(2, fill_the_disk_of_rank_1),
     at_step(3, free_the_disk),
 ]
-train("watched", [*faults, APTBenchCallback(FEW_ITEMS, every_steps=1, mode="blocking")])
+watcher = APTBenchCallback(FEW_ITEMS, every_steps=1, mode="blocking", merge=3)
+train("watched", [*faults, watcher], save_steps=1)
 rule = {"rule": "target", "target": 1e6, "patience": 1}
 stopper = APTBenchCallback(FEW_ITEMS, every_steps=2, early_stop=rule)
 catch_up = [at_step(step, wait_for_results) for step in (3, 5, 7)]

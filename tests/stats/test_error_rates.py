@@ -7,8 +7,9 @@ import pytest
 from simulated_runs import LOOKS, World, in_memory, mixes_in_memory, overall
 
 from aptbench_callback.config.loading import load_settings
+from aptbench_callback.config.settings import EarlyStopSettings
 from aptbench_callback.stats.compare import Comparison
-from aptbench_callback.stats.stopping import looks
+from aptbench_callback.stats.stopping import looks, looks_at_scores
 
 TRIALS = int(os.environ.get("APTBENCH_TEST_TRIALS", 100))
 PATIENCE, FLAT = 5, np.zeros(LOOKS)
@@ -133,3 +134,28 @@ def test_a_target_is_reached_only_by_a_run_that_is_past_it(lead, low, high):
         return stops(level - lead + noise, rule="target", target=1)
 
     assert low <= rate(f"a run {lead} past its target is stopped", stopped) <= high
+
+
+@pytest.mark.parametrize("size", [4, 8])
+@pytest.mark.parametrize(
+    ("rule", "gain"),
+    [
+        ({"rule": "plateau", "min_delta": 0.005}, 0.005 / PATIENCE),
+        ({"rule": "target", "target": 1}, 0),
+        ({"rule": "futility", "min_delta": 0}, 0),
+    ],
+    ids=["plateau", "target", "futility"],
+)
+def test_merged_scores_stop_no_more_runs_falsely(size, rule, gain):
+    """Each run sits exactly on its rule's threshold, and each score shares its neighbours' noise."""
+    settings, count = EarlyStopSettings(patience=PATIENCE, **rule), 2 * LOOKS
+
+    def stopped(world):
+        noise = np.convolve(
+            world.draw.normal(0, 0.02, count + size - 1), np.ones(size) / size, "valid"
+        )
+        values = (rule["rule"] != "futility") - gain * np.arange(count) + noise
+        steps = range(size, size + count)
+        return any(look.stops for look in looks_at_scores(steps, values, settings, merged=size))
+
+    assert rate(f"{rule['rule']} stops falsely on means of {size}", stopped) <= 0.05

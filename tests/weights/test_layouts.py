@@ -3,6 +3,7 @@ import os
 
 import pytest
 from layout_checks import REPLICATED_LAYOUTS, assert_every_layout_exports_exactly
+from scoring_checks import assert_is_of_the_mean
 from support import (
     FEW_ITEMS,
     ROOT,
@@ -52,6 +53,9 @@ def test_a_zero3_run_is_bit_identical_outlasts_its_timeout_and_stops_early(tmp_p
     watched = show(tmp_path / "watched")
     assert [result["status"] for result in watched] == ["ok", "ok", "failed", "ok", "ok"]
     assert "Rank 1 could not export" in watched[2]["reason"]
+    assert (watched[4]["merged"]["steps"], watched[4]["merged"]["has_gaps"]) == ([1, 3, 4], True)
+    saves = [tmp_path / f"watched/checkpoint-{step}" for step in (1, 3, 4)]
+    assert_is_of_the_mean(watched[4], saves, tmp_path)
     assert output.count("training pauses for its writes") == 1
     assert_same_records(show(tmp_path / "apart")[-1], watched[-1], bits=1e-4)
 

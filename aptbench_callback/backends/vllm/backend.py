@@ -32,10 +32,9 @@ from aptbench_callback.backends.vllm.server import VllmServer
 from aptbench_callback.base.errors import BackendError
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.settings import Settings
+from aptbench_callback.weights.model_config import essentials
 from aptbench_callback.weights.model_weights import Weights, streamed_model
 
-# Config entries that change during a run, as when Trainer saves, and mean nothing to the server.
-_COSMETIC = {"dtype", "torch_dtype", "use_cache", "transformers_version", "_name_or_path"}
 Layers = Callable[[Callable[..., torch.Tensor]], Iterable[dict[str, torch.Tensor]]]
 
 
@@ -51,7 +50,7 @@ class VllmBackend:
         self._compared_at: float | None = None
 
     def load(self, weights: Weights, progress: Callable[[], None]) -> None:
-        if (config := _essentials(weights.config.to_dict())) != self._config:
+        if (config := essentials(weights.config)) != self._config:
             self.close()
             self._config, self._compared_at = config, None
         try:
@@ -118,11 +117,6 @@ class VllmBackend:
                 "vLLM implements this model differently. Set backend=transformers."
             )
         self._compared_at = spread
-
-
-def _essentials(config: dict[str, Any]) -> dict[str, Any]:
-    kept = ((key, value) for key, value in config.items() if key not in _COSMETIC)
-    return {key: _essentials(value) if isinstance(value, dict) else value for key, value in kept}
 
 
 def swap_weights(server: VllmServer, layers: Layers, progress: Callable[[], None]) -> None:

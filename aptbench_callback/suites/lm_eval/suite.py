@@ -64,7 +64,7 @@ class HarnessSuite(Suite):
     @classmethod
     def expected_keys(cls, settings: Settings) -> list[str]:
         """Only the harness knows them, so `check` is what refuses a wrong key to stop on."""
-        return [name for name in [settings.early_stop.key] if name.startswith(PREFIX)]
+        return [name for name in [settings.early_stop.plain_key] if name.startswith(PREFIX)]
 
     def __init__(self, tokenizer: Any, settings: Settings, max_context: int):
         _require_harness()

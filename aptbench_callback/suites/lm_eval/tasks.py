@@ -208,8 +208,8 @@ def load_tasks(settings: Settings) -> tuple[list[Task], list[Group]]:
             with _refusing(f"{name} cannot be scored"):
                 tasks[name] = Task(task, settings)
         averaged = _name_under_groups(tasks, groups)
-        if settings.early_stop.rule and settings.early_stop.key.startswith(PREFIX):
-            _require_stop_key(settings.early_stop.key, tasks.values(), averaged)
+        if settings.early_stop.rule and settings.early_stop.plain_key.startswith(PREFIX):
+            _require_stop_key(settings.early_stop.plain_key, tasks.values(), averaged)
     return list(tasks.values()), averaged
 
 

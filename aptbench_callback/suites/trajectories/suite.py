@@ -148,7 +148,7 @@ class TrajectorySuite(Suite):
                 "spell them."
             )
         if settings.early_stop.rule:
-            self._require_key(settings.early_stop.key)
+            self._require_key(settings.early_stop.plain_key)
         counter = ByteCounter(self._codec)
         self._lost = {row: own.lost_bytes(counter) for row, own in self.windows.items()}
         self.warnings = warnings + counter.warnings(self.name)

@@ -1,0 +1,133 @@
+"""Keeps a run's last sets of weights for `merge`, and writes a mean for `aptbench merge`."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import torch
+
+from aptbench_callback.base.errors import EvaluationError, UsageError
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.store.lineage import ancestry
+from aptbench_callback.store.results import Checkpoint, Merged
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.spool import Snapshot, snapshots
+from aptbench_callback.weights.checkpoints import CheckpointReader, open_weights, require_unchanged
+from aptbench_callback.weights.mean import mean_of, save_weights
+from aptbench_callback.weights.model_config import essentials
+from aptbench_callback.weights.model_weights import Heartbeat, Weights, snapshot_weights
+from aptbench_callback.weights.tokenizer import save_tokenizer
+
+
+def open_snapshot(
+    run: RunFolder, snapshot: Snapshot, settings: Settings, progress: Heartbeat = lambda: None
+) -> Weights:
+    """One that training took, or a saved checkpoint that was staged as one."""
+    if snapshot.checkpoint().source:
+        return open_weights(snapshot.model, settings)
+    described = run.model_folder(snapshot.attempt)
+    return snapshot_weights(snapshot, described, settings.trust_remote_code, progress)
+
+
+class MergeWindow:
+    """Snapshots that have been scored stay in the run folder's `merge`, as hard links."""
+
+    def __init__(self, run: RunFolder, settings: Settings, snapshot: Snapshot) -> None:
+        self._run, self._settings, self._newest = run, settings, snapshot
+        self._older: list[Snapshot] = []
+
+    def mean_with(self, weights: Weights, progress: Heartbeat) -> tuple[Weights | None, Merged]:
+        """Adds the newest weights. There is no mean to score while they are the only ones."""
+        size, newest, members = self._settings.merge or 1, self._newest.checkpoint(), [weights]
+        for kept in reversed(snapshots(self._run.merge)):
+            with suppress(EvaluationError, UsageError, OSError):  # such as one that was overwritten
+                if len(members) < size and self._leads_to(newest, kept):
+                    own = open_snapshot(self._run, kept, self._settings, progress)
+                    if essentials(own.config) == essentials(weights.config):
+                        members, self._older = [own, *members], [kept, *self._older]
+                        continue
+            kept.remove()
+        if newest.step:  # the starting weights would spoil any mean
+            target = self._run.merge / self._newest.path.name
+            shutil.copytree(self._newest.path, target, symlinks=True, copy_function=_link)
+        steps = [snapshot.step for snapshot in (*self._older, self._newest)]
+        missed = {e.step for e in self._run.evaluations() if steps[0] < e.step < steps[-1]} - {
+            *steps
+        }
+        gaps = [after - before for before, after in pairwise(steps)] or [0]
+        has_gaps = bool(missed) or max(gaps) > 1.5 * median(gaps[:-1] or gaps)
+        merged = Merged(size=size, steps=steps, is_short=len(steps) < size, has_gaps=has_gaps)
+        return mean_of(members) if self._older else None, merged
+
+    def require_unchanged(self) -> None:
+        for snapshot in (*self._older, self._newest):
+            require_unchanged(snapshot.model)
+
+    def drop_older(self) -> None:
+        """One of them may be damaged, and would spoil the next means too."""
+        for snapshot in self._older:
+            snapshot.remove()
+
+    def _leads_to(self, newest: Checkpoint, kept: Snapshot) -> bool:
+        older = kept.checkpoint()
+        if not kept.is_whole() or older.step >= min([newest.step, *(s.step for s in self._older)]):
+            return False
+        if newest.source:  # a save that has been replaced has another id
+            scored = {(e.step, e.weights_id) for e in self._run.evaluations() if e.source}
+            return (older.step, older.weights_id) in scored
+        history = ancestry(self._run.attempts(), newest.attempt, newest.step)
+        return older.step <= history.get(older.attempt, -1)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without hard links
+        shutil.copy2(source, target)
+
+
+def write_mean(
+    folders: Sequence[Path], output: Path, settings: Settings, reading: dict[str, str | None]
+) -> list[str]:
+    """Of checkpoints, or of the weights that one run folder keeps. Returns their names."""
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise UsageError(f"--output-dir: {output} is not empty.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=output.parent, prefix=".merging-") as scratch:
+        reader = CheckpointReader(RunFolder(Path(scratch)), settings, **reading)
+        if len(folders) == 1 and (run := RunFolder.find(folders[0])):
+            kept = [s for s in snapshots(run.merge) if s.path.name in {e.name for e in run.named()}]
+            members = {f"step {s.step}": open_snapshot(run, s, settings) for s in kept}
+            described = kept and (
+                kept[-1].model
+                if kept[-1].checkpoint().source
+                else run.model_folder(kept[-1].attempt)
+            )
+        else:
+            members = {}
+            for number, folder in enumerate(dict.fromkeys(folder.resolve() for folder in folders)):
+                (saved := reader.find(folder)).require_whole()
+                reader.fetch(saved, described := Path(scratch, str(number)), outlast=False)
+                members[str(folder)] = open_weights(described, settings)
+        if len(members) < 2 or not described:
+            raise UsageError("Name two checkpoints or more, or a run that was scored with merge.")
+        *_, (last, newest) = members.items()
+        for name, weights in members.items():
+            if essentials(weights.config) != essentials(newest.config):
+                raise UsageError(f"{name} and {last} have different configs.")
+        own = newest.config.dtype or torch.float32
+        dtype = own if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        (written := Path(scratch, "mean")).mkdir()
+        save_tokenizer(reader.tokenizer(described), written)
+        for file in described.glob("*.py"):
+            shutil.copy(file, written)
+        save_weights(mean_of([*members.values()]), dtype, written)
+        for weights in members.values():
+            require_unchanged(weights.folder)
+        written.replace(output)
+    return list(members)

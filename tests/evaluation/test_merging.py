@@ -1,0 +1,125 @@
+"""Merged scores equal those of a mean that is made independently."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import wandb_file
+from safetensors.torch import load_file
+from scoring_checks import assert_is_of_the_mean
+from support import (
+    FEW_ITEMS,
+    aptbench,
+    flags,
+    save_checkpoint,
+    show,
+    tiny_model,
+    tiny_tokenizer,
+    tiny_trainer,
+)
+from transformers import AutoModelForCausalLM
+
+from aptbench_callback import APTBenchCallback, APTBenchMonitor
+from aptbench_callback.weights import mean
+
+pytestmark = pytest.mark.slow
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": False}
+
+
+def test_the_window_follows_a_resume_with_a_rollback_and_its_keys_work_everywhere(tmp_path):
+    import wandb
+
+    def train(steps, resume=None, **arguments):
+        callback = APTBenchCallback(FEW_ITEMS, every_steps=1, mode="blocking", merge=3)
+        saving = {"save_strategy": "steps", "save_steps": 1}
+        tiny_trainer(tmp_path, [callback], steps=steps, **saving | arguments).train(resume)
+
+    with wandb.init(dir=tmp_path):
+        train(4)
+    first = show(tmp_path)
+    assert [line["merged"]["steps"] for line in first] == [[0], [1], [1, 2], [1, 2, 3], [2, 3, 4]]
+    assert [line["merged"]["is_short"] for line in first] == [True] * 3 + [False] * 2
+    logged = wandb_file.curve(wandb_file.files(tmp_path)[0], "aptbench/merged/overall_bpb")
+    assert logged == [(line["step"], line["scores"]["merged/overall_bpb"]) for line in first]
+    shutil.copytree(tmp_path / "aptbench", tmp_path / "first")
+
+    train(5, str(tmp_path / "checkpoint-3"), per_device_train_batch_size=3)
+    *_, again, last = show(tmp_path)
+    assert again["scores"]["overall_bpb"] != first[4]["scores"]["overall_bpb"]
+    assert (again["merged"]["steps"], last["merged"]["steps"]) == ([2, 3, 4], [3, 4, 5])
+    saves = [tmp_path / f"checkpoint-{step}" for step in (3, 4, 5)]
+    weights = assert_is_of_the_mean(last, saves, tmp_path)
+    assert len(list(tmp_path.glob("aptbench/merge/*"))) == 3
+
+    assert aptbench("merge", tmp_path, "--output-dir", tmp_path / "written").code == 0
+    torch.testing.assert_close(load_file(tmp_path / "written/model.safetensors"), weights)
+    key, runs = "merged/overall_bpb", [tmp_path / "first", tmp_path]
+    lines = aptbench("compare", *runs, "--key", key, "--json").lines
+    gaps = {line["step"]: line["difference"] for line in lines if line["key"] == key}
+    assert gaps == pytest.approx(
+        {0: 0, 1: 0, 2: 0, 3: 0, 4: again["scores"][key] - first[4]["scores"][key]}
+    )
+    assert key in aptbench("report", *runs, "--key", key, "-o", tmp_path / "page.html").out
+    rule = ["--early-stop-rule=target", f"--early-stop-key={key}", "--early-stop-target=99"]
+    looks = aptbench("replay", tmp_path, *rule, "--early-stop-patience=1", "--json").lines
+    assert [look["step"] for look in looks] == [5]  # short windows do not count
+    assert "anneal" not in aptbench("show", tmp_path).out
+
+
+@pytest.mark.parametrize("backend", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_watch_merges_a_mixture_of_experts_of_one_config(backend, tmp_path, request, monkeypatch):
+    sizes = EXPERTS | {"hidden_size": 128, "intermediate_size": 128}
+    saves = [
+        save_checkpoint(tmp_path / f"run/checkpoint-{step}", tiny_model("mixtral", step, **sizes))
+        for step in ((1, 2, 4) if backend == "transformers" else (2, 4))
+    ]
+    options = [*flags(FEW_ITEMS), "--once", "--json", "--dtype=float32", f"--backend={backend}"]
+    if backend == "vllm":
+        options += ["--sidecar-python", request.getfixturevalue("vllm_python")]
+    else:
+        assert "merged" not in aptbench("watch", tmp_path / "run", *options).lines[-1]
+    last = aptbench("watch", tmp_path / "run", *options, "--merge=3").lines[-1]
+    weights = assert_is_of_the_mean(last, saves, tmp_path)
+    if backend == "vllm":
+        return
+    assert last["merged"] == {"size": 3, "steps": [1, 2, 4], "is_short": False, "has_gaps": True}
+
+    monkeypatch.setattr(mean, "_SHARD_BYTES", 1000)
+    assert aptbench("merge", *saves, "--output-dir", written := tmp_path / "written").code == 0
+    shards = [load_file(file) for file in written.glob("model-*.safetensors")]
+    torch.testing.assert_close({n: t for shard in shards for n, t in shard.items()}, weights)
+    assert len(shards) > 2 and AutoModelForCausalLM.from_pretrained(written)
+    assert "is not empty" in aptbench("merge", *saves, "--output-dir", written).err
+
+    other = save_checkpoint(
+        tmp_path / "run/checkpoint-5", tiny_model("mixtral", **sizes, rms_norm_eps=0.1)
+    )
+    assert (
+        "different configs" in aptbench("merge", *saves, other, "--output-dir", tmp_path / "no").err
+    )
+    assert aptbench("watch", tmp_path / "run", *options, "--merge=3").lines[-1]["merged"][
+        "steps"
+    ] == [5]
+
+
+def test_a_damaged_member_costs_one_merged_score_and_another_size_gets_other_names(tmp_path):
+    def launch(start, steps, size):
+        given = {"model": model, "tokenizer": tiny_tokenizer(), "output_dir": tmp_path}
+        settings = {"every_steps": 1, "mode": "blocking", "merge": size, "start_step": start}
+        with APTBenchMonitor(FEW_ITEMS, **given, **settings) as monitor:
+            for step in steps:
+                monitor.step(step)
+
+    model = tiny_model()
+    launch(0, [1], 2)
+    [file] = tmp_path.glob("merge/*/rank-0.part-0.safetensors")
+    file.write_bytes(file.read_bytes()[:-8] + os.urandom(8))
+    launch(1, [2, 3], 2)
+    launch(3, [4], 3)
+    *_, damaged, whole, larger = show(tmp_path)
+    assert "checksum" in damaged["remarks"][0] and "overall_bpb" in damaged["scores"]
+    assert whole["merged"]["steps"] == [2, 3] and "merged/overall_bpb" in whole["scores"]
+    assert "merged/overall_bpb" not in larger["scores"] and "overall_bpb" in larger["scores"]
+    assert "merged/overall_bpb@" in json.dumps(larger["scores"])
