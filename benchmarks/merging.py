@@ -60,7 +60,7 @@ def noise(steps, values):
 
 
 def forecast_errors(run):
-    """From half-way, of the run that decays at its end: without its merged scores, and with them."""
+    """From half-way, of the run that decays at its end: without merged scores, and with them."""
     end, start = POINTS[-1], int(POINTS[-1] * (1 - DECAY))
     rates = [(0, 0), (WARM_UP, 1), (start, 1), (end, 0)]
     rates = [(step, np.interp(step, *zip(*rates, strict=True))) for step in range(0, end + 1, 10)]
@@ -87,12 +87,8 @@ def main(path, *seeds):
         ]
         plain, merged, decayed = np.array(rows).T
         closed = (plain - merged) / (plain - decayed)
-        print(
-            f"step {point}: plain {plain.mean():.3f}, merged {merged.mean():.3f}, decayed {decayed.mean():.3f}"
-        )
-        print(
-            f"  gap closed: median {np.median(closed):.0%}, {closed.min():.0%} to {closed.max():.0%}"
-        )
+        print(f"step {point}: plain, merged and decayed: {np.mean(rows, axis=0).round(3)}")
+        print(f"  gap closed: {np.median(closed):.0%} ({closed.min():.0%} to {closed.max():.0%})")
         pairs = list(combinations(range(len(runs)), 2))
         for kind, values in {"plain": plain, "merged": merged}.items():
             agree = sum((values[a] < values[b]) == (decayed[a] < decayed[b]) for a, b in pairs)

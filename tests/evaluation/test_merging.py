@@ -87,7 +87,8 @@ def test_watch_merges_a_mixture_of_experts_of_one_config(backend, tmp_path, requ
     assert last["merged"] == {"size": 3, "steps": [1, 2, 4], "is_short": False, "has_gaps": True}
 
     monkeypatch.setattr(mean, "_SHARD_BYTES", 1000)
-    assert aptbench("merge", *saves, "--output-dir", written := tmp_path / "written").code == 0
+    written = tmp_path / "written"
+    assert aptbench("merge", *saves, "--output-dir", written).code == 0
     shards = [load_file(file) for file in written.glob("model-*.safetensors")]
     torch.testing.assert_close({n: t for shard in shards for n, t in shard.items()}, weights)
     assert len(shards) > 2 and AutoModelForCausalLM.from_pretrained(written)

@@ -147,7 +147,7 @@ def test_a_target_is_reached_only_by_a_run_that_is_past_it(lead, low, high):
     ids=["plateau", "target", "futility"],
 )
 def test_merged_scores_stop_no_more_runs_falsely(size, rule, gain):
-    """Each run sits exactly on its rule's threshold, and each score shares its neighbours' noise."""
+    """Each run sits on its rule's threshold, and each score shares its neighbours' noise."""
     settings, count = EarlyStopSettings(patience=PATIENCE, **rule), 2 * LOOKS
 
     def stopped(world):
