@@ -9,13 +9,14 @@ if TYPE_CHECKING:
     from aptbench_callback.api import evaluate
     from aptbench_callback.callback import APTBenchCallback
     from aptbench_callback.monitor import APTBenchMonitor
-    from aptbench_callback.reports.results_tables import load_results
+    from aptbench_callback.reports.results_tables import compare, load_results
     from aptbench_callback.suites.ladder.transcript import ladder_preamble, ladder_transcripts
 
 __all__ = [
     "APTBenchCallback",
     "APTBenchMonitor",
     "UsageError",
+    "compare",
     "evaluate",
     "ladder_preamble",
     "ladder_transcripts",
@@ -27,6 +28,7 @@ _MODULES = {
     "APTBenchCallback": "callback",
     "APTBenchMonitor": "monitor",
     "evaluate": "api",
+    "compare": "reports.results_tables",
     "load_results": "reports.results_tables",
     "ladder_preamble": "suites.ladder.transcript",
     "ladder_transcripts": "suites.ladder.transcript",

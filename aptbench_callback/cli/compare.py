@@ -1,9 +1,8 @@
 """`aptbench compare` and `aptbench report`"""
 
-from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,8 +11,9 @@ from aptbench_callback.base.log import logger
 from aptbench_callback.cli.flags import JsonFlag
 from aptbench_callback.cli.output import print_json, print_paragraphs, print_table, print_text
 from aptbench_callback.reports import verdicts as words
+from aptbench_callback.reports.results_tables import comparison_lines, usual_changes
 from aptbench_callback.reports.run_report import Report
-from aptbench_callback.stats.compare import Comparison, Verdict, largest_changes
+from aptbench_callback.stats.compare import Comparison, largest_changes
 from aptbench_callback.stats.curves import open_mixes
 from aptbench_callback.trackers.console import number
 
@@ -27,7 +27,7 @@ class Alignment(StrEnum):
 
 
 Runs = Annotated[
-    list[str], typer.Argument(help="Run folders, or NAME=GLOB for the seeds of one mix.")
+    list[str], typer.Argument(help="Run folders, RUN@STEP, or NAME=GLOB for the seeds of a mix.")
 ]
 By = Annotated[
     Alignment, typer.Option(case_sensitive=False, help="What lines evaluations up between runs.")
@@ -52,18 +52,22 @@ def compare(
     net_of: NetOf = None,
     exclude: Exclude = None,
     changes: Annotated[
-        int, typer.Option(min=0, help="Also list this many items that changed most.")
-    ] = 0,
+        int | None, typer.Option(min=0, help="List the items that changed most. For steps: 10.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Say which of two runs or mixes is better, or rank more of them."""
     mixes = open_mixes(runs)
-    if len(mixes) < 2:
-        raise UsageError("Name at least two runs or mixes.")
     if changes and len(mixes) > 2:
         raise UsageError("--changes is for two runs or mixes.")
     comparison = Comparison(mixes, by=by.value, key=key, last=last, net_of=net_of, exclude=exclude)
-    (comparison_json if as_json else comparison_text)(comparison, changes)
+    changes = usual_changes(comparison) if changes is None else changes
+    if not as_json:
+        return _print_comparison(comparison, changes)
+    for note in comparison.notes():
+        logger.info(note)
+    for line in comparison_lines(comparison, changes):
+        print_json(line)
 
 
 @app.command()
@@ -77,11 +81,12 @@ def report(
     last: Last = 3,
     net_of: NetOf = None,
     exclude: Exclude = None,
+    title: Annotated[str, typer.Option(help="A title for the page and its picture.")] = "",
     as_json: JsonFlag = False,
 ) -> None:
     """Write the answer, curves, tasks and items as an offline page, and its picture as a PNG."""
     made = Report(open_mixes(runs), by=by.value, key=key, last=last, net_of=net_of, exclude=exclude)
-    picture = made.write(output)
+    picture = made.write(output, title)
     if as_json:
         print_json({"file": str(output), "picture": picture and str(picture)})
     else:
@@ -89,7 +94,7 @@ def report(
         print_text(f"Wrote {' and '.join(dict.fromkeys(map(str, [output, picture or output])))}.")
 
 
-def comparison_text(comparison: Comparison, changes: int) -> None:
+def _print_comparison(comparison: Comparison, changes: int) -> None:
     headline, lines = words.answer(comparison)
     print_paragraphs([headline, *lines])
     if len(comparison.mixes) == 2:
@@ -97,72 +102,18 @@ def comparison_text(comparison: Comparison, changes: int) -> None:
     for table in words.tables(comparison):
         print()
         print_table(*table)
-    if found := _changes(comparison, changes):
-        rows = [
-            [
-                f"{change['task']}, row {change['row']}",
-                *(number(comparison.key, change[side]) for side in "ab"),
-                *(
-                    words.brief(change[text], 60)
-                    for text in ("gold", "prediction_a", "prediction_b")
-                ),
-            ]
-            for change in found
-        ]
-        print()
-        print_table(["changed most", "A", "B", "right answer", "A said", "B said"], rows)
+    if changes:
+        print("\nThe items that changed most:")
+    for change in largest_changes(comparison, changes) if changes else []:
+        (a, b), scores = change.records, (number(comparison.key, n) for n in (change.a, change.b))
+        print_paragraphs(["", "{}: from {} to {}".format(change.title, *scores)])
+        texts = {"right answer": a.gold, "A said": a.prediction, "B said": b.prediction}
+        asked = " ".join(change.question.split()) * (a.gold is not None)
+        texts = {
+            "question": asked if len(asked) <= 240 else f"{asked[:80]} … {asked[-160:]}"
+        } | texts
+        print_paragraphs(
+            [f"  {name}: {words.brief(text, 250)}" for name, text in texts.items() if text]
+        )
     if notes := comparison.notes():
         print_paragraphs(["", *notes])
-
-
-def comparison_json(comparison: Comparison, changes: int) -> None:
-    for note in (notes := comparison.notes()):
-        logger.info(note)
-    steps = comparison.recent_steps
-    if len(comparison.mixes) > 2:
-        for rank, standing in enumerate(comparison.ranking(), start=1):
-            line = {"rank": rank, "name": standing.mix.name, "seeds": len(standing.mix.seeds)}
-            line |= {"key": comparison.key, "steps": steps, "score": standing.score}
-            line |= {"ties": standing.names("unclear"), "better_than": standing.names("b")}
-            against = {other.name: _verdict_json(verdict) for other, verdict in standing.against}
-            line["leaks"] = _leaks_json(comparison)
-            print_json(
-                line | {"about": words.about([standing]), "against": against, "notes": notes}
-            )
-        return
-    recent = {
-        verdict.key: _verdict_json(verdict) | {"steps": steps} for verdict in comparison.recent()
-    }
-    for point, verdicts in zip(comparison.lined, comparison.by_point(), strict=True):
-        for verdict in verdicts:
-            line = {"step": point[0].step, "tokens": point[0].tokens, **_verdict_json(verdict)}
-            line["names"] = [mix.name for mix in comparison.mixes]
-            if point is comparison.lined[-1]:
-                line["recent"] = recent[verdict.key]
-                if verdict.key == comparison.key:
-                    line |= {"notes": notes, "changes": _changes(comparison, changes)}
-                    line["leaks"] = _leaks_json(comparison)
-            print_json(line)
-
-
-def _leaks_json(comparison: Comparison) -> dict[str, Any]:
-    gap = comparison.gap_on_leaked(0, 1) if len(comparison.mixes) == 2 else None
-    counts = {"left_out": len(comparison.leaked), "unchecked_runs": comparison.unchecked_runs()}
-    return counts | {"difference": gap}
-
-
-def _verdict_json(verdict: Verdict) -> dict[str, Any]:
-    return {name: value for name, value in asdict(verdict).items() if name != "net" or value}
-
-
-def _changes(comparison: Comparison, count: int) -> list[dict[str, Any]]:
-    return [
-        {
-            **change.records[0].model_dump(include={"task", "row", "gold"}),
-            "a": change.a,
-            "b": change.b,
-            "prediction_a": change.records[0].prediction,
-            "prediction_b": change.records[1].prediction,
-        }
-        for change in (largest_changes(comparison, count) if count else [])
-    ]

@@ -85,7 +85,7 @@ def _types(annotation: Any, origin: Any) -> list[Any]:
 
 
 def _parse(name: str, value: Any) -> Any:
-    if name not in ("sidecar.vllm_args", "extensions"):
+    if name not in ("sidecar.vllm_args", "extensions", "mix"):
         return value
 
     try:

@@ -252,6 +252,9 @@ class Settings(_Group):
     control: (
         Annotated[dict[ControlName, FilePath], NotEmpty, BeforeValidator(_named_files)] | None
     ) = _setting(None, "A text file to score too, as PATH or NAME=PATH.", scope="model")
+    mix: dict[str, Annotated[Amount, Field(allow_inf_nan=False)]] | None = _setting(
+        None, "The run's sources and their weights, such as {web: 0.7, code: 0.3}.", scope="model"
+    )
     extensions: dict[str, dict[str, Any] | None] | None = _setting(
         None, "Installed extensions to use, each with its settings: {NAME: {…}}.", scope="model"
     )
@@ -313,6 +316,8 @@ class Settings(_Group):
             raise ValueError("Set every_steps or every_tokens, not both.")
         if self.rows is not None and not re.fullmatch(r"\d*:\d*", self.rows):
             raise ValueError(f"rows must be START:STOP, not {self.rows!r}.")
+        if self.mix is not None and not any(self.mix.values()):
+            raise ValueError("mix needs a source with a weight above zero.")
         if self.outcomes and not self.trajectories:
             raise ValueError("outcomes has no meaning without trajectories.")
         if self.chat and not self.ladder:

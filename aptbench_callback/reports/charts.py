@@ -3,6 +3,7 @@
 import colorsys
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from markupsafe import Markup
+
+from aptbench_callback.base.log import logger
 
 GREY = "#767676"
 # Okabe and Ito's, which people with any common colour blindness can tell apart.
@@ -92,6 +95,7 @@ class Lines(NamedTuple):
     axis: str
     lines: list[Line]
     level: tuple[float, str] | None = None  # a horizontal line, and its label
+    marks: Sequence[int] = ()  # where a score jumps
 
     def draw(self, axes: Any) -> Iterator[Hover]:
         from matplotlib.ticker import EngFormatter
@@ -106,6 +110,11 @@ class Lines(NamedTuple):
             height, label = self.level
             axes.axhline(height, color="#444", linewidth=0.8, linestyle=":" if label else "-")
             axes.annotate(label, (0.01, height), xycoords=("axes fraction", "data"), va="bottom")
+        for at in self.marks:
+            axes.axvline(at, color=GREY, linewidth=0.8, linestyle="--", zorder=0)
+            axes.annotate(
+                " jump", (at, 1), xycoords=("data", "axes fraction"), va="top", color=GREY
+            )
         axes.autoscale_view()
         limits = axes.set_ylim(axes.get_ylim())  # an open interval runs to the edge
         for line in self.lines:
@@ -184,6 +193,8 @@ class Picture(NamedTuple):
             if self.small:
                 bottom.suptitle(self.small_title, x=0.01, ha="left", size=9.5, color="#444")
                 _draw_grid(bottom, self.small, min(len(self.small), 5), _PICTURE_INCHES)
+            if kind == "png":
+                _find_fonts(figure)
             metadata = {"Date": None} if kind == "svg" else {}
             figure.savefig(file := io.BytesIO(), format=kind, dpi=150, metadata=metadata)
         return file.getvalue()
@@ -197,6 +208,37 @@ def _figure(width: float, height: float) -> Iterator[Any]:
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a browser has fonts of its own
         yield Figure((width, height), dpi=72, layout="constrained")
+
+
+def _find_fonts(figure: Any) -> None:
+    """A name that no installed font can draw becomes a number, and not a row of boxes."""
+    from matplotlib.font_manager import findfont, fontManager, get_font
+    from matplotlib.text import Text
+
+    texts, families = figure.findobj(Text), ["DejaVu Sans"]
+    missing = {letter for text in texts for letter in text.get_text()} - {"\n"}
+    for name, file in [
+        (families[0], findfont(families[0])),
+        *((f.name, f.fname) for f in fontManager.ttflist),
+    ]:
+        if missing and "Last" not in name:  # the Last Resort font draws the boxes
+            if drawn := {
+                letter for letter in missing if get_font(file).get_char_index(ord(letter))
+            }:
+                missing, families = missing - drawn, [*families, name]
+    numbers: dict[str, str] = {}
+    for text in texts:
+        for word in (
+            re.findall(f"[{re.escape(''.join(missing))}]+", text.get_text()) if missing else []
+        ):
+            number = numbers.setdefault(word, f"[{len(numbers) + 1}]")
+            text.set_text(text.get_text().replace(word, number, 1))
+        text.set_fontfamily(families)
+    if numbers:
+        listed = ", ".join(f"{number} for {word}" for word, number in numbers.items())
+        logger.warning(
+            f"The picture has {listed}. Install a font with these letters, or write an SVG."
+        )
 
 
 def _height(chart: Chart, large: bool) -> float:

@@ -21,7 +21,7 @@ _RESULT_STEP = "aptbench/step"  # a result is logged later than the step that it
 _RATES = (r"(.*/)?learning_rate", r"(.*/)?lr", r"(.*/)?(learning_rate|lr)[_/].+")
 _NO_RATE = re.compile(r"__|[_/](momentum|weight_decay|loss|min|max|peak|vs_samples)$")
 _SAME_SCHEDULE_WITHIN = 0.02  # of the peak rate
-_LOSSES = re.compile(r"(bpb|bits_per_byte|loss|losses|perplexity|ppl|nll|entropy)(?![a-z])")
+LOSSES = re.compile(r"(bpb|bits_per_byte|loss|losses|perplexity|ppl|nll|entropy)(?![a-z])")
 _DECAYED = 0.2  # of the peak rate
 _CLEAR_OF_CHANCE = 0.03  # of an accuracy's range
 
@@ -251,7 +251,7 @@ def _require_the_rest(path: Path, steps: list[int], rates: dict[int, float]) -> 
 
 def _ceiling(column: str, values: list[float]) -> int | None:
     """None for a loss. Our own accuracies are percentages, however low."""
-    if _LOSSES.search(column) and min(values) >= 0:
+    if LOSSES.search(column) and min(values) >= 0:
         return None
     losses = "A loss has bpb, loss, nll or ppl in its name."
     if min(values) < 0 or max(values) > 100:

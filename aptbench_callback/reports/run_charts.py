@@ -20,7 +20,7 @@ from aptbench_callback.reports.charts import (
     palette,
 )
 from aptbench_callback.stats.compare import Comparison, Verdict
-from aptbench_callback.stats.curves import Curve, Mix, parts_of, run_names
+from aptbench_callback.stats.curves import Curve, Mix, jumps, parts_of, run_names
 from aptbench_callback.stats.forecast import forecast_of
 from aptbench_callback.store.results import Score
 from aptbench_callback.store.run_folder import read_log
@@ -65,7 +65,10 @@ def of_comparison(comparison: Comparison, axis: str) -> Picture:
 
 def _label(verdict: Verdict) -> str:
     is_partial = 1 < verdict.possible_tasks > verdict.tasks
-    return verdict.key + f"\n{verdict.tasks} of {verdict.possible_tasks} tasks" * is_partial
+    return (
+        verdicts.label(verdict.key)
+        + f"\n{verdict.tasks} of {verdict.possible_tasks} tasks" * is_partial
+    )
 
 
 def _short_names(comparison: Comparison) -> list[str]:
@@ -113,29 +116,41 @@ def of_run(curve: Curve, key: str) -> Picture:
     keys = verdicts.distinct_keys(names, key, lambda name: parts_of(name, [latest]))
     if len(curve.evaluations) < 2:
         ranges = {name: _range(latest.scores[name]) for name in keys}
-        bars = [Bar(k, r, key_info(k).format(r.value), COLOURS[0]) for k, r in ranges.items()]
+        bars = [
+            Bar(verdicts.label(k), r, key_info(k).format(r.value), COLOURS[0])
+            for k, r in ranges.items()
+        ]
         return Picture([Bars(f"Scores in {unit or key} ({direction})", bars)], [])
     first, *others = (_with_forecast(curve, name) for name in keys)
-    title = f"{key} ({direction})" + "".join(f"; dashed: {own.name}" for own in first.lines[1:])
+    title = _title(key) + "".join(f"; dashed: {own.name}" for own in first.lines[1:])
     training = curve.run.last_training()
     rule = training.settings.get("early_stop", {}) if training else {}
     if rule.get("key") == key and (target := rule.get("target")) is not None:
         first = first._replace(level=(target, f"target {target:g}"))
     moving = [chart for chart in others if len({r.value for r in chart.lines[0].ranges}) > 1]
-    return Picture([first._replace(title=title)], [*moving])
+    return Picture(
+        [first._replace(title=title, marks=[after for _, after in jumps(curve, key)])], [*moving]
+    )
 
 
 def _with_forecast(curve: Curve, key: str) -> Lines:
     if not (forecast := forecast_of(curve, key)):
-        return Lines(key, "step", [_scores(key, COLOURS[0], curve, "step", key, banded=True)])
+        return Lines(
+            verdicts.label(key), "step", [_scores(key, COLOURS[0], curve, "step", key, banded=True)]
+        )
     # The first few scores are far worse, and would flatten the rest.
-    recent = curve.where(lambda evaluation: evaluation.step >= forecast.fitted_steps[0] / 2)
+    first = min([forecast.fitted_steps[0] / 2, *(before for before, _ in jumps(curve, key))])
+    recent = curve.where(lambda evaluation: evaluation.step >= first)
     seen = _scores(key, COLOURS[0], recent, "step", key, banded=False)
     path = [forecast.at(forecast.fitted_steps[-1]), *forecast.path(20)]
     limits = {0: -math.inf, forecast.history.ceiling: math.inf} if forecast.decay_unknown else {}
     ahead = [Range(p.value, limits.get(p.low, p.low), limits.get(p.high, p.high)) for p in path]
     name = f"the forecast{forecast.decay_caveat}"
-    return Lines(key, "step", [seen, Line(name, [p.step for p in path], ahead, COLOURS[0], "--")])
+    return Lines(
+        verdicts.label(key),
+        "step",
+        [seen, Line(name, [p.step for p in path], ahead, COLOURS[0], "--")],
+    )
 
 
 def curve_charts(mixes: Sequence[Mix], axis: str, primary: str) -> tuple[list[Lines], list[str]]:
@@ -158,12 +173,16 @@ def curve_charts(mixes: Sequence[Mix], axis: str, primary: str) -> tuple[list[Li
             continue
         lines = [_scores(*run, axis, key, banded=len(mixes) <= MOST_BANDS) for run in runs]
         chance = None if scores[-1].chance is None else (scores[-1].chance, "chance")
-        title = f"{key} ({verdicts.direction(key)})"
-        charts.append(Lines(title, axis, [line for line in lines if line.x], chance))
+        charts.append(Lines(_title(key), axis, [line for line in lines if line.x], chance))
     if losses := [line for run in runs for line in _loss(*run, axis)]:
         title = "training loss" + " (not comparable between mixes)" * (len(mixes) > 1)
         charts.append(Lines(title, axis, losses))
     return charts, empty
+
+
+def _title(key: str) -> str:
+    unit = key_info(key).unit.replace("%", "% right")
+    return f"{verdicts.label(key)}{f', in {unit}' * bool(unit)} ({verdicts.direction(key)})"
 
 
 def _scores(name: str, colour: str, curve: Curve, axis: str, key: str, *, banded: bool) -> Line:

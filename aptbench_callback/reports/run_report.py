@@ -1,7 +1,9 @@
 """The page of `aptbench report`, and the file with its first picture."""
 
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +13,15 @@ from aptbench_callback.reports.charts import Picture, palette
 from aptbench_callback.reports.page import require_suffix, write_output, write_page
 from aptbench_callback.reports.verdicts import Answer
 from aptbench_callback.stats.compare import Change, Comparison, IncomparableError, largest_changes
-from aptbench_callback.stats.curves import Axis, Curve, Mix, parts_of, require_tokens, run_names
+from aptbench_callback.stats.curves import (
+    Axis,
+    Curve,
+    Mix,
+    jumps,
+    parts_of,
+    require_tokens,
+    run_names,
+)
 from aptbench_callback.stats.forecast import Forecast, NoForecastError, forecast_of, history_of
 from aptbench_callback.stats.leaks import leaked_items, listed_items, without
 from aptbench_callback.store.questions import read_questions, shortened
@@ -49,6 +59,7 @@ class Report:
         self._comparison: Comparison | None = None
         self._picture: Picture | None = None
         require_tokens(curves, by)
+        self._exclude = exclude
         self._leaked = leaked_items((curve, math.inf) for curve in curves)
         self._leaked |= listed_items(exclude, curves) if exclude else set()
         if len(mixes) == 1:
@@ -74,23 +85,33 @@ class Report:
             self._key, self.answer = found.key, verdicts.answer(found)
             self._picture = run_charts.of_comparison(found, self._axis)
 
-    def write(self, path: Path) -> Path | None:
+    def write(self, path: Path, title: str = "") -> Path | None:
         """A page gets its picture beside it. Returns the picture's file."""
         suffix = require_suffix(path, ".html", ".png", ".svg")
+        headline, lines = verdicts.in_plain_words(self.answer, self._key)
+        answer = Answer(headline, self._shareable(lines))
         if suffix == ".html":
-            self._write_page(path)
+            self._write_page(path, title, answer)
             path, suffix = path.with_suffix(".png"), ".png"
         elif not self._picture:
             raise UsageError(f"There is nothing to draw. {self.answer.lines[0]}")
         if not self._picture:
+            path.unlink(missing_ok=True)  # an earlier one may name a winner
             return None
         # A picture is passed on alone, so it carries what the page says beside it.
         notes = [note for note in self._notes() if not note.startswith("Evaluations of")]
         stops = _stops(self._names, self._curves)
         more = [verdicts.brief(note, _NOTE_CHARACTERS) for note in (*stops, *notes)]
-        headline, lines = self.answer
-        write_output(path, self._picture.render(suffix[1:], headline, [*lines, *more]))
+        headline = f"{title}: {headline}" if title else headline
+        write_output(path, self._picture.render(suffix[1:], headline, [*answer.lines, *more]))
         return path
+
+    def _shareable(self, lines: Iterable[str]) -> list[str]:
+        """With runs by their names, and other files without their folders."""
+        names = {str(c.run.path): name for c, name in zip(self._curves, self._names, strict=True)}
+        runs = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        path = re.compile(rf"{runs}|(?<![^\s'\"(])/(?:[^\s/]+/)+")
+        return [path.sub(lambda found: names.get(found[0], ""), line) for line in lines]
 
     def _without_leaked(self, curve: Curve) -> Curve:
         keys = [self._key, *featured_keys(curve.evaluations[-1].scores)]
@@ -98,7 +119,7 @@ class Report:
 
     def _notes(self) -> list[str]:
         caveats = self._comparison.notes() if self._comparison else _left_out(self._curves)
-        return list(dict.fromkeys([*_disclaimers(self._curves), *caveats]))
+        return self._shareable(dict.fromkeys([*_disclaimers(self._curves), *caveats]))
 
     def _of_one_run(self, curve: Curve) -> Answer:
         name, key, latest = self._names[0], self._key, curve.evaluations[-1]
@@ -121,7 +142,7 @@ class Report:
             f"{name}: {key}{tasks} is {number(key, score.value)}{verdicts.at_step(latest)}.", lines
         )
 
-    def _write_page(self, path: Path) -> None:
+    def _write_page(self, path: Path, title: str, answer: Answer) -> None:
         comparison, curves, names = self._comparison, self._curves, self._names
         paired = comparison if len(self._mixes) == 2 else None
         latest = comparison.lined[-1] if comparison else [c.evaluations[-1] for c in curves]
@@ -129,12 +150,14 @@ class Report:
         clean = [Mix(mix.name, [*map(self._without_leaked, mix.seeds)]) for mix in self._mixes]
         charts, empty = run_charts.curve_charts(clean, self._axis, self._key)
         colours = zip(self._mixes, palette(len(self._mixes)), strict=True)
-        changes = largest_changes(paired, _CHANGES) if paired else []
+        sections = [_run_section(name, c, self._key) for name, c in zip(names, curves, strict=True)]
         write_page(
             path,
             "run_report.html",
-            title=" · ".join(mix.name for mix in self._mixes),
-            answer=self.answer,
+            title=title or " · ".join(mix.name for mix in self._mixes),
+            heading=title,
+            answer=answer,
+            jumps=self._jumps() if len(curves) == 1 else [],
             picture=self._picture,
             stops=list(_stops(names, curves)),
             notes=self._notes(),
@@ -148,10 +171,24 @@ class Report:
             charts=charts,
             empty=empty,
             has_bands=len(self._mixes) <= run_charts.MOST_BANDS,
-            runs=[_run_section(name, c, self._key) for name, c in zip(names, curves, strict=True)],
-            changed=[items.inspect(c.records[0], _change(self._key, c)) for c in changes],
+            runs=[(name, self._shareable(lines), table) for name, lines, table in sections],
+            changed=items.changed(paired) if paired else [],
             samples=[items.inspect(r) for r in sample(list(items.records[0].values()), _SAMPLES)],
         )
+
+    def _jumps(self) -> list[tuple[str, list[Inspected]]]:
+        [curve], key, found = self._curves, self._key, []
+        for steps in jumps(self._without_leaked(curve), key):
+            sides = [curve.at(step) for step in steps]
+            with suppress(UsageError):  # its items are lost, or the key has none
+                mixes = [Mix(str(step), [side]) for step, side in zip(steps, sides, strict=True)]
+                pair = Comparison(mixes, by="final", key=key, last=1, exclude=self._exclude)
+                before, after = (number(key, pair.panels[key].score(side, [0])) for side in (0, 1))
+                title = (
+                    f"From {before} at step {steps[0]:,} (A) to {after} at step {steps[1]:,} (B)"
+                )
+                found.append((title, _Items(self._names * 2, sides, pair.lined[-1]).changed(pair)))
+        return found
 
     def _forecast_table(self) -> Table | None:
         rows = [
@@ -179,6 +216,10 @@ class _Items:
             for curve, evaluation in zip(curves, latest, strict=True)
         ]
 
+    def changed(self, pair: Comparison) -> list[Inspected]:
+        changes = largest_changes(pair, _CHANGES)
+        return [self.inspect(change.records[0], _change(pair.key, change)) for change in changes]
+
     def inspect(self, item: ItemRecord, change: str = "") -> Inspected:
         rows = []
         for name, records in zip(self._names, self.records, strict=True):
@@ -189,10 +230,12 @@ class _Items:
                 output = shortened(record.output or "", _CHARACTERS)
                 rows.append([name, output, outcome, "" if bits is None else f"{bits:.3f}"])
         return Inspected(
-            f"{item.task}, row {item.row}",
+            self._questions.title(item),
             change,
             verdicts.brief(item.gold, 90),
-            self._questions.of(item),
+            ""
+            if self._questions.of(item) == self._questions.title(item)
+            else self._questions.of(item),
             shortened(item.gold or "", _CHARACTERS),
             verdicts.without_empty_columns(Table(["run", "output", "", "bits per byte"], rows)),
         )
@@ -227,7 +270,7 @@ def _stops(names: Sequence[str], curves: Sequence[Curve]) -> Iterator[str]:
 
 
 def _left_out(curves: Sequence[Curve]) -> Iterator[str]:
-    for curve in curves:
+    for curve in (curve for curve in curves if not curve.is_one_step):
         scored = sum(evaluation.status == "ok" for evaluation in curve.run.evaluations())
         if others := scored - len(curve.evaluations):
             yield f"Evaluations of {curve.run.path} left out: {others} of another series."

@@ -16,7 +16,7 @@ from aptbench_callback.base.files import read_text
 
 _SEPARATORS = ",;\t|"
 _NO_SCORE = {"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "none", "null"}
-_SUMS = {"total", "grand total", "sum", "average", "avg", "mean", "median"}
+SUMS = {"total", "grand total", "sum", "average", "avg", "mean", "median"}
 _LINES_ABOVE_THE_HEADER = 50
 _DECIMAL_COMMA = r"-?(?:\d+,(?:\d\d?|\d{4,})|0,\d+)%?"
 
@@ -43,6 +43,7 @@ class CsvTable:
                 "separator."
             ) from error
         self.columns = columns = [column_name(heading) for heading in headings]
+        self.headings = dict(zip(columns, map(str.strip, headings), strict=True))
         if repeated := [name for name in columns if name and columns.count(name) > 1]:
             raise UsageError(f"{path}, line {start + 1}: two columns are named {repeated[0]}.")
         cells.columns, cells.index = columns, cells.index + start + 1
@@ -83,7 +84,7 @@ def read_scores(path: Path) -> ScoreTable:
     names = {}
     for line, cell in file.cells["model"][has_scores].items():
         name = " ".join(cell.split())
-        if name.lower().rstrip(".:") in _SUMS:
+        if name.lower().rstrip(".:") in SUMS:
             table.sums.append(name)
         elif not name or name in table.models:
             fault = f"{name} is there twice" if name else "no model name"

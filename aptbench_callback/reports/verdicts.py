@@ -1,6 +1,7 @@
 """A comparison or a forecast, in words and tables."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -20,8 +21,7 @@ _SCOPES = {
         "seed, this compares runs and not mixes: another seed could reverse it."
     ),
     "checkpoints": (
-        "The interval allows for the choice of items, and holds for these checkpoints only. To "
-        "compare runs, evaluate each at least five times."
+        "The interval allows for the choice of items, and holds for these checkpoints only."
     ),
 }
 _NOUNS = {"mixes": "mix", "runs": "run", "checkpoints": "checkpoint"}
@@ -49,6 +49,8 @@ def answer(comparison: Comparison) -> Answer:
     if comparison.leaked:
         lines.append(_leaked(comparison, verdict, a, b))
     lines.append(f"{_describe(comparison, verdict)} {_SCOPES[scope or verdict.about]}")
+    if (scope or verdict.about) == "checkpoints" and not comparison.is_of_steps:
+        lines[-1] += " To compare runs, evaluate each at least five times."
     if (spread := comparison.panels[key].seed_spread(comparison.recent_points)) is not None:
         lines[-1] += f" Seeds of one mix have a standard deviation of {format_gap(key, spread)}."
     if unchecked := comparison.unchecked_runs():
@@ -172,6 +174,33 @@ def _describe(comparison: Comparison, verdict: Verdict) -> str:
 def at_step(evaluation: Evaluation) -> str:
     """A saved model with no known step is stored as step 0."""
     return "" if evaluation.source and not evaluation.step else f" at step {evaluation.step:,}"
+
+
+def in_plain_words(answer: Answer, key: str) -> Answer:
+    """For a reader who has never seen a key's name."""
+    info, (headline, lines) = key_info(key), answer
+    if info.meaning:
+        headline = re.sub(
+            rf" on {re.escape(key)}\b", lambda _: f" at {info.meaning}", headline, count=1
+        )
+        headline = headline.replace(f": {key} ", f": its score for {info.meaning} ", 1)
+        lines = [
+            *lines[:-1],
+            lines[-1]
+            .replace(f"{key} (", f"This score, {key} (", 1)
+            .replace("better) is", "better), is", 1),
+        ]
+    if info.unit == "bits per byte":
+        lines = [
+            *lines[:-1],
+            f"Bits per byte say how much the right text surprises a model. {lines[-1]}",
+        ]
+    return Answer(headline, lines)
+
+
+def label(key: str) -> str:
+    """A chart's title gives the unit."""
+    return key.removesuffix(BPB).replace("/", " ").replace("_", " ")
 
 
 def direction(key: str) -> str:

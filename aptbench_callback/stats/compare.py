@@ -17,6 +17,7 @@ from aptbench_callback.stats.curves import Axis, Curve, Mix, line_up, parts_of, 
 from aptbench_callback.stats.estimates import ERROR_RATE, NOISE_SPAN, Estimate, neighbours
 from aptbench_callback.stats.leaks import last_checked, leaked_items, listed_items
 from aptbench_callback.stats.paired import KeyPanel, NetPanel, Panel, read_panels
+from aptbench_callback.store.questions import read_questions
 from aptbench_callback.store.results import ItemId, ItemRecord
 from aptbench_callback.suites.registry import all_suites, key_info, main_key
 
@@ -77,6 +78,8 @@ class Change:
     b: float
     contribution: float  # to the key's difference, or for a perplexity to that of its logarithm
     records: tuple[ItemRecord, ItemRecord]  # of each mix's first seed
+    title: str
+    question: str
 
 
 @dataclass(frozen=True)
@@ -100,8 +103,12 @@ class Comparison:
         net_of: str | None = None,
         exclude: Path | None = None,
     ) -> None:
-        self.mixes, self._by = mixes, by
+        if len(mixes) < 2:
+            raise UsageError("Name at least two runs or mixes.")
+        self.mixes = mixes
         self.curves = curves = [curve for mix in mixes for curve in mix.seeds]
+        self.is_of_steps = any(curve.is_one_step for curve in curves)
+        self._by = by = "final" if self.is_of_steps else by
         require_tokens(curves, by)
         self.lined = line_up([*_usable(curves, key)], by)
         if not self.lined:
@@ -348,6 +355,7 @@ def largest_changes(comparison: Comparison, count: int) -> list[Change]:
         for curve, evaluation in (runs[0], runs[split])
     )
     tasks = comparison.panels[comparison.key].items.tasks
+    questions = read_questions(runs[0][0].run, runs[0][1])
     for task in tasks:
         amounts = task.key.scale * task.amounts([curve.item_scores(e) for curve, e in runs])
         means = [np.mean(side, axis=0) for side in (amounts[:split], amounts[split:])]
@@ -359,7 +367,8 @@ def largest_changes(comparison: Comparison, count: int) -> list[Change]:
         columns = (column.tolist() for column in (*scores, shares))
         for item, a, b, share in zip(task.sizes, *columns, strict=True):
             if not math.isclose(a, b):
-                changes.append(Change(a, b, share, (first[item], second[item])))
+                asked = questions.title(first[item]), questions.of(first[item])
+                changes.append(Change(a, b, share, (first[item], second[item]), *asked))
     return sorted(changes, key=lambda change: -abs(change.contribution))[:count]
 
 

@@ -2,10 +2,12 @@
 
 import glob
 import os
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from aptbench_callback.base.errors import UsageError
@@ -14,6 +16,7 @@ from aptbench_callback.store.run_folder import RunFolder
 
 Axis = str  # "step", "tokens", or "final" for each run's last evaluation wherever that is
 _SAME_TOKENS_WITHIN = 0.01
+_MOST_JUMPS = 6
 
 
 @dataclass(eq=False)
@@ -47,6 +50,7 @@ class Curve:
     run: RunFolder
     evaluations: list[Evaluation]
     _item_scores: dict[str, ItemScores] = field(default_factory=dict)
+    is_one_step: bool = False  # that the user named
 
     @classmethod
     def of(cls, run: RunFolder, like: Evaluation | None = None) -> "Curve":
@@ -68,6 +72,13 @@ class Curve:
         self.item_scores(evaluation).loaded = ItemColumns.of(records)
         earlier = [e for e in self.run.evaluations() if e.method and e.step < evaluation.step]
         self.evaluations = [*_on_curves_of(evaluation, earlier), evaluation]
+
+    def at(self, step: int) -> "Curve":
+        scored = [e for e in self.run.evaluations() if e.method]
+        if not (found := [e for e in (*scored, *self.evaluations) if e.step == step]):
+            near = sorted(sorted({e.step for e in scored}, key=lambda s: abs(s - step))[:4])
+            raise UsageError(f"{self.run.path} has no scores at step {step}. Try one of {near}.")
+        return replace(self, evaluations=found[-1:], is_one_step=True)
 
     def where(self, wanted: Callable[[Evaluation], bool]) -> "Curve":
         return replace(self, evaluations=[*filter(wanted, self.evaluations)])
@@ -107,22 +118,37 @@ class Mix:
     seeds: list[Curve]
 
 
-def open_mixes(arguments: Sequence[str]) -> list[Mix]:
-    """Each argument is a run folder, or NAME=GLOB for the seeds of one mix."""
-    groups: list[tuple[str | None, list[RunFolder]]] = []
+def find_runs(argument: str) -> tuple[str | None, list[RunFolder]]:
+    """A run folder, or NAME=GLOB for the seeds of one mix."""
+    name, equals, pattern = argument.partition("=")
+    if not (name and equals) or "/" in name or Path(argument).exists():
+        return None, [RunFolder.open(Path(argument).expanduser())]
+    return name, _matching(pattern)
+
+
+def open_mixes(arguments: Sequence[str], *, seeds_apart: bool = False) -> list[Mix]:
+    """Each argument is one for `find_runs`, and may end in @STEP."""
+    groups: list[tuple[str | None, int | None, list[RunFolder]]] = []
     for argument in arguments:
-        name, equals, pattern = argument.partition("=")
-        if not (name and equals) or "/" in name or Path(argument).exists():
-            groups.append((None, [RunFolder.open(Path(argument))]))
-        elif (runs := dict(groups).get(name)) is None:
-            groups.append((name, _matching(pattern)))
+        found = None if Path(argument).exists() else re.fullmatch(r"(.+)@(\d[\d,_]*)", argument)
+        name, runs = find_runs(found[1] if found else argument)
+        step = int(re.sub(r"\D", "", found[2])) if found else None
+        if seeds_apart:
+            groups += [(None, step, [run]) for run in runs]
+        elif same := [own for *called, own in groups if name and called == [name, step]]:
+            same[0] += runs
         else:
-            runs += _matching(pattern)
-    _refuse_repeats(groups)
-    names = iter(run_names([runs[0] for name, runs in groups if name is None]))
-    everyone = [run for _, runs in groups for run in runs]
-    curves = iter(like_curves(everyone))
-    return [Mix(name or next(names), [next(curves) for _ in runs]) for name, runs in groups]
+            groups.append((name, step, runs))
+    everyone = [(run.path.resolve(), step) for _, step, runs in groups for run in runs]
+    names = iter(run_names([runs[0] for name, _, runs in groups if name is None]))
+    curves, mixes = iter(like_curves([run for *_, runs in groups for run in runs])), []
+    for name, step, runs in groups:
+        for run in runs if name or seeds_apart else []:
+            if everyone.count((run.path.resolve(), step)) > 1:
+                raise UsageError(f"{run.path} is named twice. Each seed must be a run of its own.")
+        seeds = [next(curves) if step is None else next(curves).at(step) for _ in runs]
+        mixes.append(Mix((name or next(names)) + ("" if step is None else f"@{step}"), seeds))
+    return mixes
 
 
 def like_curves(runs: Sequence[RunFolder]) -> list[Curve]:
@@ -155,6 +181,19 @@ def parts_of(key: str, evaluations: Sequence[Evaluation]) -> list[str]:
     """The task keys that a key is the mean of, in any of these evaluations."""
     scores = [e.scores[key] for e in evaluations if key in e.scores]
     return list(dict.fromkeys(part for score in scores for part in score.parts or [key]))
+
+
+def jumps(curve: Curve, key: str) -> list[tuple[int, int]]:
+    """The steps between which a score moves four times as far as nearly all its neighbours do."""
+    scored = [e for e in curve.evaluations if e.step and key in e.scores]
+    moves = [abs(b.scores[key].value - a.scores[key].value) for a, b in pairwise(scored)]
+    found = []
+    for at, move in list(enumerate(moves))[1:]:  # a curve starts steeply
+        near = sorted(moves[max(0, at - 4) : at] + moves[at + 1 : at + 5])
+        # The largest is passed over, as it may be the way back from a spike.
+        if len(near) >= 4 and move > 4 * near[-2] and move > 0.01 * scored[at].scores[key].value:
+            found.append((move, scored[at].step, scored[at + 1].step))
+    return sorted((before, after) for _, before, after in sorted(found)[-_MOST_JUMPS:])
 
 
 def require_tokens(curves: Sequence[Curve], by: Axis) -> None:
@@ -228,11 +267,3 @@ def _matching(pattern: str) -> list[RunFolder]:
     if not folders:
         raise UsageError(f"No folder matches {pattern}.")
     return [RunFolder.open(folder) for folder in folders]
-
-
-def _refuse_repeats(groups: Sequence[tuple[str | None, list[RunFolder]]]) -> None:
-    everyone = [run.path.resolve() for _, runs in groups for run in runs]
-    for name, runs in groups:
-        for run in runs if name else []:
-            if everyone.count(run.path.resolve()) > 1:
-                raise UsageError(f"{run.path} is named twice. Each seed must be a run of its own.")

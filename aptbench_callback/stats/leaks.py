@@ -80,4 +80,4 @@ def without(curve: Curve, items: Collection[ItemId], keys: Iterable[str]) -> Cur
                     high=value + margin,
                     scored=table.rows,
                 )
-    return Curve(curve.run, clean)
+    return Curve(curve.run, clean, is_one_step=curve.is_one_step)

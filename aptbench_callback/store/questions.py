@@ -18,6 +18,11 @@ class Questions(Stored):
     def of(self, record: ItemRecord) -> str:
         return self.by_task.get(record.task, {}).get(record.row, "")
 
+    def title(self, record: ItemRecord) -> str:
+        """An item with no answer is known by where it is from."""
+        source = self.of(record).partition("\n")[0][:120] if record.gold is None else ""
+        return source or f"{record.task}, row {record.row}"
+
 
 def store_questions(
     run: RunFolder, fingerprint: str, questions: Callable[[], dict[str, dict[int, str]]]

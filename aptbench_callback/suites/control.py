@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,7 +41,8 @@ class ControlSuite(Suite):
         if not re.fullmatch(rf"control(/.+)?{BPB}", name):
             return None
         task = name.removesuffix(BPB)
-        return Key.bits_per_byte(name, task, headline=True, featured=True, is_control=True)
+        key = Key.bits_per_byte(name, task, headline=True, featured=True, is_control=True)
+        return replace(key, meaning="predicting the control text")
 
     @classmethod
     def expected_keys(cls, settings: Settings) -> list[str]:

@@ -56,7 +56,8 @@ def key_info(name: str, method: Method | None = None) -> Key:
     if not name.startswith(MERGED):
         return key
     metric, control = (own and MERGED + own for own in (key.metric, key.control))
-    return replace(key, name=name, metric=metric, control=control)
+    meaning = key.meaning and f"{key.meaning} with merged weights"
+    return replace(key, name=name, metric=metric, control=control, meaning=meaning)
 
 
 def tasks_behind(name: str, evaluation: Evaluation) -> set[str]:

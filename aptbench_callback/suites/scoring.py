@@ -46,6 +46,7 @@ class Key:
     stoppable: bool = True  # a stop rule may read it
     is_control: bool = False
     control: str | None = None  # the name of its matched control
+    meaning: str = ""  # what a model with a good score is good at, such as "counting"
     exponential: bool = False  # the score is e to the power of the ratio, as a perplexity is
 
     @classmethod

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 from aptbench_callback.items.tasks import ABILITIES, Task
 from aptbench_callback.store.results import LEAKED, ItemRecord, Score
@@ -17,6 +18,7 @@ _METRICS = {
     ":rank": "rank_correct",
     ":unreadable": UNREADABLE,
 }
+_SUBJECTS = {"swe": "software", "dr": "research", "action": "actions", "atomic": "single skills"}
 
 
 @cache
@@ -29,7 +31,11 @@ def describe_key(name: str) -> Key:
         return Key.accuracy(name, lower_is_better=True, diagnostic=True, stoppable=False)
     if UNREADABLE in (name, _METRICS[suffix]):
         return Key.accuracy(name, task, UNREADABLE, lower_is_better=True, diagnostic=True)
-    shown = {"headline": not task, "featured": stem in (*ABILITIES, "overall")}
+    shown: dict[str, Any] = {"headline": not task, "featured": stem in (*ABILITIES, "overall")}
+    subject = _SUBJECTS.get(stem, stem)
+    if suffix in ("", BPB):
+        shown["meaning"] = f"{'predicting' if suffix else 'giving'} the right answers"
+        shown["meaning"] += f" on {subject}" * (stem != "overall")
     if suffix == BPB:
         return Key.bits_per_byte(name, task, "gold_bits", "gold_bytes", **shown)
     # A probability varies far less between rows than a right or wrong answer does.

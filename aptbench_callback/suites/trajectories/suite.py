@@ -42,13 +42,14 @@ _METRICS = {
 _DEFAULT_TOKENS, _DEFAULT_WINDOWS = 2**21, 256
 
 
-def _key(name: str, metric: str) -> Key:
+def _key(name: str, metric: str, text: str) -> Key:
     is_control = name == _CONTROL
     return Key.bits_per_byte(
         name,
         TASK,
         f"{metric}_bits",
         f"{metric}_bytes",
+        meaning=f"predicting {text}",
         headline=True,
         featured=True,
         is_control=is_control,
@@ -101,10 +102,10 @@ class TrajectorySuite(Suite):
     name = "trajectories"
     order = 20
     keys = (
-        _key("trajectory_bpb", "gold"),
-        _key("trajectory/action_bpb", "action"),
-        _key("trajectory/edit_bpb", "edit"),
-        _key(_CONTROL, "observation"),
+        _key("trajectory_bpb", "gold", "what agents wrote"),
+        _key("trajectory/action_bpb", "action", "agents' commands"),
+        _key("trajectory/edit_bpb", "edit", "agents' last edits"),
+        _key(_CONTROL, "observation", "the results of tools"),
     )
     primary_keys = ("trajectory_bpb",)
     note = (
@@ -159,6 +160,13 @@ class TrajectorySuite(Suite):
             f"{len(self.windows):,} of {self.total:,} windows, "
             f"from {runs:,} of {self.runs.used:,} successful agent runs"
         )
+
+    def questions(self) -> dict[str, dict[int, str]]:
+        """Where each is from, and none of its text."""
+        windows = {row: own.window for row, own in self.windows.items()}
+        return {
+            TASK: {n: f"{w.run}{w.task_name}, turn {w.first_turn + 1}" for n, w in windows.items()}
+        }
 
     def texts(self) -> Iterator[Text]:
         for row, own in self.windows.items():
