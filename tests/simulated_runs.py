@@ -104,11 +104,19 @@ def mixes_in_memory(mixes):
 
 
 def on_disk(
-    folder, run, *, steps=STEPS, tokens_per_step=10, edit=None, schedule=SCHEDULE, **method
+    folder,
+    run,
+    *,
+    steps=STEPS,
+    tokens_per_step=10,
+    edit=None,
+    schedule=SCHEDULE,
+    mix=None,
+    **method,
 ):
     """A real run folder. `edit` may change each record, or return False to leave it out."""
     folder = RunFolder(folder)
-    attempt = folder.begin_attempt(Settings(), 512, start_step=0, schedule=schedule).number
+    attempt = folder.begin_attempt(Settings(mix=mix), 512, start_step=0, schedule=schedule).number
     about = {"domain": "swe", "answer": "command", "template": "", "rows": "", "fields": {}}
     tasks = [Task(name=t, ability=a, **about) for t, a in zip(TASKS, ABILITIES, strict=True)]
     totals = dict.fromkeys(TASKS, len(SIZES))

@@ -14,7 +14,7 @@ from aptbench_callback.audit.shortcuts import shortcut_scores
 from aptbench_callback.base.files import read_text
 from aptbench_callback.items.item_sets import ItemSet
 from aptbench_callback.items.tasks import Item, Task, short_hash
-from aptbench_callback.suites.aptbench.answers import split_options
+from aptbench_callback.suites.aptbench.answers import options_of, split_options
 
 _FINDINGS = (
     *("duplicate", "missing_gold", "repeated_gold", "leaked_gold", "in_shots"),
@@ -58,7 +58,7 @@ def audit_task(items: ItemSet, task: Task, rows: list[Item]) -> TaskAudit:
     first_with: dict[str, Item] = {}
     choices = []
     for item in rows:
-        options = split_options(item.values.get("CHOICES", ""))
+        options = options_of(item)
         first = first_with.setdefault(short_hash(squash("\0".join(item.values.values()))), item)
         if first is not item:
             other = ", with another gold" if first.gold != item.gold else ""

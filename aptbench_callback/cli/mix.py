@@ -136,9 +136,7 @@ def _print_mixes(mixes: pd.DataFrame, fit: MixFit | None, as_json: bool) -> None
     if not as_json:
         print_table(["mix", *["predicted score"] * bool(fit)], rows)
     if far := sum(not fit.is_near(weights) for weights in mixes.to_numpy()) if fit else 0:
-        logger.warning(
-            f"{far:,} of these mixes lie outside those tried, where the fit is untested."
-        )
+        logger.warning(f"{far:,} of these lie outside the mixes tried, where the fit is untested.")
 
 
 def _candidates(path: Path, sources: list[str]) -> pd.DataFrame:

@@ -21,6 +21,7 @@ from pydantic.fields import FieldInfo
 
 DEFAULT_EVERY_STEPS = 1000
 FIT_CONTEXT = 4096
+OFFICIAL_ITEMS = ("official", "official-24")
 
 # These would open a port, put a secret in the run folder, or contradict one of our own settings.
 _RESERVED_VLLM_ARGS = frozenset(
@@ -212,8 +213,8 @@ class Settings(_Group):
     tokens_per_step: PositiveCount | None = _setting(
         None, "Tokens in one optimizer step, over all ranks.", scope="model"
     )
-    items: Annotated[str, _path("official", "builtin", "none")] = _setting(
-        "official", "official, builtin, none, or a folder.", scope="items"
+    items: Annotated[str, _path(*OFFICIAL_ITEMS, "builtin", "none")] = _setting(
+        "official", "official, official-24, builtin, none, or a folder.", scope="items"
     )
     tasks: Annotated[list[str], NotEmpty, CommaList] | None = _setting(
         None, "Task names, globs, abilities or domains. Default: all.", scope="items"

@@ -22,6 +22,11 @@ class UnreachableError(UsageError):
     pass
 
 
+def cache_folder(name: str) -> Path:
+    root = os.environ.get("APTBENCH_CACHE") or platformdirs.user_cache_dir("aptbench")
+    return Path(root).expanduser() / name
+
+
 def has_blob_id(path: Path, blob_id: str) -> bool:
     if not path.is_file():
         return False
@@ -38,10 +43,15 @@ def _blob_id(content: bytes) -> str:
     return hashlib.sha1(header + content, usedforsecurity=False).hexdigest()
 
 
-def fetch(repository: str, commit: str, blob_ids: Mapping[str, str], advice: str) -> Path:
+def fetch(
+    repository: str,
+    commit: str,
+    blob_ids: Mapping[str, str],
+    advice: str,
+    folder: Path | None = None,
+) -> Path:
     """Returns a folder that holds these files. If it cannot, the cause goes in `advice` at {}."""
-    root = os.environ.get("APTBENCH_CACHE") or platformdirs.user_cache_dir("aptbench")
-    folder = Path(root).expanduser() / commit
+    folder = folder or cache_folder(commit)
     github = f"https://raw.githubusercontent.com/{repository}/{commit}"
     try:
         if not all(has_blob_id(folder / name, id_) for name, id_ in blob_ids.items()):

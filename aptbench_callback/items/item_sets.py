@@ -11,7 +11,8 @@ from pydantic import ConfigDict, Field
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import Stored, read_yaml, shipped
 from aptbench_callback.base.log import logger
-from aptbench_callback.items.download import fetch, has_blob_id
+from aptbench_callback.config.settings import OFFICIAL_ITEMS
+from aptbench_callback.items.download import cache_folder, fetch, has_blob_id
 from aptbench_callback.items.tasks import Item, Task, Template, read_rows, read_template
 
 
@@ -29,6 +30,12 @@ class OfficialManifest(Manifest):
     rouge_tokenizer: str
     renamed: dict[str, str]
     invalid_percent: dict[str, float]  # by task, according to an outside audit
+    blob_ids: dict[str, str]
+
+
+class _LaterTasks(Manifest):
+    repository: str
+    commit: str
     blob_ids: dict[str, str]
 
 
@@ -57,23 +64,34 @@ class ItemSet:
         return path if path.is_file() else None
 
     def is_whole_release(self) -> bool:
+        paper = official_manifest()
         return (
             isinstance(self.manifest, OfficialManifest)
-            and self.tasks == self.manifest.tasks
-            and all(has_blob_id(self.path(n), id_) for n, id_ in self.manifest.blob_ids.items())
+            and all(task in self.tasks for task in paper.tasks)
+            and all(has_blob_id(self.path(name), id_) for name, id_ in paper.blob_ids.items())
         )
 
 
 @cache
-def official_manifest() -> OfficialManifest:
+def official_manifest(items: str = "official") -> OfficialManifest:
     path = shipped("items") / "official.yaml"
-    return OfficialManifest.parse(read_yaml(path), path)
+    paper = OfficialManifest.parse(read_yaml(path), path)
+    if items == "official":
+        return paper
+    more = {"tasks": paper.tasks + _later().tasks, "blob_ids": paper.blob_ids | _later().blob_ids}
+    return paper.model_copy(update=more)
+
+
+@cache
+def _later() -> _LaterTasks:
+    path = shipped("items") / "later.yaml"
+    return _LaterTasks.parse(read_yaml(path), path)
 
 
 def open_items(items: str, patterns: Sequence[str] | None) -> ItemSet:
     """Downloads what `official` lacks. Never falls back to other items."""
-    if items == "official":
-        return _open_official(patterns)
+    if items in OFFICIAL_ITEMS:
+        return _open_official(items, patterns)
     if items == "none":
         return ItemSet(Manifest.model_construct(name=items, tasks=[]), Path(), [])
     root = shipped("items") / "builtin" if items == "builtin" else Path(items)
@@ -99,29 +117,35 @@ def select(tasks: Sequence[Task], patterns: Sequence[str] | None) -> list[Task]:
 
 
 def _matches(task: Task, pattern: str) -> bool:
-    names = [task.name, task.name.partition("/")[0], task.ability, task.domain]
+    names = [task.name, task.name.partition("/")[0], task.ability or "", task.domain]
     if not task.long:
         names.append(f"{task.domain}_short")
     return any(fnmatchcase(name.lower(), pattern.lower()) for name in names)
 
 
-def _open_official(patterns: Sequence[str] | None) -> ItemSet:
-    manifest = official_manifest()
+def _open_official(items: str, patterns: Sequence[str] | None) -> ItemSet:
+    manifest = official_manifest(items)
     tasks = select(manifest.tasks, patterns)
     names = [name for task in tasks for name in (task.template, task.rows)]
-    if any(task.answer == "phrase" for task in tasks):
+    if any(task.has_rouge for task in tasks):
         names.append(manifest.rouge_tokenizer)
-    blob_ids = {name: manifest.blob_ids[name] for name in names}
-    advice = (
-        "items=official: cannot download APTBench ({}). On a machine with a network, run "
-        "`aptbench items fetch`, copy the folder that it prints, and set items to the copy's path. "
-        f"A git checkout of github.com/{manifest.repository} at {manifest.commit[:12]} works too."
-    )
-    return ItemSet(manifest, fetch(manifest.repository, manifest.commit, blob_ids, advice), tasks)
+    # A folder of its own, so that a copy of the paper's never gains tasks.
+    root = cache_folder((manifest if items == "official" else _later()).commit)
+    for release in (official_manifest(), _later()):
+        advice = (
+            f"items={items}: cannot download APTBench ({{}}). On a machine with a network, run "
+            "`aptbench items fetch`, copy the folder that it prints, and set items to the copy's "
+            f"path. A git checkout of github.com/{release.repository} at {release.commit[:12]} "
+            "works too."
+        )
+        blob_ids = {name: release.blob_ids[name] for name in names if name in release.blob_ids}
+        fetch(release.repository, release.commit, blob_ids, advice, root)
+    return ItemSet(manifest, root, tasks)
 
 
 def _open_checkout(root: Path, patterns: Sequence[str] | None) -> ItemSet:
-    manifest = official_manifest()
+    has_later = any((root / task.rows).is_file() for task in _later().tasks)
+    manifest = official_manifest("official-24" if has_later else "official")
     path = ItemSet(manifest, root, []).path
     present = [task for task in manifest.tasks if path(task.rows).is_file()]
     if not present:

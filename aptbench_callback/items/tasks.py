@@ -5,15 +5,15 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import read_text
 
 Ability = Literal["planning", "action", "atomic"]
-AnswerKind = Literal["letter", "command", "phrase", "letter set"]
+AnswerKind = Literal["letter", "command", "phrase", "letter set", "verdict"]
 ABILITIES: tuple[str, ...] = get_args(Ability)
 
 PLACEHOLDER = re.compile(r"\$([A-Z][A-Z0-9_]*)\$")
@@ -24,7 +24,7 @@ class Task(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
-    ability: Ability
+    ability: Ability | None = None  # with none, it counts only for its domain
     domain: str
     answer: AnswerKind
     template: str
@@ -34,6 +34,14 @@ class Task(BaseModel):
     new_tokens: PositiveInt | None = None
     long: bool = False
     option_text: bool = True
+    letters: Annotated[str, Field(pattern="^[A-Z]*$")] = ""  # if named, read by the later rule
+    block_start: str | None = None  # of each shot and the query, where a preamble comes first
+    question: str | None = None  # the field that several rows may share
+    rouge: bool = False  # as for a phrase
+
+    @property
+    def has_rouge(self) -> bool:
+        return self.rouge or self.answer == "phrase"
 
     @property
     def budget(self) -> int:
@@ -48,6 +56,7 @@ class Task(BaseModel):
 class Template:
     shots: tuple[str, ...]
     query: str
+    preamble: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,8 +77,9 @@ def read_template(task: Task, path: Path) -> Template:
     text = read_text(path, limit_mib=16).lstrip("\n")
     # Editors add and drop final newlines. Only a command starts on a line of its own.
     text = text.rstrip() + ("\n" if task.answer == "command" else "")
-    first_line = text.partition("\n")[0].rstrip()
-    *shots, query = re.split(f"(?m)^(?={re.escape(first_line)})", text)
+    start = task.block_start or text.partition("\n")[0].rstrip()
+    preamble, *blocks = re.split(f"(?m)^(?={re.escape(start)})", text)
+    *shots, query = blocks or [""]
     required = [*task.fields, *(["CHOICES"] if task.answer.startswith("letter") else [])]
     found = PLACEHOLDER.findall(query)
     if absent := [name for name in required if name not in found]:
@@ -79,7 +89,7 @@ def read_template(task: Task, path: Path) -> Template:
         )
     if unknown := [name for name in found if name not in task.fields]:
         raise UsageError(f"{path}: ${unknown[0]}$ is not among the fields of {task.name}.")
-    return Template(tuple(shot for shot in shots if shot), query)
+    return Template(tuple(shot for shot in shots if shot), query, preamble)
 
 
 def read_rows(task: Task, path: Path) -> list[Item]:
@@ -121,7 +131,9 @@ def _item(task: Task, row: int, content: Any) -> Item:
     gold = text(task.gold, letters=task.answer == "letter set").strip()
     if task.answer.startswith("letter"):
         gold = re.sub(r"[\s()]", "", gold).upper()
-    question = next((str(content[n]).strip() for n in _QUESTION_FIELDS if content.get(n)), None)
+    gold = gold.lower() if task.answer == "verdict" else gold
+    names = [task.question.lower()] if task.question else _QUESTION_FIELDS
+    question = next((str(content[n]).strip() for n in names if content.get(n)), None)
     named = content.get("cluster")
     shared = question if named in (None, "") else str(named).strip()
     return Item(
@@ -136,7 +148,7 @@ def _item(task: Task, row: int, content: Any) -> Item:
 
 def render(template: Template, item: Item, shots: int) -> str:
     """The first `shots` shots, then the query."""
-    return "".join(template.shots[:shots]) + _fill(template.query, item)
+    return template.preamble + "".join(template.shots[:shots]) + _fill(template.query, item)
 
 
 def render_without_options(template: Template, item: Item) -> str:

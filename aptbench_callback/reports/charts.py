@@ -221,11 +221,9 @@ def _find_fonts(figure: Any) -> None:
         (families[0], findfont(families[0])),
         *((f.name, f.fname) for f in fontManager.ttflist),
     ]:
-        if missing and "Last" not in name:  # the Last Resort font draws the boxes
-            if drawn := {
-                letter for letter in missing if get_font(file).get_char_index(ord(letter))
-            }:
-                missing, families = missing - drawn, [*families, name]
+        letters = () if "Last" in name else missing  # the Last Resort font draws the boxes
+        if drawn := {letter for letter in letters if get_font(file).get_char_index(ord(letter))}:
+            missing, families = missing - drawn, [*families, name]
     numbers: dict[str, str] = {}
     for text in texts:
         for word in (

@@ -1,4 +1,4 @@
-"""The runs that `aptbench mix` learns from: each one's weights and scores, from folders or a CSV."""
+"""What `aptbench mix` learns from: each run's weights and scores, from folders or a CSV file."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase

@@ -13,6 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 from aptbench_callback.base.errors import BackendError, EvaluationError, UsageError, describe
 from aptbench_callback.base.log import logger
 from aptbench_callback.config.loading import load_settings
+from aptbench_callback.config.settings import OFFICIAL_ITEMS
 from aptbench_callback.evaluation.evaluator import Evaluator
 from aptbench_callback.evaluation.leaks import LeakMarker
 from aptbench_callback.evaluation.merging import MergeWindow, open_snapshot
@@ -52,7 +53,7 @@ class Worker:
         job, trusted = self._job, self._settings.trust_remote_code
         config, tokenizer, warnings = open_model(self._model_folder, trusted)
         if job.only_check:
-            downloads = self._settings.items.startswith("official") or self._settings.trajectories
+            downloads = self._settings.items in OFFICIAL_ITEMS or self._settings.trajectories
             if job.writes_probes or not downloads:
                 vocabulary = config.get_text_config().vocab_size
                 plan = EvalPlan(self._settings, job.max_context, tokenizer, vocabulary)

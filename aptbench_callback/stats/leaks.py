@@ -7,6 +7,7 @@ from pathlib import Path
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.log import logger
+from aptbench_callback.config.settings import OFFICIAL_ITEMS
 from aptbench_callback.items.exclusions import excluded_rows, read_exclusions
 from aptbench_callback.items.item_sets import open_items
 from aptbench_callback.stats.curves import Curve, parts_of
@@ -52,7 +53,7 @@ def listed_items(path: Path, curves: Sequence[Curve]) -> set[ItemId]:
 def _require_same_rows(path: Path, source: str, tasks: list[str]) -> None:
     """A row's number means nothing among other rows."""
     try:
-        items = open_items(source, tasks if source.startswith("official") else None)
+        items = open_items(source, tasks if source in OFFICIAL_ITEMS else None)
     except UsageError:
         logger.warning(f"{path} is taken on trust: the run's items, {source}, cannot be opened.")
     else:

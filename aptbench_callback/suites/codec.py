@@ -19,7 +19,7 @@ _IN_NO_VOCABULARY = "\U00010900\U00010901"  # two Phoenician letters
 class Codec:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._stops: dict[AnswerKind, Stop] = {}
+        self._stops: dict[tuple[AnswerKind, str], Stop] = {}
         if not self._plain("a"):
             raise UsageError("The tokenizer turns text into no tokens. Are its files missing?")
         self._adds_dummy_prefix = self.decode(self._plain("a") * 2) != "aa"
@@ -58,17 +58,19 @@ class Codec:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(self._known(tokens), skip_special_tokens=True)
 
-    def stop(self, kind: AnswerKind) -> Stop:
-        if kind not in self._stops:
-            marks = {TERMINATORS[kind], *(["\n"] if kind == "letter" else [])}
+    def stop(self, kind: AnswerKind, letters: str = "") -> Stop:
+        if (kind, letters) not in self._stops:
+            marks = {*TERMINATORS[kind], *(["\n"] if kind in ("letter", "verdict") else [])}
             tokens = {i for i, text in enumerate(self.vocabulary) if not marks.isdisjoint(text)}
             tokens |= {self._tokenizer.eos_token_id} - {None}
-            self._stops[kind] = Stop(frozenset(tokens), partial(self._settled, kind))
-        return self._stops[kind]
+            self._stops[kind, letters] = Stop(
+                frozenset(tokens), partial(self._settled, kind, letters)
+            )
+        return self._stops[kind, letters]
 
-    def _settled(self, kind: AnswerKind, generated: Sequence[int]) -> bool:
+    def _settled(self, kind: AnswerKind, letters: str, generated: Sequence[int]) -> bool:
         ended = generated[-1] == self._tokenizer.eos_token_id
-        return ended or is_settled(kind, self.decode(generated))
+        return ended or is_settled(kind, self.decode(generated), letters)
 
     @cached_property
     def vocabulary(self) -> list[str]:

@@ -12,15 +12,17 @@ from aptbench_callback.items.probes import Part, Text
 from aptbench_callback.items.tasks import AnswerKind, Item, Template
 
 # What follows the gold answer in a shot.
-TERMINATORS = {"command": "\n", "phrase": "]", "letter": ")", "letter set": ")"}
+TERMINATORS = {"command": "\n", "phrase": "]", "letter": ")", "letter set": ")", "verdict": "##"}
 
 _LONE_LETTER = re.compile(r"\b([A-Za-z])[)\n]")
 _CJK = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _WORD = re.compile(rf"[{_CJK}]|[^\W{_CJK}]+")
 
 
-def extract(kind: AnswerKind, output: str) -> str | None:
+def extract(kind: AnswerKind, output: str, letters: str = "") -> str | None:
     output = output.strip()
+    if letters or kind == "verdict":
+        return _later_rule(output + " ", letters)
     if kind == "letter":
         found = _LONE_LETTER.search(output.replace("*", ""))
         return found[1] if found else None
@@ -28,6 +30,13 @@ def extract(kind: AnswerKind, output: str) -> str | None:
     if kind == "command":
         return (before.partition(";")[0] if terminator else before).strip()
     return before.strip() if terminator else None
+
+
+def _later_rule(output: str, letters: str) -> str | None:
+    """Finds only what another character follows."""
+    rule = rf"\b[{letters}](?=[):\s])" if letters else r"\b(?:correct|wrong)(?=\W)"
+    found = re.search(rule, output.replace("*", ""), re.IGNORECASE)
+    return (found[0].upper() if letters else found[0].lower()) if found else None
 
 
 def is_correct(kind: AnswerKind, prediction: str | None, gold: str) -> bool:
@@ -38,14 +47,24 @@ def is_correct(kind: AnswerKind, prediction: str | None, gold: str) -> bool:
     return prediction == gold
 
 
-def is_settled(kind: AnswerKind, output: str) -> bool:
+def is_settled(kind: AnswerKind, output: str, letters: str = "") -> bool:
     """Whether the prediction is the same whatever is generated after this output."""
     output = output.rstrip("\ufffd")  # half a character may yet turn out to be white space
+    if letters or kind == "verdict":
+        return _later_rule(output, letters) is not None
     if kind != "command":
         return extract(kind, output) is not None
     line, newline, rest = output.lstrip().partition("\n")
     # A `;` cuts the line only if text follows the newline, since the output is stripped first.
     return bool(newline) and (";" not in line or bool(rest.strip()))
+
+
+def options_of(item: Item) -> dict[str, str]:
+    """Tasks that name their letters put a semicolon between options."""
+    options = split_options(item.values.get("CHOICES", ""))
+    return (
+        {k: text.removesuffix(";") for k, text in options.items()} if item.task.letters else options
+    )
 
 
 def split_options(choices: str) -> dict[str, str]:
@@ -98,7 +117,7 @@ def _as_the_reference(path: Path) -> Callable[[str], list[str]]:
 
 def row_text(item: Item) -> Text:
     """A row leaks with its options or with its right answer. A long answer leaks alone too."""
-    answer = split_options(item.values.get("CHOICES", "")).get(item.gold, item.gold)
+    answer = options_of(item).get(item.gold, item.gold)
     question = [value for name, value in item.values.items() if name != "CHOICES"]
     whole = [*item.values.values(), *([] if "CHOICES" in item.values else [answer])]
     parts = [Part(whole), Part([*question, answer]), Part([answer], least=4)]
@@ -106,4 +125,4 @@ def row_text(item: Item) -> Text:
 
 
 def shots_text(template: Template) -> Text:
-    return Text("", 0, "shots", [Part(template.shots)] if template.shots else [])
+    return Text("", 0, "shots", [Part([template.preamble, *template.shots])])

@@ -18,7 +18,7 @@ from aptbench_callback.items.tasks import (
     render_without_options,
     short_hash,
 )
-from aptbench_callback.suites.aptbench.answers import TERMINATORS, split_options
+from aptbench_callback.suites.aptbench.answers import TERMINATORS, options_of
 from aptbench_callback.suites.base import BPB
 from aptbench_callback.suites.codec import ByteCounter, Codec
 
@@ -121,7 +121,7 @@ class Fitter:
             prompt,
             continuations=tuple(fit.after_prompt.values()),
             max_new_tokens=self._task.budget if fit.has_accuracy else 0,
-            stop=self._codec.stop(self._task.answer),
+            stop=self._codec.stop(self._task.answer, self._task.letters),
         )
 
     def _start(self, text: str, tokens: int) -> str:
@@ -155,7 +155,7 @@ class Fitter:
         shots, budget = len(self._template.shots), self._task.budget
         while shots and not self._official and needs(shots, budget) > self._max_context:
             shots -= 1
-        fit = Fit(item, shots, split_options(item.values.get("CHOICES", "")))
+        fit = Fit(item, shots, options_of(item))
         self._require(fit, "accuracy", needs(shots, budget))
         if self._task.answer == "letter":
             letters = self._spell(fit, "gold_prob", {letter: letter for letter in fit.options})
@@ -277,8 +277,8 @@ def cost(requests: Iterable[Request]) -> int:
 def thin_coverage(plans: Sequence[TaskPlan]) -> list[str]:
     """A warning for each ability and metric with a task of which under half fits."""
     warnings = []
-    for ability in ABILITIES:
-        own = [plan for plan in plans if plan.task.ability == ability and plan.candidates]
+    for ability in dict.fromkeys([*ABILITIES, *(p.task.ability or p.task.domain for p in plans)]):
+        own = [p for p in plans if (p.task.ability or p.task.domain) == ability and p.candidates]
         for key, counts in {
             ability: {p.task.name: (p.fit_accuracy, p.candidates) for p in own},
             ability + BPB: {p.task.name: (p.fit_bpb, p.candidates) for p in own if p.task.has_bpb},
@@ -302,9 +302,7 @@ def _plan_task(
     max_context: int,
 ) -> TaskPlan:
     rows = items.rows(task)
-    if task.answer == "letter" and not any(
-        row.gold in split_options(row.values["CHOICES"]) for row in rows
-    ):
+    if task.answer == "letter" and not any(row.gold in options_of(row) for row in rows):
         raise UsageError(
             f"{items.path(task.rows)}: no row's gold is the letter of one of its options. Write "
             'the options as "(A) … (B) …", and the gold as "A".'

@@ -18,7 +18,13 @@ _METRICS = {
     ":rank": "rank_correct",
     ":unreadable": UNREADABLE,
 }
-_SUBJECTS = {"swe": "software", "dr": "research", "action": "actions", "atomic": "single skills"}
+_SUBJECTS = {
+    "swe": "software",
+    "dr": "research",
+    "tool": "tool use",
+    "action": "actions",
+    "atomic": "single skills",
+}
 
 
 @cache
@@ -31,7 +37,10 @@ def describe_key(name: str) -> Key:
         return Key.accuracy(name, lower_is_better=True, diagnostic=True, stoppable=False)
     if UNREADABLE in (name, _METRICS[suffix]):
         return Key.accuracy(name, task, UNREADABLE, lower_is_better=True, diagnostic=True)
-    shown: dict[str, Any] = {"headline": not task, "featured": stem in (*ABILITIES, "overall")}
+    shown: dict[str, Any] = {
+        "headline": not task,
+        "featured": stem in (*ABILITIES, "overall", "tool", "math"),
+    }
     subject = _SUBJECTS.get(stem, stem)
     if suffix in ("", BPB):
         shown["meaning"] = f"{'predicting' if suffix else 'giving'} the right answers"
@@ -50,7 +59,7 @@ def definitions(tasks: Sequence[Task]) -> dict[str, list[str]]:
         groups[domain] = [task for task in tasks if task.domain == domain]
         if any(task.long for task in groups[domain]):
             groups[f"{domain}_short"] = [task for task in groups[domain] if not task.long]
-    groups["overall"] = list(tasks)
+    groups["overall"] = [task for task in tasks if task.ability]
     defined = {}
     for name, members in groups.items():
         defined[name] = [task.name for task in members]

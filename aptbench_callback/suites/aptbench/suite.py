@@ -8,7 +8,7 @@ from typing import Any, Self
 from scipy.special import softmax
 
 from aptbench_callback.backends.base import Request, Response
-from aptbench_callback.config.settings import Settings
+from aptbench_callback.config.settings import OFFICIAL_ITEMS, Settings
 from aptbench_callback.items.item_sets import official_manifest, open_items, select
 from aptbench_callback.items.probes import Text
 from aptbench_callback.items.tasks import render
@@ -43,7 +43,7 @@ _SCORING_VERSION = 1
 class APTBenchSuite(Suite):
     name = APTBENCH
     order = 0
-    primary_keys = ("overall" + BPB, "overall")
+    primary_keys = ("overall" + BPB, "overall", "tool" + BPB, "math" + BPB)
 
     @classmethod
     def enabled(cls, settings: Settings) -> bool:
@@ -51,7 +51,9 @@ class APTBenchSuite(Suite):
 
     @classmethod
     def check(cls, settings: Settings) -> None:
-        if (settings.mode, settings.items) != ("export", "official"):  # then `watch` downloads
+        if (
+            settings.mode != "export" or settings.items not in OFFICIAL_ITEMS
+        ):  # or `watch` downloads
             open_items(settings.items, settings.tasks)
 
     @classmethod
@@ -60,8 +62,8 @@ class APTBenchSuite(Suite):
 
     @classmethod
     def expected_keys(cls, settings: Settings) -> list[str]:
-        if settings.items == "official":  # known without the download
-            names = possible_keys(select(official_manifest().tasks, settings.tasks))
+        if settings.items in OFFICIAL_ITEMS:  # known without the download
+            names = possible_keys(select(official_manifest(settings.items).tasks, settings.tasks))
         else:
             names = possible_keys(open_items(settings.items, settings.tasks).tasks)
         likelihoods = (BPB, ":gold_prob", ":rank")
@@ -80,12 +82,12 @@ class APTBenchSuite(Suite):
         self.warnings = [*self.warnings, *counter.warnings(self.name)]
         official = settings.protocol == "official"
         self._rouge = None
-        if any(task.answer == "phrase" for task in items.tasks):
+        if any(task.has_rouge for task in items.tasks):
             self._rouge = Rouge(items.rouge_tokenizer if official else None)
         self.comparable_with_paper = (
             official
             and not settings.likelihood_only
-            and all(len(plan.items) == plan.fit_accuracy == plan.total for plan in self.plans)
+            and all(len(p.items) == p.fit_accuracy == p.total for p in self.plans if p.task.ability)
             and items.is_whole_release()
         )
 
@@ -100,7 +102,7 @@ class APTBenchSuite(Suite):
         part = copy(self)
         part.plans = [plan for plan in self.plans if plan.task.name in tasks]
         part._planned = [item for plan in part.plans for item in plan.items]
-        if not any(plan.task.answer == "phrase" for plan in part.plans):
+        if not any(plan.task.has_rouge for plan in part.plans):
             part._rouge = None
         return part
 
@@ -142,7 +144,15 @@ class APTBenchSuite(Suite):
         yield f"aptbench {_SCORING_VERSION} {self._rouge and self._rouge.name}".encode()
         for planned in self._planned:
             fit, item, task = planned.fit, planned.fit.item, planned.fit.item.task
-            about = (task.name, task.ability, task.domain, task.long, task.answer, task.budget)
+            about: tuple[Any, ...] = (
+                task.name,
+                task.ability,
+                task.domain,
+                task.long,
+                task.answer,
+                task.budget,
+            )
+            about += (task.letters,) * bool(task.letters)
             gold = (item.row, item.gold, fit.options.get(item.gold), fit.has_accuracy, fit.has_bpb)
             for request in planned.requests.values():
                 yield ascii((*about, *gold)).encode() + request.prompt.tobytes()
@@ -180,10 +190,12 @@ class APTBenchSuite(Suite):
         )
         if fit.has_accuracy:
             record.output = self._codec.decode(responses["prompt"].generated)
-            record.prediction = prediction = extract(item.task.answer, record.output)
+            record.prediction = prediction = extract(
+                item.task.answer, record.output, item.task.letters
+            )
             record.metrics["correct"] = float(is_correct(item.task.answer, prediction, item.gold))
             record.metrics["unreadable"] = float(not prediction)
-            if self._rouge and item.task.answer == "phrase":
+            if self._rouge and item.task.has_rouge:
                 record.metrics["rouge1"] = self._rouge.score(prediction, item.gold)
         return record
 
@@ -191,7 +203,7 @@ class APTBenchSuite(Suite):
 def _chance(fit: Fit) -> dict[str, float]:
     kind, count = fit.item.task.answer, len(fit.options)
     if not kind.startswith("letter"):
-        return {}
+        return {"chance": 0.5} if kind == "verdict" else {}
     if not set(fit.item.gold.split(",")) <= set(fit.options):
         return {"chance": 0.0}
     return {"chance": 1 / (count if kind == "letter" else 2**count - 1)}
