@@ -64,6 +64,7 @@ RUN_BY = {
     "examples/trainer_zero3.py": "test_the_zero3_example_swaps_each_snapshot_into_one_server",
     "examples/accelerate_loop.py": "test_the_accelerate_example_under_zero3",
     "examples/compare_mixes.py": "test_the_mixes_example_ends_in_a_verdict_and_a_report",
+    "examples/leaky_mix.py": "test_a_leaky_mix_wins_only_without_the_check",
     "examples/ladder_climb.py": "test_the_example_starts_to_climb",
     "convert_from_litgpt": "test_a_real_trainer_is_scored_while_it_trains",
     "convert_olmo_core.py": "test_a_real_trainer_is_scored_while_it_trains",
@@ -83,7 +84,14 @@ MORE_FLAGS = {
 }
 FEW = "--items builtin --tasks terminal --limit 1"
 # Here the files are those that the manual used, so the output must be the one that it shows.
-SAME_OUTPUT = ("llama-8b/", "paper_scores.csv", "half.csv", "runs/190M", "items audit", "run.json")
+SAME_OUTPUT = (
+    "llama-8b/",
+    "paper_scores.csv",
+    "half.csv",
+    "runs/190M",
+    "--write-exclude runs/exclude",
+    "run.json",
+)
 
 
 class Example(NamedTuple):
@@ -257,6 +265,9 @@ def add_runs(page):
 def add_runs_and_controls(page):
     add_runs(page)
     write("scores.csv", block(page, "model,"))
+    weights = np.random.default_rng(0).dirichlet([3, 3, 1], 12)
+    rows = np.hstack([weights, 1 - np.log(weights) @ [[0.01, 0.1], [0.03, 0.02], [0.05, 0]]])
+    np.savetxt("mixes.csv", rows, delimiter=",", header=block(page, "mix/").split()[0], comments="")
     write("code.txt", read(Path(__file__))[:5000])
     write("prose.txt", read(ROOT / "LICENSE")[:5000])
     other = save_checkpoint(Path("other"), tiny_model(seed=1, max_position_embeddings=4096))
@@ -265,6 +276,8 @@ def add_runs_and_controls(page):
 
 
 def add_the_public_run(_):
+    for step in (500, 1000):
+        save_checkpoint(Path(f"checkpoints/step{step}"), tiny_model(seed=step))
     curve = pd.read_csv(outside("curves") / "190M-1xC.csv")
     half = curve.assign(mean_bpb=curve.mean_bpb.where(curve.step <= 3800))
     half.to_csv("half.csv", index=False)

@@ -50,9 +50,7 @@ def test_64_real_runs_rank_other_mixes_and_shuffled_scores_are_refused():
             MixFit(weights, np.random.default_rng(seed).permutation(losses), "loss")
         except UsageError as error:
             refused += "no better than chance" in str(error)
-    print(
-        f"\nSpearman at 1M, 60M and 1B, and held: {np.median(rows, 0)}, least {np.min(rows, 0)}; refused {refused}"
-    )
+    print("\nSpearman at 1M, 60M and 1B, and held:", np.median(rows, 0), np.min(rows, 0), refused)
     assert (
         np.median(rows, axis=0)[0] >= 0.88 and np.median(rows, axis=0)[3] >= 0.9 and refused >= 19
     )

@@ -7,8 +7,12 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
-from simulated_runs import TASKS, World, on_disk
+from simulated_runs import METHOD, TASKS, World, on_disk
 from support import ROOT, aptbench, missing, show
+
+from aptbench_callback import compare, load_results
+from aptbench_callback.store.questions import store_questions
+from aptbench_callback.store.run_folder import RunFolder
 
 MARKUP = "</script></pre><img src=x onerror='window.ran=1'><b>{{ 7 * 7 }}"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -27,8 +31,8 @@ def browser():
 
 
 @contextmanager
-def opened(browser, path):
-    context = browser.new_context(offline=True, viewport={"width": 1280, "height": 800})
+def opened(browser, path, **device):
+    context = browser.new_context(offline=True, **device)
     page, troubles = context.new_page(), []
     page.on("pageerror", lambda error: troubles.append(error))
     page.on("console", lambda line: line.type == "error" and troubles.append(line.text))
@@ -61,10 +65,10 @@ def test_the_report_draws_the_stored_curves_and_keeps_text_as_text(tmp_path, bro
         assert page.locator(".picture svg").first.bounding_box()["y"] < 400  # on the first screen
         page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
         curves = [chart for chart in page.evaluate(DRAWN) if "(a0)" in chart["hovers"][0]]
-        charts = {chart["texts"][-1].split()[0]: chart["hovers"] for chart in curves}
-        assert {"overall_bpb", "action_bpb"} <= charts.keys()
+        charts = {t: c["hovers"] for c in curves for t in c["texts"] if "in bits" in t}
+        [action] = [hovers for title, hovers in charts.items() if title.startswith("action")]
         assert any("training loss" in " ".join(chart["texts"]) for chart in curves)
-        for hover, result in zip(charts["action_bpb"], show(tmp_path / "a0"), strict=True):
+        for hover, result in zip(action, show(tmp_path / "a0"), strict=True):
             value, low = result["scores"]["action_bpb"], result["details"]["action_bpb"]["low"]
             assert f"<b>$web$ (a0), step {result['step']}: {value:.4g} ({low:.4g} to" in hover
             assert hover.count("\n") == 3
@@ -84,8 +88,9 @@ def test_runs_that_cannot_be_compared_get_curves_and_no_verdict(tmp_path):
 
     [run], path = World(np.random.default_rng(0)).mix(1), tmp_path / "report.html"
     a, b = on_disk(tmp_path / "a", run[:1]), on_disk(tmp_path / "b", run[:1], edit=other_prompt)
-    assert "No verdict" in aptbench("report", a, b, "-o", path).out
     assert aptbench("report", a, "-o", path).code == 0
+    assert "No verdict" in aptbench("report", a, b, "-o", path).out
+    assert not path.with_suffix(".png").exists()
     assert "must end in .html" in aptbench("report", a, "-o", tmp_path / "notes.txt").err
 
 
@@ -100,7 +105,6 @@ def test_the_analysis_plots_each_key_against_the_downstream_score_and_size(tmp_p
 
 
 def test_the_workspace_puts_loss_beside_keys_that_runs_log(tmp_path):
-    from aptbench_callback.store.run_folder import RunFolder
     from aptbench_callback.trackers.base import to_row
     from aptbench_callback.trackers.wandb import build_workspace
 
@@ -116,3 +120,103 @@ def test_the_workspace_puts_loss_beside_keys_that_runs_log(tmp_path):
     command = ["workspace", "--entity=team", "--project=runs"]
     assert "aptbench/planning_bpb" in aptbench(*command, "--dry-run").out
     assert "W&B is offline" in aptbench(*command).err
+
+
+COLOURS = """() => Object.fromEntries([...document.querySelectorAll('.key')].map(
+    key => [key.textContent, getComputedStyle(key.querySelector('i')).backgroundColor]))"""
+STROKES = "chart => [...chart.querySelectorAll('path')].map(path => getComputedStyle(path).stroke)"
+
+
+def mixes_page(folder, count, *more):
+    """The last mix is the best."""
+    runs = World(np.random.default_rng(0), seed_shift=0).mix(count)
+    names = [f"llama-1b-fineweb-edu-{number}-网页" for number in range(count)]
+    for number, (name, run) in enumerate(zip(names, runs, strict=True)):
+        on_disk(folder / name, run[: 4 + (number == 0)] - 0.1 * number)
+    path = folder / "report.html"
+    assert aptbench("report", *(folder / name for name in names), "-o", path, *more).code == 0
+    return names, path
+
+
+@pytest.mark.browser
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 10])
+def test_colours_hovers_print_and_touch(tmp_path, browser, count):
+    names, path = mixes_page(tmp_path, count, "--title", "Sweep <7>")
+    assert str(tmp_path) not in path.read_text(encoding="utf-8")
+    with opened(browser, path) as page:
+        assert page.title() == "APTBench: Sweep <7>"
+        assert "at predicting the right answers" in page.inner_text("h1")
+        assert "_bpb" not in page.inner_text("h1") + page.text_content(".picture")
+        colours, curves = page.evaluate(COLOURS), page.locator("h2 ~ .charts svg").first
+        assert list(colours) == names and len(set(colours.values())) == count
+        assert set(colours.values()) <= set(curves.evaluate(STROKES))
+        bars = set(page.locator(".picture svg").first.evaluate(STROKES)) & set(colours.values())
+        assert bars == {colours[name] for name in (names[-1:] if count == 2 else names[:-1])}
+
+        curves.locator(".hover").nth(1).hover()
+        hover = page.text_content(".hover:hover title").split("\n")
+        values = [show(tmp_path / name)[1]["scores"]["overall_bpb"] for name in names]
+        for line, name, value in zip(hover, names, values, strict=True):
+            assert line.startswith(f"{name}, step 200: {value:.4g}")
+
+        page.set_viewport_size({"width": 700, "height": 1000})  # an A4 page inside its margins
+        page.emulate_media(media="print")
+        style = "(element, name) => getComputedStyle(element)[name]"
+        assert page.locator(".key i").first.evaluate(style, "printColorAdjust") == "exact"
+        assert curves.evaluate(style, "breakInside") == "avoid"
+        assert page.evaluate("document.documentElement.scrollWidth") <= 700
+
+    phone = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
+    with opened(browser, path, **phone) as page:
+        assert page.evaluate(
+            "[...document.querySelectorAll('.key')].every(k => k.getClientRects().length == 1)"
+        )
+        (chart := page.locator(".charts svg").first).scroll_into_view_if_needed()
+        box, before = chart.bounding_box(), page.evaluate("scrollY")
+        touches, middle = page.context.new_cdp_session(page), box["y"] + box["height"] / 2
+        for kind, moved in [("Start", 0), *(("Move", 15 * n) for n in range(1, 8))]:
+            point = {"x": 200, "y": middle - moved}
+            touches.send(
+                "Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": [point]}
+            )
+        page.wait_for_function(f"() => scrollY > {before + 40}")
+
+
+def test_a_name_that_no_font_has_becomes_a_number_in_the_picture(tmp_path, monkeypatch, caplog):
+    from matplotlib.font_manager import fontManager
+
+    monkeypatch.setattr(
+        fontManager, "ttflist", [f for f in fontManager.ttflist if "DejaVu" in f.name]
+    )
+    mixes_page(tmp_path, 2)
+    assert "The picture has [1] for 网页" in caplog.text
+
+
+def test_two_steps_and_a_jump_list_the_items_that_changed(tmp_path):
+    [run] = World(np.random.default_rng(0), step_shift=0.002).mix(1)
+    run[11:, 1] += 0.2
+    run[11:, 1, 17] += 5
+    folder = RunFolder(on_disk(tmp_path / "run@home", run))
+    store_questions(folder, METHOD.fingerprint, lambda: {TASKS[1]: {17: "Which command is next?"}})
+    steps = [f"{folder.path}@{step}" for step in (1100, 1200)]
+    text = " ".join(aptbench("compare", *steps).out.split())
+    assert "run@home@1100 is the better checkpoint" in text and "left out" not in text
+    assert re.search(
+        r"most: group/action, row 17: from .* question: Which command is next\? right answer: make A said: make B",
+        text,
+    )
+    table = compare(*steps, key="action_bpb").set_index("key")
+    assert table.loc["action_bpb", "changes"][0]["question"] == "Which command is next?"
+    assert (
+        "Try one of [1000, 1100, 1200, 1300]"
+        in aptbench("compare", steps[0], f"{folder.path}@1150").err
+    )
+    for given in ([folder.path], steps):
+        assert aptbench("report", *given, "-o", tmp_path / "page.html").code == 0
+        page = (tmp_path / "page.html").read_text(encoding="utf-8")
+        assert "Which command is next?" in page.partition("Scores by task")[0]
+        assert re.findall(r"at step ([\d,]+) \(B\)", page) == ["1,200"] * (len(given) == 1)
+    results = load_results(f"web={tmp_path}/run*")
+    assert set(results.scores["mix"]) == {"web"}
+    assert set(results.items["question"].dropna()) == {"Which command is next?"}
