@@ -110,7 +110,7 @@ def _print_proposal(line: dict[str, Any]) -> None:
         [
             f"The proposed mix is predicted to score {_text(line, '')} on {line['key']} "
             f"({'lower' if line['lower_is_better'] else 'higher'} is better).",
-            f"Its gain over the best mix so far, that of {line['best_run']}, is {_text(line['gain'])}."
+            f"Its gain over the best mix so far ({line['best_run']}) is {_text(line['gain'])}."
             + " So it may be no better." * (line["gain"]["low"] <= 0),
             *(f"{key} changes by {_text(change)}." for key, change in line["held"].items()),
             f"The fit to {line['runs']} runs has a cross-validated rank correlation of "

@@ -20,7 +20,7 @@ class Questions(Stored):
 
     def title(self, record: ItemRecord) -> str:
         """An item with no answer is known by where it is from."""
-        source = self.of(record).partition("\n")[0][:120] if record.gold is None else ""
+        source = self.of(record).partition("\n")[0][:200] if record.gold is None else ""
         return source or f"{record.task}, row {record.row}"
 
 

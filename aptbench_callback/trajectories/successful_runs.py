@@ -212,6 +212,7 @@ class SuccessfulRuns:
                 found = files.find_files([Path(source)], reports)
                 self._files += [(file, name, given) for file, name in found]
         self.used = 0
+        self.task_ids: dict[str, str] = {}  # by each used run's name; empty where it states none
         self.left_out = Counter[str]()  # runs and unreadable records, by reason
         self.left_out_text = LeftOutText()  # of the runs that are used
 
@@ -244,7 +245,8 @@ class SuccessfulRuns:
                     seen.add(key)
                     self.used += 1
                     self.left_out_text.add(run.record, transcript.texts())
-                    yield Run(f"{name}, run {number}", key, _cluster(run, clusters), transcript)
+                    self.task_ids[own := f"{name}, run {number}"] = run.task_id or run.id
+                    yield Run(own, key, _cluster(run, clusters), transcript)
         if not self.used:
             advice = " List the successful runs in a file, and set outcomes to it."
             raise UsageError(

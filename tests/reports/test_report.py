@@ -203,7 +203,7 @@ def test_two_steps_and_a_jump_list_the_items_that_changed(tmp_path):
     text = " ".join(aptbench("compare", *steps).out.split())
     assert "run@home@1100 is the better checkpoint" in text and "left out" not in text
     assert re.search(
-        r"most: group/action, row 17: from .* question: Which command is next\? right answer: make A said: make B",
+        r"most: group/action, row 17: .*: Which command is next\? right .* A said: make B",
         text,
     )
     table = compare(*steps, key="action_bpb").set_index("key")

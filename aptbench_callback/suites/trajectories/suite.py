@@ -163,10 +163,12 @@ class TrajectorySuite(Suite):
 
     def questions(self) -> dict[str, dict[int, str]]:
         """Where each is from, and none of its text."""
-        windows = {row: own.window for row, own in self.windows.items()}
-        return {
-            TASK: {n: f"{w.run}{w.task_name}, turn {w.first_turn + 1}" for n, w in windows.items()}
-        }
+        sources = {}
+        for row, own in self.windows.items():
+            run, task = own.window.run, self.runs.task_ids[own.window.run]
+            task = "" if task in run else f", task {task}"
+            sources[row] = f"{run}{task}, from turn {own.window.first_turn + 1}"
+        return {TASK: sources}
 
     def texts(self) -> Iterator[Text]:
         for row, own in self.windows.items():
