@@ -100,7 +100,7 @@ def _proposal(
             for k, (h, _) in held.items()
         },
         "effects": {name: own._asdict() for name, own in zip(sources, fit.effects(), strict=True)},
-        "rank_correlation": float(fit.correlation),
+        "rank_correlation": fit.correlation,
         "runs": len(table.weights),
     }
 

@@ -39,7 +39,7 @@ def read_runs(inputs: Sequence[str], keys: Sequence[str]) -> MixTable:
         lower = {
             name: bool(LOSSES.search(name)) or key_info(name).lower_is_better for name in scores
         }
-        table, notes = pd.DataFrame(scores, weights.index), []
+        table, notes = pd.DataFrame(scores, weights.index), list[str]()
         table.index = weights.index = [f"line {line}" for line in weights.index]
     else:
         comparison, weights, notes = _finished_runs(inputs)

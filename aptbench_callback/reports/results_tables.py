@@ -96,8 +96,9 @@ def load_results(*runs: str | os.PathLike[str]) -> Results:
     """Reads run folders, or NAME=GLOB. Steps that were rolled back or not scored have no rows."""
     if not runs:
         raise UsageError("load_results needs at least one run folder.")
-    folders, mixes = {}, {}
-    for given in map(os.fspath, runs):
+    folders: dict[str, RunFolder] = {}
+    mixes: dict[str, str] = {}
+    for given in (os.fspath(run) for run in runs):
         mix, found = find_runs(given)
         folders |= {str(run.path) if mix else given: run for run in found}
         mixes |= {str(run.path): mix for run in found if mix}
@@ -144,7 +145,7 @@ def compare(
     """The lines of `aptbench compare --json`, a row each."""
     if by not in ("step", "tokens", "final") or last < 1:
         raise UsageError("by must be step, tokens or final, and last must be 1 or more.")
-    mixes, file = open_mixes([*map(os.fspath, runs)]), Path(exclude) if exclude else None
+    mixes, file = open_mixes([os.fspath(run) for run in runs]), Path(exclude) if exclude else None
     comparison = Comparison(mixes, by=by, key=key, last=last, net_of=net_of, exclude=file)
     return pd.DataFrame(comparison_lines(comparison, usual_changes(comparison)))
 

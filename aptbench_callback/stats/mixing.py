@@ -50,9 +50,8 @@ class MixFit:
             guesses[held_out] = model.predict(x[held_out])
             errors[held_out] = _error(model, x[held_out] - model.X_offset_, noisy=True)
         by_mix = [np.bincount(groups, own) / np.bincount(groups) for own in (guesses, y)]
-        self.correlation, by_chance = (
-            spearmanr(*by_mix, alternative="greater") if y.any() else (0, 1)
-        )
+        correlation, by_chance = spearmanr(*by_mix, alternative="greater") if y.any() else (0, 1)
+        self.correlation = float(correlation)
         if not by_chance < _BY_CHANCE:
             raise UsageError(
                 f"The fit of {name} is no better than chance: its cross-validated rank correlation "
@@ -104,7 +103,7 @@ def propose(
     from scipy.optimize import Bounds, minimize
 
     tried, spread = fit.weights, fit.value(fit.weights).std()
-    allowed = (tried <= most + 1e-9).all(axis=1)
+    allowed = [(own <= most + 1e-9).all() for own in tried]
     best = max(range(len(tried)), key=lambda row: (allowed[row], sign * fit.value(tried[row])))
     low, high = np.minimum(tried.min(axis=0), most), np.minimum(tried.max(axis=0), most)
 

@@ -157,7 +157,7 @@ class LadderSuite(Suite):
     def texts(self) -> Iterator[Text]:
         for row in self._fitting:
             solved = Part([transcript.as_text(row.problem, row.problem.solution)], least=2)
-            yield Text(tier_key(row.tier), row.number, row.problem.name, [solved])
+            yield Text(tier_key(row.tier), row.record.row, row.problem.name, [solved])
 
     def identity(self) -> Iterator[bytes]:
         yield f"{LADDER} {self._plays} {len(self._rows)}".encode()
