@@ -36,6 +36,7 @@ _PIECE = 32 * MIB  # of a file that can be entered anywhere
 _BLOCK = 1 << 16  # hashed at once, to stay in the processor's cache
 _SIEVE_BITS = 24
 _PASSAGE = 1000  # characters of an agent's text that are looked for together
+_GREETING = 200  # characters: a shorter task may start as any other does
 _OPENERS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _OPENERS |= dict.fromkeys((".zst", ".zstd"), partial(pa.input_stream, compression="zstd"))
 _SHARDS, _BESIDE_SHARDS = (".bin", ".npy", ".ds"), (".idx", ".index", ".metadata", ".loss")
@@ -64,8 +65,11 @@ def run_text(row: int, run: Run) -> Text:
     passages = [written[at : at + _PASSAGE] for at in range(0, len(written), _PASSAGE)]
     parts = [Part([passage], 8, "the agent's text, in ") for passage in passages]
     parts.append(Part([task], 6, "its task, in "))  # a shorter one may be a common greeting
-    title, starts = task.partition("\n")[0][:70], (t[:60] for t in run.transcript.agent_texts())
-    parts += [Part([title, start], 1, "a turn, in ", needs_all=True) for start in starts]
+    if len(task) > _GREETING:  # every window starts so, however short the context
+        parts.append(Part([task[:48]], 0.25, "its task's first words, in "))
+    else:
+        starts = (text[:60] for text in run.transcript.agent_texts())
+        parts += [Part([task, start], 1, "a turn, in ", needs_all=True) for start in starts]
     return Text("trajectories", row, run.cluster, parts)
 
 

@@ -36,7 +36,7 @@ class Part(NamedTuple):
     """Found once most of its probes are seen. Each field weighs the same, however long."""
 
     fields: Sequence[str]
-    least: int = 1  # n-gram lengths of text, without which a match could be chance
+    least: float = 1  # n-gram lengths of text, without which a match could be chance
     label: str = ""
     needs_all: bool = False  # or else a field with no text of its own is passed over
 
