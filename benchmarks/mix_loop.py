@@ -25,7 +25,8 @@ def train(weights, seed):
     return {f"mix/{name}": weight for name, weight in weights.items()} | scores
 
 
-drawn = mix(*(f"--size={name}={text.numel()}" for name, (text, _) in SOURCES.items()))
+sizes = [f"--size={name}={text.numel()}" for name, (text, _) in SOURCES.items()]
+drawn = mix(*sizes, "--draws=24")  # as it advises, when the fit to the first 12 is refused
 runs = pd.DataFrame(train(line["weights"], seed) for seed, line in enumerate(drawn))
 runs.to_csv(sys.argv[1], index=False)
 [proposal] = mix(sys.argv[1], "--key=*_bpb")

@@ -66,7 +66,7 @@ def run_text(row: int, run: Run) -> Text:
     parts = [Part([passage], 8, "the agent's text, in ") for passage in passages]
     parts.append(Part([task], 6, "its task, in "))  # a shorter one may be a common greeting
     if len(task) > _GREETING:  # every window starts so, however short the context
-        parts.append(Part([task[:48]], 0.25, "its task's first words, in "))
+        parts.append(Part([task[:42]], 0.25, "its task's first words, in "))
     else:
         starts = (text[:60] for text in run.transcript.agent_texts())
         parts += [Part([task, start], 1, "a turn, in ", needs_all=True) for start in starts]

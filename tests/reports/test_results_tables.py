@@ -50,7 +50,8 @@ def test_an_empty_run_has_the_same_columns(run, tmp_path):
     (tmp_path / "attempts").mkdir()
     empty, full = load_results(tmp_path), load_results(run)
     assert empty.scores.empty and empty.scores.dtypes.equals(full.scores.dtypes)
-    assert list(empty.items) == list(full.items)[: empty.items.shape[1]]
+    *first, last = empty.items  # the metrics come between
+    assert [*first, last] == [*full.items.columns[: len(first)], full.items.columns[-1]]
     assert aptbench("show", tmp_path, "--csv", "--items").out.startswith('"run","step"')
     with pytest.raises(UsageError, match="not a run folder"):
         load_results(tmp_path / "attempts")

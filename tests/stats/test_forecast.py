@@ -334,7 +334,7 @@ def test_the_rule_does_not_stop_before_a_decay_that_it_has_not_seen(tmp_path):
     assert list(found[0]) == ["rule", "key", "step", "value", "bound", "stops", "reason"]
     text = aptbench("replay", tmp_path, "--early-stop-rule=forecast", "--early-stop-target=0.1").out
     assert text.count("not known") == len(found) + 1
-    assert "before any gain from the decay" in log_line(forecast_live(tmp_path), {})
+    assert "the decay may add to the gain" in log_line(forecast_live(tmp_path), {})
 
 
 def forecast_live(folder):
