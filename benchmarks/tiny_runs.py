@@ -9,6 +9,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 LENGTH, BATCH, RATE, WARM_UP = 96, 8, 4e-3, 50
+torch.set_num_threads(1)  # more only wait for one another, at this size
 
 
 def _text(folder, pattern):
