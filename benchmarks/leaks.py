@@ -5,7 +5,6 @@ python benchmarks/leaks.py --items APTBENCH --trajectories FOLDER --outcomes FIL
 
 import argparse
 import json
-import os
 import random
 import subprocess
 import sys
@@ -111,36 +110,29 @@ def cost():
     print(f"{peak / 1e6:.0f} MB at most in the sidecar, as it makes the probes")
 
 
+# A child's peak memory starts at its parent's, so a small process starts the command.
+LAUNCHER = """import resource, subprocess as s, sys
+s.run(sys.argv[1:], check=True, stdout=s.DEVNULL, stderr=s.DEVNULL)
+print(*resource.getrusage(resource.RUSAGE_CHILDREN)[:3])"""
+
+
 def timed(command, cores, environment=None):
     """Seconds on the clock, CPU seconds, and the largest process's MB."""
+    pinned = [sys.executable, "-c", LAUNCHER, "taskset", "-c", f"0-{cores - 1}", *command]
     started = time.monotonic()
-    pinned = ["taskset", "-c", f"0-{cores - 1}", *map(str, command)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    _, status, usage = os.wait4(subprocess.Popen(pinned, env=environment, **quiet).pid, 0)
-    assert not status, command
-    return np.array(
-        [time.monotonic() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3]
-    )
+    user, system, memory = map(float, subprocess.check_output(pinned, env=environment).split())
+    return np.array([time.monotonic() - started, user + system, memory / 1e3])
 
 
 def audit():
     """Each rate is from the difference between a large corpus and a small one."""
     lines = "".join(json.dumps({"text": text}) + "\n" for text in stdlib).encode()
     tokens = np.concatenate(tokenizer(stdlib, verbose=False)["input_ids"]).astype("<u2").tobytes()
-    for size, copies in {"small": 6, "large": 36}.items():
+    for size, copies in {"small": 6, "large": 30}.items():
         for name, content in {"text/a.jsonl": lines, "tokens/a.bin": tokens * 2}.items():
             (folder / size / name).parent.mkdir(parents=True)
             (folder / size / name).write_bytes(content * copies)
-    ours = [
-        sys.executable,
-        "-P",
-        "-m",
-        "aptbench_callback",
-        "items",
-        "audit",
-        "--items",
-        options.items,
-    ]
+    ours = [sys.executable, "-Pm", "aptbench_callback", "items", "audit", "--items", options.items]
     released = released_environment(folder / "release", "4ef4d40")
     (shim := folder / "release/aptbench_callback").joinpath("shipped_items").symlink_to("../items")
     shim.joinpath("shipped_configs").symlink_to("../configs")
@@ -159,6 +151,7 @@ def audit():
         with (evals / "rows.jsonl").open("w") as file:
             for number, item in enumerate(rows):
                 about = {"eval_key": item.task.name, "eval_instance_index": number, "split": "test"}
+                about |= {"doc_id": number, "fingerprint": str(number)}
                 row = {"question": " ".join(item.values.values()), "answer": item.gold}
                 print(json.dumps(about | row), file=file)
         script = (
@@ -176,7 +169,7 @@ def audit():
             for size in ("small", "large")
         )
         amount, unit = (len(lines), "MB") if kind == "text" else (len(tokens), "M tokens")
-        clock, cpu = 30 * amount / 1e6 / (large - small)[:2]
+        clock, cpu = 24 * amount / 1e6 / (large - small)[:2]
         print(
             f"{name}: {clock:.1f} {unit}/s, {cpu:.1f} a CPU second;",
             f"{small[2]:.0f} and {large[2]:.0f} MB",
