@@ -55,7 +55,10 @@ def json_fields(folder):
     source, few = trajectories.save_many(folder / "source", 4), flags(FEW_ITEMS)
     rows = [f"{n},{1 - n / 21},{1 + 1 / n if n <= 10 else ''}\n" for n in range(1, 21)]
     (curve := folder / "curve.csv").write_text("".join(["step,learning_rate,loss\n", *rows]))
+    rows = [f"{n},{13 - n},{1 + 1 / n}\n" for n in range(1, 13)]
+    (mixes := folder / "mixes.csv").write_text("".join(["mix/a,mix/b,loss\n", *rows]))
     calls = {
+        "mix": ["mix", mixes, "--key=loss"],
         "forecast": ["forecast", curve, "--key=loss"],
         "compare net": ["compare", *runs[:2], "--net-of=planning_bpb"],
         "eval": ["eval", model, *few, "--output-dir", folder / "scored"],
