@@ -1,13 +1,19 @@
+import inspect
+import json
+import os
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import ProcessorMixin, TrainerCallback
 
 from aptbench_callback.config.loading import Config, load_settings
-from aptbench_callback.store.lineage import Origin
+from aptbench_callback.store.lineage import Origin, Schedule
 from aptbench_callback.training.learning_rates import planned_rates
 from aptbench_callback.training.session import Session
-from aptbench_callback.training.trainer_info import trainer_info
+from aptbench_callback.training.startup import TrainerInfo
 
 # Under this name, Trainer's saved state says which launch wrote the checkpoint. It is no callback
 # class's name, so Trainer never builds a callback from it.
@@ -42,23 +48,27 @@ class APTBenchCallback(TrainerCallback):
         forecasts = self._settings.forecast or self._settings.early_stop.rule == "forecast"
         scheduler = kwargs.get("lr_scheduler")
         rates, why_unread = planned_rates(scheduler, state.max_steps, wanted=forecasts)
-        trainer = trainer_info(
-            args,
-            state,
+        reports_to = args.report_to or []
+        boards = getattr(args, "logging_dir", None) or os.environ.get("TENSORBOARD_LOGGING_DIR")
+        boards = Path(boards or Path(args.output_dir, "runs")).expanduser().absolute()
+        trainer = TrainerInfo(
+            model=kwargs["model"],
+            tokenizer=tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer,
             optimizer=kwargs.get("optimizer"),
             origin=Origin(*saved) if saved and state.global_step else None,
+            stamps=True,
             planned_rates=rates,
             why_no_rates=why_unread,
             position=position,
+            reports_to=reports_to,
+            tensorboard=boards if "tensorboard" in reports_to else None,
+            uses_all_gpus=args.n_gpu > 1,
+            is_trial=state.is_hyper_param_search,
+            schedule=_schedule(args, state.max_steps),
+            is_training=_while_in_train(),
         )
-        self._session = Session.start(
-            self._settings.model_copy(update={"output_dir": output_dir}),
-            kwargs["model"],
-            tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer,
-            state.global_step,
-            _tokens(args, state),
-            trainer,
-        )
+        settings = self._settings.model_copy(update={"output_dir": output_dir})
+        self._session = Session.start(settings, trainer, state.global_step, _tokens(args, state))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session:
@@ -115,3 +125,33 @@ def _may_be_preempted(session: Session, args: Any, state: Any) -> bool:
 def _tokens(args: Any, state: Any) -> int | None:
     counted = args.include_num_input_tokens_seen not in (False, "no")
     return state.num_input_tokens_seen if counted else None
+
+
+def _schedule(args: Any, steps: int) -> Schedule:
+    kind = getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)
+    endless = kind in ("constant", "constant_with_warmup", "inverse_sqrt")
+    options = json.dumps(args.lr_scheduler_kwargs or {}, sort_keys=True, default=str)
+    return {
+        "lr_scheduler_type": kind,
+        "learning_rate": f"{args.learning_rate:g}",
+        "warmup_steps": str(args.get_warmup_steps(steps)),
+        "max_steps": "any" if endless else str(steps),
+        "lr_scheduler_kwargs": options,
+    }
+
+
+def _while_in_train() -> Callable[[], bool]:
+    """Tells another thread whether the call of `Trainer.train` that led here is still under way.
+
+    After an exception, Trainer calls no callback, and a notebook's process lives on.
+    """
+    callers = traceback.walk_stack(inspect.currentframe())
+    calls = [f for f, _ in callers if f.f_code.co_qualname == "Trainer.train"]
+
+    def is_training() -> bool:
+        with suppress(RuntimeError):  # Python refuses to clear a call that has not ended
+            calls[0].clear()
+            return False
+        return True
+
+    return is_training if calls else lambda: True

@@ -7,10 +7,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from packaging.requirements import Requirement
@@ -44,8 +43,7 @@ _USUAL_GPU_BYTES, _MOST_GPUS = 80 * GB, 256
 _VLLM_VERSION = "from importlib.metadata import version; print(version('vllm'))"
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     check: str
     status: Status
     detail: str
@@ -109,10 +107,8 @@ def _scoring_needs(settings: Settings, model: str, gpu_bytes: int) -> tuple[floa
     config = load_config(locate(model, weights=False), settings.trust_remote_code)
     sizes = dict(next(skeletons(config, settings.trust_remote_code)).named_parameters())
     dtype = export_dtype(settings, on_gpu=True) or "float32"
-    itemsize, max_context = (
-        getattr(torch, dtype).itemsize,
-        choose_context(settings, model_context(config)),
-    )
+    itemsize = getattr(torch, dtype).itemsize
+    max_context = choose_context(settings, model_context(config))
     layers = [sum(sizes[name].numel() for name in names) * itemsize for names in by_layer(sizes)]
     gpus = tensor_parallel_size(config, sum(layers), max_context, itemsize, gpu_bytes, _MOST_GPUS)
     cards = f"of {gpu_bytes / GB:.0f} GB"
@@ -154,11 +150,8 @@ def _spool(settings: Settings, model: str | None) -> _Outcome:
     on_gpu = bool(settings.sidecar.devices or visible_gpus())
     dtype = export_dtype(settings, on_gpu=on_gpu) or "float32"
     size = Sizing(count, count * getattr(torch, dtype).itemsize)
-    one, most, reserve = (
-        size.snapshot_bytes,
-        size.most_bytes(settings),
-        size.reserve_bytes(settings),
-    )
+    one = size.snapshot_bytes
+    most, reserve = size.most_bytes(settings), size.reserve_bytes(settings)
     detail += (
         f" A snapshot of {count / 1e9:,.2f}B parameters in {dtype} takes {one / GB:,.1f} GB of "
         f"disk, and as much host memory over all training ranks. Snapshots take up to "
@@ -180,17 +173,10 @@ def _scoring(settings: Settings, model: str | None) -> _Outcome:
     if sidecar["share"] and torch.cuda.is_available():
         tiny.cuda()
     engine = {"backend": settings.backend, "dtype": settings.dtype, "sidecar": sidecar}
-    few = {
-        "items": "builtin",
-        "tasks": "terminal",
-        "limit": 1,
-        "every_steps": 1,
-        "mode": "blocking",
-    }
+    few = {"items": "builtin", "tasks": "terminal", "limit": 1}
     with _scratch(settings) as folder:
-        with APTBenchMonitor(
-            few | engine, model=tiny, tokenizer=tokenizer, output_dir=folder
-        ) as monitor:
+        each_step = {"every_steps": 1, "mode": "blocking", "output_dir": folder}
+        with APTBenchMonitor(few | engine | each_step, model=tiny, tokenizer=tokenizer) as monitor:
             tiny.load_state_dict(LlamaForCausalLM(config).state_dict())
             monitor.step(1)
         run = RunFolder(Path(folder))

@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 from dataclasses import replace
-from types import TracebackType
 from typing import Any, Self
 
 from aptbench_callback.base.errors import UsageError
@@ -8,7 +7,7 @@ from aptbench_callback.config.loading import Config, load_settings
 from aptbench_callback.store.lineage import Origin
 from aptbench_callback.training.learning_rates import listed_rates
 from aptbench_callback.training.session import Session
-from aptbench_callback.training.trainer_info import TrainerInfo
+from aptbench_callback.training.startup import TrainerInfo
 
 _entered: list["APTBenchMonitor"] = []
 
@@ -47,8 +46,10 @@ class APTBenchMonitor:
         if self._settings.output_dir is None:
             raise UsageError("output_dir: the monitor needs a run folder.")
         rates, why_unread = listed_rates(learning_rates)
-        self._start = (model, tokenizer, start_step, start_tokens)
+        self._start = (start_step, start_tokens)
         self._trainer = TrainerInfo(
+            model=model,
+            tokenizer=tokenizer,
             optimizer=optimizer,
             origin=Origin(resumed_launch, start_step) if resumed_launch and start_step else None,
             planned_rates=rates,
@@ -59,7 +60,7 @@ class APTBenchMonitor:
 
     def __enter__(self) -> Self:
         trainer = replace(self._trainer, position=len(_entered))
-        self._session = Session.start(self._settings, *self._start, trainer)
+        self._session = Session.start(self._settings, trainer, *self._start)
         self.launch_id = self._session.context.launch_id if self._session else None
         _entered.append(self)
         return self
@@ -88,12 +89,7 @@ class APTBenchMonitor:
             self._session.note(loss, learning_rate)
         return self._session.should_stop
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session, self._session = self._session, None
         _entered.remove(self)
         if session is None:

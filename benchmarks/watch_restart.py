@@ -52,7 +52,7 @@ def restart_s(folder: Path) -> float:
     started, run = time.process_time(), RunFolder(folder / "aptbench")
     reader = CheckpointReader(run, Settings())
     checkpoints = CheckpointFolder(folder, reader, patient=False)
-    with closing(Outputs(run, print, LogTo(), Settings())) as outputs:
+    with closing(Outputs(run, LogTo(print), Settings())) as outputs:
         outputs.begin(Settings())
     queue = SnapshotQueue(run, print, "all", 60)
     stager = Stager(checkpoints, run, queue, Conversions(reader, run), int, 1)

@@ -138,22 +138,13 @@ class Stored(BaseModel):
 
     @classmethod
     def read_unless_damaged(cls, path: Path) -> Self | None:
-        """One bad file must not lose a run, or keep it from resuming."""
+        """Also None if it is missing. One bad file must not lose a run, or stop its resume."""
         try:
-            return cls.read(path)
+            return cls.read(path) if path.is_file() else None
         except NewerFormatError:
             raise
         except UsageError as error:
             warn_once(f"Leaving a file out: {error}")
-            return None
-
-    @classmethod
-    def read_expected(cls, path: Path) -> Self | None:
-        """As `read_unless_damaged`, for a file that should be there."""
-        try:
-            return cls.read_unless_damaged(path)
-        except FileNotFoundError:
-            warn_once(f"{path} is missing.")
             return None
 
     def write(self, path: Path) -> None:

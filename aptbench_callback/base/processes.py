@@ -25,7 +25,6 @@ _OF_THE_LAUNCHER = re.compile(
 _ERROR_LINE = re.compile(r"\w*(Error|Exception|error): .*")
 _QUOTED_ERRORS = 4  # vLLM's processes add up to three of their own to the cause
 _EXIT_WAIT_S = 15
-_MOST_SPARE_CORES = 16  # a GPU's host needs no more
 _LOG_TAIL_BYTES = 1 << 18
 Result = TypeVar("Result")
 
@@ -42,11 +41,6 @@ def child_environment(devices: Sequence[str] | None) -> dict[str, str]:
 def usable_cores() -> int:
     """Those that Slurm or `taskset` lets this process use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def spare_cores() -> int:
-    """For work beside training."""
-    return min(max(1, usable_cores() // 2), _MOST_SPARE_CORES)
 
 
 class TetheredProcess:

@@ -1,10 +1,8 @@
 import io
 import os
 import sys
-from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -28,6 +26,7 @@ from aptbench_callback.config.loading import load_settings
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.trackers.wandb import build_workspace, save_workspace, sync_run
 
+_Axis = Literal["step", "tokens"]
 app = typer.Typer(
     help="APTBench curves for base models: planning, action and atomic abilities.",
     no_args_is_help=True,
@@ -71,16 +70,11 @@ def sync(
         print(f"Published {count} new results to the W&B run {run_id}.")
 
 
-class PlotAxis(StrEnum):
-    step = "step"
-    tokens = "tokens"
-
-
 @app.command()
 def workspace(
     entity: Annotated[str, typer.Option(help="The W&B team or user.")],
     project: Annotated[str, typer.Option(help="The W&B project.")],
-    by: Annotated[PlotAxis, typer.Option(case_sensitive=False, help="The x axis.")] = PlotAxis.step,
+    by: Annotated[_Axis, typer.Option(case_sensitive=False, help="The x axis.")] = "step",
     loss: Annotated[str, typer.Option(help="The key of your loss.")] = "train/loss",
     loss_axis: Annotated[str | None, typer.Option(help="Its x axis. Default: Trainer's.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the charts only.")] = False,
@@ -88,7 +82,7 @@ def workspace(
 ) -> None:
     """Add a W&B workspace with loss and the abilities side by side."""
     with only_ours_on_stdout():
-        built = build_workspace(entity, project, by=by.value, loss=loss, loss_axis=loss_axis)
+        built = build_workspace(entity, project, by=by, loss=loss, loss_axis=loss_axis)
         url = None if dry_run else save_workspace(built)
     charts = [{"section": s.name, "x": p.x, "y": p.y} for s in built.sections for p in s.panels]
     if as_json:
@@ -96,9 +90,8 @@ def workspace(
     elif url:
         print(url)
     else:
-        print_table(
-            ["section", "x", "y"], [[c["section"], c["x"], ", ".join(c["y"])] for c in charts]
-        )
+        rows = [[chart["section"], chart["x"], ", ".join(chart["y"])] for chart in charts]
+        print_table(["section", "x", "y"], rows)
 
 
 @app.command()
@@ -121,7 +114,7 @@ def doctor(
             check = examine(name, settings, model)
         failed += [check.check] * (check.status == "failed")
         if as_json:
-            print_json(asdict(check))
+            print_json(check._asdict())
         else:
             print_text(f"{check.status:8}{check.check:10}{check.detail}")
     if failed:

@@ -10,7 +10,7 @@ import typer
 import yaml
 from pydantic.fields import FieldInfo
 
-from aptbench_callback.config.settings import walk
+from aptbench_callback.config.settings import in_scopes
 
 Command = Callable[..., None]
 Layers = list[Any]  # what `load_settings` takes
@@ -19,32 +19,18 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON Lines and not
 Tokenizer = Annotated[
     str | None, typer.Option(help="A folder or hub model, where the checkpoint has no tokenizer.")
 ]
-ModelConfig = Annotated[
-    str | None,
-    typer.Option(help="A folder or hub model, where the checkpoint has no Hugging Face config."),
-]
-Convert = Annotated[
-    str | None,
-    typer.Option(help="The trainer's own converter, as 'COMMAND {checkpoint} {output}'."),
-]
 _ConfigFlag = Annotated[str | None, typer.Option(help="A preset's name, or a YAML file.")]
 
 
 def with_settings(*scopes: str, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """The command receives `--config` and the flags that were given as its `layers` argument."""
-    settings = {
-        name: field
-        for name, field in walk()
-        if field.json_schema_extra in [{"scope": scope} for scope in scopes] and name not in without
-    }
+    settings = {name: field for name, field in in_scopes(*scopes).items() if name not in without}
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def with_layers(*, config: str | None, **arguments: Any) -> None:
             values = {name: arguments.pop(name.replace(".", "_")) for name in settings}
-            given = {
-                name: _parse(name, value) for name, value in values.items() if value is not None
-            }
+            given = {name: _parse(name, text) for name, text in values.items() if text is not None}
             command(layers=[config, given], **arguments)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "layers"]
@@ -87,7 +73,6 @@ def _types(annotation: Any, origin: Any) -> list[Any]:
 def _parse(name: str, value: Any) -> Any:
     if name not in ("sidecar.vllm_args", "extensions", "mix"):
         return value
-
     try:
         return yaml.safe_load(value)
     except yaml.YAMLError:

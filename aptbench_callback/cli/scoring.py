@@ -4,19 +4,12 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from aptbench_callback.base.errors import EvaluationError, UsageError
-from aptbench_callback.cli.flags import (
-    Convert,
-    JsonFlag,
-    Layers,
-    ModelConfig,
-    Tokenizer,
-    with_settings,
-)
+from aptbench_callback.cli.flags import JsonFlag, Layers, Tokenizer, with_settings
 from aptbench_callback.cli.output import (
     only_ours_on_stdout,
     print_json,
@@ -32,6 +25,14 @@ from aptbench_callback.store.run_folder import RunFolder
 app = typer.Typer()
 Model = Annotated[str, typer.Argument(help="A checkpoint's folder or URL, or a hub model.")]
 Step = Annotated[int | None, typer.Option(min=0, help="Default: the checkpoint's own, or else 0.")]
+ModelConfig = Annotated[
+    str | None,
+    typer.Option(help="A folder or hub model, where the checkpoint has no Hugging Face config."),
+]
+Convert = Annotated[
+    str | None,
+    typer.Option(help="The trainer's own converter, as 'COMMAND {checkpoint} {output}'."),
+]
 
 
 @app.command("eval")
@@ -53,9 +54,9 @@ def evaluate(
     settings = load_settings(*layers, {"output_dir": output_dir} if output_dir else None)
     if settings.output_dir is None:
         raise UsageError("output_dir: name a run folder with --output-dir.")
-    run, evaluation = score_model(
-        model, Path(settings.output_dir), settings, tokenizer, step, model_config, convert, revision
-    )
+    folder = Path(settings.output_dir)
+    more = {"model_config": model_config, "convert": convert, "revision": revision}
+    run, evaluation = score_model(model, folder, settings, tokenizer, step, **more)
     if as_json:
         print_evaluation_json(run, evaluation, plain_keys=True)
     elif evaluation.status == "ok":
@@ -70,26 +71,16 @@ def score_model(
     settings: Settings,
     tokenizer: str | None,
     step: int | None,
-    model_config: str | None = None,
-    convert: str | None = None,
-    revision: str | None = None,
+    **more: Any,
 ) -> tuple[RunFolder, Evaluation]:
-    if devices := settings.sidecar.devices:  # now, since importing transformers may start CUDA
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, devices))
+    if devices := settings.sidecar.device_names:  # now, as importing transformers may start CUDA
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
     run = RunFolder.find(folder) or RunFolder(folder)
     with only_ours_on_stdout(), progress_bar("Scoring", "tokens") as progress:
         from aptbench_callback.evaluation.saved_model import evaluate_saved
 
         return run, evaluate_saved(
-            model,
-            run,
-            settings,
-            tokenizer=tokenizer,
-            step=step,
-            progress=progress,
-            model_config=model_config,
-            convert=convert,
-            revision=revision,
+            model, run, settings, tokenizer=tokenizer, step=step, progress=progress, **more
         )
 
 
@@ -128,13 +119,11 @@ def watch(
 
     report = print_evaluation_json if as_json else print_log_line
     reading = {"tokenizer": tokenizer, "model_config": model_config, "convert": convert}
-    log_to = LogTo(wandb_project, tensorboard, mlflow_experiment)
+    log_to = LogTo(report, wandb_project, tensorboard, mlflow_experiment)
     # A job script ends it with SIGTERM, and W&B must still get its last rows.
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        watch_folder(
-            folder, output_dir, layers, report, reading, log_to, once=once, pattern=pattern
-        )
+        watch_folder(folder, output_dir, layers, reading, log_to, once=once, pattern=pattern)
     finally:
         signal.signal(signal.SIGTERM, usual)
 

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -92,6 +93,7 @@ Amount = Annotated[float, Field(ge=0)]
 PositiveAmount = Annotated[float, Field(gt=0)]
 FilePath = Annotated[str, _path()]
 TrajectorySource = Annotated[str, _path("swe-verified", "tau-airline")]
+Gpu = Annotated[int | str, BeforeValidator(_gpu)]
 ControlName = Annotated[str, Field(pattern=r"^[^:@/]*$")]  # these signs divide keys
 HarnessTask = Annotated[
     str, AfterValidator(lambda task: _absolute(task) if task.endswith((".yaml", ".yml")) else task)
@@ -101,43 +103,43 @@ OneOrMore, CommaList = BeforeValidator(_as_list), BeforeValidator(_comma_list)
 NotEmpty = Field(min_length=1)
 
 
-def _setting(default: Any, help: str, *, scope: str) -> Any:
+def _setting(scope: str, default: Any = None, *, help: str) -> Any:
     """`scope` groups the settings that one kind of command takes as flags."""
     return Field(default, description=help, json_schema_extra={"scope": scope})
 
 
+_items, _prompts = partial(_setting, "items"), partial(_setting, "prompts")
+_model, _sidecar = partial(_setting, "model"), partial(_setting, "sidecar")
+_stop, _training = partial(_setting, "stop"), partial(_setting, "training")
+
+
 class _Group(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
-
-
-Gpu = Annotated[int | str, BeforeValidator(_gpu)]
+    model_config = ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, defer_build=True, ser_json_inf_nan="strings"
+    )
 
 
 class SidecarSettings(_Group):
-    devices: Annotated[list[Gpu], NotEmpty, CommaList] | None = _setting(
-        None,
-        "GPUs to score on, by number or UUID. Under Slurm, 0 is the job's first.",
-        scope="model",
+    devices: Annotated[list[Gpu], NotEmpty, CommaList] | None = _model(
+        help="GPUs to score on, by number or UUID. Under Slurm, 0 is the job's first."
     )
-    python: FilePath | None = _setting(
-        None, "The interpreter of another environment that holds vLLM.", scope="model"
+    python: FilePath | None = _model(help="The interpreter of another environment that holds vLLM.")
+    vllm_args: dict[str, Any] | None = _model(
+        help="More options for `vllm serve`, such as {max_num_seqs: 64}."
     )
-    vllm_args: dict[str, Any] | None = _setting(
-        None, "More options for `vllm serve`, such as {max_num_seqs: 64}.", scope="model"
+    memory_gb: PositiveAmount | None = _model(help="Memory for scoring, beyond the weights.")
+    timeout_s: PositiveAmount = _model(
+        1200.0, help="Seconds without progress after which scoring is hung."
     )
-    memory_gb: PositiveAmount | None = _setting(
-        None, "Memory for scoring, beyond the weights.", scope="model"
+    restarts: Count = _sidecar(3, help="Restarts of a failed sidecar before giving up.")
+    share: Annotated[float, Field(gt=0, lt=1)] | None = _training(
+        help="Share a training GPU, using this fraction of its memory."
     )
-    timeout_s: PositiveAmount = _setting(
-        1200.0, "Seconds without progress after which scoring is hung.", scope="model"
-    )
-    restarts: Count = _setting(3, "Restarts of a failed sidecar before giving up.", scope="sidecar")
-    share: Annotated[float, Field(gt=0, lt=1)] | None = _setting(
-        None, "Share a training GPU, using this fraction of its memory.", scope="training"
-    )
-    final_wait_s: Amount = _setting(
-        600.0, "Seconds to wait for results after the last step.", scope="training"
-    )
+    final_wait_s: Amount = _training(600.0, help="Seconds to wait for results after the last step.")
+
+    @property
+    def device_names(self) -> list[str] | None:
+        return [str(device) for device in self.devices] if self.devices else None
 
     @field_validator("python", mode="before")
     @classmethod
@@ -160,19 +162,15 @@ class SidecarSettings(_Group):
 
 
 class EarlyStopSettings(_Group):
-    rule: Annotated[Literal["plateau", "target", "futility", "forecast"], AnyCase] | None = (
-        _setting(None, "What ends the run early.", scope="stop")
+    rule: Annotated[Literal["plateau", "target", "futility", "forecast"], AnyCase] | None = _stop(
+        help="What ends the run early."
     )
-    key: Annotated[str, NotEmpty] = _setting(
-        "overall_bpb", "The score that the rule reads.", scope="stop"
-    )
-    min_delta: float | None = _setting(
-        None, "The smallest gain, or gap to the baseline, that matters.", scope="stop"
-    )
-    target: float | None = _setting(None, "The score to reach.", scope="stop")
-    patience: PositiveCount = _setting(5, "Evaluations that a rule looks at.", scope="stop")
-    warmup_steps: Count = _setting(0, "Evaluations up to this step are ignored.", scope="stop")
-    warn_only: bool = _setting(False, "Raise an alert, and go on training.", scope="training")
+    key: Annotated[str, NotEmpty] = _stop("overall_bpb", help="The score that the rule reads.")
+    min_delta: float | None = _stop(help="The smallest gain, or gap to the baseline, that matters.")
+    target: float | None = _stop(help="The score to reach.")
+    patience: PositiveCount = _stop(5, help="Evaluations that a rule looks at.")
+    warmup_steps: Count = _stop(0, help="Evaluations up to this step are ignored.")
+    warn_only: bool = _training(False, help="Raise an alert, and go on training.")
 
     @property
     def plain_key(self) -> str:
@@ -204,88 +202,76 @@ class EarlyStopSettings(_Group):
 
 
 class Settings(_Group):
-    every_steps: PositiveCount | None = _setting(
-        None, "Steps between evaluations.", scope="training"
+    every_steps: PositiveCount | None = _training(help="Steps between evaluations.")
+    every_tokens: PositiveCount | None = _training(help="Tokens between evaluations.")
+    tokens_per_step: PositiveCount | None = _model(
+        help="Tokens in one optimizer step, over all ranks."
     )
-    every_tokens: PositiveCount | None = _setting(
-        None, "Tokens between evaluations.", scope="training"
+    items: Annotated[str, _path(*OFFICIAL_ITEMS, "builtin", "none")] = _items(
+        "official", help="official, official-24, builtin, none, or a folder."
     )
-    tokens_per_step: PositiveCount | None = _setting(
-        None, "Tokens in one optimizer step, over all ranks.", scope="model"
+    tasks: Annotated[list[str], NotEmpty, CommaList] | None = _items(
+        help="Task names, globs, abilities or domains. Default: all."
     )
-    items: Annotated[str, _path(*OFFICIAL_ITEMS, "builtin", "none")] = _setting(
-        "official", "official, official-24, builtin, none, or a folder.", scope="items"
+    trajectories: Annotated[list[TrajectorySource], NotEmpty, OneOrMore] | None = _items(
+        help="Agent runs to score: swe-verified, tau-airline, files or folders."
     )
-    tasks: Annotated[list[str], NotEmpty, CommaList] | None = _setting(
-        None, "Task names, globs, abilities or domains. Default: all.", scope="items"
+    outcomes: Annotated[list[FilePath], NotEmpty, OneOrMore] | None = _items(
+        help="Files that say which of those runs succeeded."
     )
-    trajectories: Annotated[list[TrajectorySource], NotEmpty, OneOrMore] | None = _setting(
-        None, "Agent runs to score: swe-verified, tau-airline, files or folders.", scope="items"
+    lm_eval_tasks: Annotated[list[HarnessTask], NotEmpty, CommaList] | None = _model(
+        help="Tasks of lm-evaluation-harness: names, or YAML files."
     )
-    outcomes: Annotated[list[FilePath], NotEmpty, OneOrMore] | None = _setting(
-        None, "Files that say which of those runs succeeded.", scope="items"
+    exclude: FilePath | None = _prompts(
+        help="A file of items to leave out, as `items audit` writes."
     )
-    lm_eval_tasks: Annotated[list[HarnessTask], NotEmpty, CommaList] | None = _setting(
-        None, "Tasks of lm-evaluation-harness: names, or YAML files.", scope="model"
+    limit: PositiveCount | None = _prompts(
+        help="At most this many items a task, episodes a tier, or windows."
     )
-    exclude: FilePath | None = _setting(
-        None, "A file of items to leave out, as `items audit` writes.", scope="prompts"
+    rows: str | None = _prompts(help="START:STOP, a slice of each task's rows.")
+    protocol: Annotated[Literal["fit", "official"], AnyCase] = _prompts(
+        "fit", help="As many shots as the context holds, or the paper's prompts."
     )
-    limit: PositiveCount | None = _setting(
-        None, "At most this many items a task, episodes a tier, or windows.", scope="prompts"
+    max_context: PositiveCount | None = _prompts(
+        help="The context length. Default: the model's; under fit, at most 4,096."
     )
-    rows: str | None = _setting(None, "START:STOP, a slice of each task's rows.", scope="prompts")
-    protocol: Annotated[Literal["fit", "official"], AnyCase] = _setting(
-        "fit", "As many shots as the context holds, or the paper's prompts.", scope="prompts"
-    )
-    max_context: PositiveCount | None = _setting(
-        None, "The context length. Default: the model's; under fit, at most 4,096.", scope="prompts"
-    )
-    rank_options: bool = _setting(
-        False, "Also rank each row's options by bits per byte.", scope="prompts"
-    )
-    likelihood_only: bool = _setting(
-        False, "Score likelihoods alone, and generate nothing.", scope="prompts"
-    )
-    ladder: bool = _setting(False, "Also score the tool-use ladder.", scope="model")
-    chat: bool = _setting(False, "Play the ladder through the chat template.", scope="model")
-    trust_remote_code: bool = _setting(False, "Let the model's own code run.", scope="prompts")
+    rank_options: bool = _prompts(False, help="Also rank each row's options by bits per byte.")
+    likelihood_only: bool = _prompts(False, help="Score likelihoods alone, and generate nothing.")
+    ladder: bool = _model(False, help="Also score the tool-use ladder.")
+    chat: bool = _model(False, help="Play the ladder through the chat template.")
+    trust_remote_code: bool = _prompts(False, help="Let the model's own code run.")
     control: (
         Annotated[dict[ControlName, FilePath], NotEmpty, BeforeValidator(_named_files)] | None
-    ) = _setting(None, "A text file to score too, as PATH or NAME=PATH.", scope="model")
-    mix: dict[str, Annotated[Amount, Field(allow_inf_nan=False)]] | None = _setting(
-        None, "The run's sources and their weights, such as {web: 0.7, code: 0.3}.", scope="model"
+    ) = _model(help="A text file to score too, as PATH or NAME=PATH.")
+    mix: dict[str, Annotated[Amount, Field(allow_inf_nan=False)]] | None = _model(
+        help="The run's sources and their weights, such as {web: 0.7, code: 0.3}."
     )
-    extensions: dict[str, dict[str, Any] | None] | None = _setting(
-        None, "Installed extensions to use, each with its settings: {NAME: {…}}.", scope="model"
+    extensions: dict[str, dict[str, Any] | None] | None = _model(
+        help="Installed extensions to use, each with its settings: {NAME: {…}}."
     )
-    backend: Annotated[Literal["auto", "vllm", "transformers"], AnyCase] = _setting(
-        "auto", "What runs the model.", scope="model"
+    backend: Annotated[Literal["auto", "vllm", "transformers"], AnyCase] = _model(
+        "auto", help="What runs the model."
     )
-    dtype: Annotated[Literal["auto", "float32", "bfloat16"], AnyCase] = _setting(
-        "auto", "The precision of scoring.", scope="model"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], AnyCase] = _model(
+        "auto", help="The precision of scoring."
     )
-    mode: Annotated[Literal["async", "blocking", "export"], AnyCase] = _setting(
-        "async", "Whether training goes on, waits, or only exports.", scope="training"
+    mode: Annotated[Literal["async", "blocking", "export"], AnyCase] = _training(
+        "async", help="Whether training goes on, waits, or only exports."
     )
-    export_limit_gb: PositiveAmount = _setting(
-        200.0, "The most that unscored exports may take on disk.", scope="training"
+    export_limit_gb: PositiveAmount = _training(
+        200.0, help="The most that unscored exports may take on disk."
     )
-    min_free_gb: Amount | None = _setting(
-        None, "Disk space that snapshots must leave free.", scope="training"
+    min_free_gb: Amount | None = _training(help="Disk space that snapshots must leave free.")
+    output_dir: FilePath | None = _training(help="The run folder.")
+    baseline: FilePath | None = _stop(help="A run folder to measure this run against.")
+    merge: Annotated[int, Field(gt=1), BeforeValidator(_whole_number)] | None = _sidecar(
+        help="Also score the mean of this many of the last sets of weights."
     )
-    output_dir: FilePath | None = _setting(None, "The run folder.", scope="training")
-    baseline: FilePath | None = _setting(
-        None, "A run folder to measure this run against.", scope="stop"
+    data_changes: Annotated[list[PositiveCount], NotEmpty, CommaList] | None = _stop(
+        help="Steps at which the training data changes. No forecast spans one."
     )
-    merge: Annotated[int, Field(gt=1), BeforeValidator(_whole_number)] | None = _setting(
-        None, "Also score the mean of this many of the last sets of weights.", scope="sidecar"
-    )
-    data_changes: Annotated[list[PositiveCount], NotEmpty, CommaList] | None = _setting(
-        None, "Steps at which the training data changes. No forecast spans one.", scope="stop"
-    )
-    leaks: bool = _setting(False, "Look for the scored text in training batches.", scope="training")
-    forecast: bool = _setting(False, "Log where the run will end, live.", scope="training")
+    leaks: bool = _training(False, help="Look for the scored text in training batches.")
+    forecast: bool = _training(False, help="Log where the run will end, live.")
     sidecar: SidecarSettings = Field(default_factory=SidecarSettings)
     early_stop: EarlyStopSettings = Field(default_factory=EarlyStopSettings)
 
@@ -339,3 +325,8 @@ def walk(group: type[BaseModel] = Settings, prefix: str = "") -> Iterator[tuple[
             yield from walk(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + name, field
+
+
+def in_scopes(*scopes: str) -> dict[str, FieldInfo]:
+    wanted = [{"scope": scope} for scope in scopes]
+    return {name: field for name, field in walk() if field.json_schema_extra in wanted}

@@ -1,6 +1,6 @@
 """The one owner of each snapshot's state. Nothing else records a skip or a failure.
 
-  due ──▶ WRITING ──▶ WAITING ──▶ SCORING ──▶ scored
+  due ──▶ writing ──▶ waiting ──▶ scoring ──▶ scored
    │         │           │           │
    ▼         ▼           ▼           ▼
 refused    torn      overtaken     error       each is stored as skipped or failed, with a reason
@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -24,12 +23,6 @@ from aptbench_callback.store.spool import Snapshot, SnapshotManifest, snapshots
 # "newest" keeps the spool small, beside training. Under "all", a failure stays for another try.
 Scores = Literal["newest", "all", "none"]
 _SCAN_EVERY_S = 5.0
-
-
-class State(Enum):
-    WRITING = auto()
-    WAITING = auto()
-    SCORING = auto()
 
 
 class Unscored(NamedTuple):
@@ -48,7 +41,7 @@ _LEFT_FOR_WATCH = Unscored("skipped", "An earlier launch exported it. `aptbench 
 class _Entry:
     checkpoint: Checkpoint
     since: float  # when it came, or once it is whole, when it was last seen
-    state: State = State.WRITING
+    state: Literal["writing", "waiting", "scoring"] = "writing"
     manifest: SnapshotManifest | None = None
     look_at: float = 0.0
 
@@ -90,7 +83,7 @@ class SnapshotQueue:
 
     @property
     def has_whole_snapshots(self) -> bool:
-        return any(entry.state is not State.WRITING for entry in self._entries.copy().values())
+        return any(entry.state != "writing" for entry in self._entries.copy().values())
 
     @property
     def has_news(self) -> bool:
@@ -118,7 +111,7 @@ class SnapshotQueue:
             self._scan(now)
             self._scanned_at = now
         for snapshot, entry in list(self._entries.items()):
-            if entry.state is State.WRITING and (scan or now >= entry.look_at):
+            if entry.state == "writing" and (scan or now >= entry.look_at):
                 entry.look_at = now + min((now - entry.since) / 4, _SCAN_EVERY_S)
                 self._look_at(snapshot, entry, now)
         if self.scoring and self._scores == "newest":
@@ -133,7 +126,7 @@ class SnapshotQueue:
         if not (self.scoring and (waiting := self._waiting())):
             return None
         entry = self._entries[waiting[0]]
-        entry.state = State.SCORING
+        entry.state = "scoring"
         return entry.checkpoint
 
     def close(self, why_unscored: str | None = None) -> None:
@@ -158,7 +151,7 @@ class SnapshotQueue:
             why = unscored or Unscored("failed", "The sidecar's result is not in the run folder.")
             result = Evaluation.of(entry.checkpoint, **why._asdict())
         self._results.add(result, is_new=result is not stored)  # the last call that can raise
-        only_copy = entry.state is not State.WRITING and entry.checkpoint.source is None
+        only_copy = entry.state != "writing" and entry.checkpoint.source is None
         if result.status != "ok" and (keep or (self._scores == "all" and only_copy)):
             self._ended[snapshot] = True
         else:
@@ -167,7 +160,7 @@ class SnapshotQueue:
         del self._entries[snapshot]
 
     def _waiting(self) -> list[Snapshot]:
-        return sorted(s for s, entry in self._entries.items() if entry.state is State.WAITING)
+        return sorted(s for s, entry in self._entries.items() if entry.state == "waiting")
 
     def _apply(self, checkpoint: Checkpoint, change: Change) -> None:
         snapshot = Snapshot.of(self._run.spool, checkpoint)
@@ -193,8 +186,8 @@ class SnapshotQueue:
                 self._adopt(snapshot, now)
         for snapshot, entry in list(self._entries.items()):
             if snapshot in present:
-                entry.since = entry.since if entry.state is State.WRITING else now
-            elif not (entry.state is State.SCORING and self.scoring):
+                entry.since = entry.since if entry.state == "writing" else now
+            elif not (entry.state == "scoring" and self.scoring):
                 if (result := self._run.result(snapshot.path.name)) and result.status != "skipped":
                     self._finish(snapshot, None)
                 elif now - entry.since > self.timeout_s:
@@ -218,7 +211,7 @@ class SnapshotQueue:
         done, failure = snapshot.markers()
         entry.manifest = entry.manifest or snapshot.manifest()
         if entry.manifest and not failure and done >= entry.manifest.writers:
-            entry.checkpoint, entry.state = entry.manifest.checkpoint, State.WAITING
+            entry.checkpoint, entry.state = entry.manifest.checkpoint, "waiting"
             return
         if snapshot.attempt < (self._training or 0):
             failure = failure or "The snapshot is torn: the job ended while it was being written."

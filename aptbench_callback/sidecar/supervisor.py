@@ -4,15 +4,18 @@ import os
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
+from pydantic.dataclasses import dataclass
+from pydantic_core import to_json
 
 import aptbench_callback
 from aptbench_callback.base.errors import UsageError, describe
 from aptbench_callback.base.log import logger
-from aptbench_callback.base.processes import TetheredProcess, child_environment, spare_cores
+from aptbench_callback.base.processes import TetheredProcess, child_environment, usable_cores
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
 from aptbench_callback.store.results import Checkpoint, Method
@@ -22,16 +25,16 @@ COMMAND = [sys.executable, "-P", "-m", "aptbench_callback.sidecar"]
 # This many results earn a restart back, so that rare crashes never end a long run's scoring.
 _SUCCESSES_A_RESTART = 10
 _LOW_PRIORITY = 10
+_MOST_SPARE_CORES = 16  # a GPU's host needs no more
 
 
-class Job(BaseModel):
+@dataclass(frozen=True)
+class Job:
     """The worker's first line of input. Each later line is the name of a snapshot to score."""
-
-    model_config = ConfigDict(ser_json_inf_nan="strings")
 
     run: Path
     attempt: int  # whose tokenizer and config to use
-    settings: dict[str, Any]
+    settings: Settings
     max_context: int
     devices: list[str] | None  # None: the first visible GPU, if there is one
     writes_probes: bool = False  # for the leak check, before it says that it is ready
@@ -50,11 +53,10 @@ class Event(BaseModel):
 class Supervisor:
     """Does its work in `tick`, which never waits for an evaluation."""
 
-    def __init__(
-        self, job: Job, settings: Settings, queue: SnapshotQueue, *, in_training: bool = False
-    ) -> None:
-        self._job, self._settings, self._queue = job, settings.sidecar, queue
-        self._in_training, self._beside_training = in_training, in_training and not settings.blocks
+    def __init__(self, job: Job, queue: SnapshotQueue, *, in_training: bool = False) -> None:
+        self._job, self._settings, self._queue = job, job.settings.sidecar, queue
+        self._in_training = in_training
+        self._beside_training = in_training and not job.settings.blocks
         self._worker: _Worker | None = None
         self._current: Checkpoint | None = None
         self._failures = 0.0
@@ -115,8 +117,8 @@ class Supervisor:
         if self._worker is None and not self.gave_up and not early:
             self._crashed = False
             try:
-                self._job.only_check = not self._queue.scoring
-                self._worker = _Worker(self._job, self._beside_training)
+                job = replace(self._job, only_check=not self._queue.scoring)
+                self._worker = _Worker(job, self._beside_training)
             except OSError as error:
                 message = f"The sidecar did not start: {describe(error)}"
                 self._current = self._current or self._queue.next_to_score()
@@ -162,7 +164,8 @@ class _Worker(TetheredProcess):
     def __init__(self, job: Job, beside_training: bool) -> None:
         environment = child_environment(job.devices)
         if beside_training:  # otherwise torch takes every core
-            environment.setdefault("OMP_NUM_THREADS", str(spare_cores()))
+            cores = min(max(1, usable_cores() // 2), _MOST_SPARE_CORES)
+            environment.setdefault("OMP_NUM_THREADS", str(cores))
         # A training script may have found this package through its own sys.path.
         home = str(Path(aptbench_callback.__file__).parents[1])
         if not home.endswith("-packages"):
@@ -174,7 +177,7 @@ class _Worker(TetheredProcess):
         os.set_blocking(self._events.fileno(), False)
         self._unread, self._priority = b"", 0
         self.ready = False
-        self.send(job.model_dump_json())
+        self.send(to_json(job).decode())
 
     def send(self, line: str) -> None:
         self._busy_since: float | None = time.monotonic()

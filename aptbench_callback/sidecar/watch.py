@@ -19,7 +19,7 @@ from aptbench_callback.base.files import list_names, write_atomically
 from aptbench_callback.base.log import logger, warn_once
 from aptbench_callback.base.processes import in_background
 from aptbench_callback.config.loading import Config, choose_context, load_settings
-from aptbench_callback.config.settings import Settings, walk
+from aptbench_callback.config.settings import Settings, in_scopes
 from aptbench_callback.evaluation.annotate import standing_stop
 from aptbench_callback.sidecar.checkpoint_folder import CheckpointFolder, Conversions, Stager, Turn
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
@@ -56,33 +56,27 @@ _NOT_INHERITED = {"mode": "async", "sidecar": {"devices": None, "share": None}}
 
 
 class LogTo(NamedTuple):
+    show: Callable[[RunFolder, Evaluation], None]
     wandb_project: str | None = None
     tensorboard: Path | None = None
     mlflow_experiment: str | None = None
 
 
 class Outputs:
-    def __init__(
-        self,
-        run: RunFolder,
-        show: Callable[[RunFolder, Evaluation], None],
-        log_to: LogTo,
-        settings: Settings,
-    ) -> None:
+    def __init__(self, run: RunFolder, log_to: LogTo, settings: Settings) -> None:
         if log_to.tensorboard and not find_spec("tensorboard"):
             raise UsageError("--tensorboard needs TensorBoard: pip install tensorboard.")
-        self._run, self._show = run, show
-        self._settings: Settings | None = None
+        self._run, self._show, self._settings = run, log_to.show, settings
         self._stop_reason: str | None = None
         self._tracked: set[tuple[str, str]] = set()
-        context = TrackerContext(run, {"wandb"}, log_to.tensorboard, _WAIT_AT_END_S, settings)
+        context = TrackerContext(run, settings, "", {"wandb"}, log_to.tensorboard, _WAIT_AT_END_S)
         with ExitStack() as stack:
             if log_to.wandb_project:
                 stack.callback(open_own_run(run, log_to.wandb_project).finish)
             if log_to.mlflow_experiment:
                 stack.enter_context(mlflow.open_own_run(run, log_to.mlflow_experiment))
-            self._trackers = Trackers(context) if any(log_to) or settings.extensions else None
-            self._own_runs = stack.pop_all()
+            self._trackers = stack.enter_context(closing(Trackers(context)))
+            self._open = stack.pop_all()
 
     def begin(self, settings: Settings) -> None:
         """Once this job holds the scoring lock. `settings` has the stop rule."""
@@ -102,23 +96,19 @@ class Outputs:
         self.advance()
 
     def advance(self) -> None:
-        if self._trackers:
-            self._trackers.advance(sys.maxsize)  # nothing else logs to this run
+        self._trackers.advance(sys.maxsize)  # nothing else logs to this run
 
     def close(self) -> None:
-        with self._own_runs:
-            if self._trackers:
-                self._trackers.close()
+        self._open.close()
 
     def _track(self, evaluation: Evaluation) -> None:
-        if self._trackers and (entry := (evaluation.name, evaluation.status)) not in self._tracked:
+        if (entry := (evaluation.name, evaluation.status)) not in self._tracked:
             self._tracked.add(entry)
             # The training log's tracker keeps quiet about earlier results.
             self._trackers.add(evaluation, evaluation.health, earlier=True)
 
     def _update_stop_file(self) -> None:
         """It goes again if the rule has changed, or its checkpoint has been written anew."""
-        assert self._settings is not None
         stop, path = standing_stop(self._settings, self._run), self._run.path / "STOP"
         reason, warn_only = stop.reason if stop else None, self._settings.early_stop.warn_only
         if reason is None or warn_only:
@@ -127,8 +117,7 @@ class Outputs:
             write_atomically(path, f"{reason}\n")
         if reason and not self._stop_reason:
             logger.warning(reason if warn_only else f"{reason} That is now in {path}.")
-            if self._trackers:
-                self._trackers.alert(reason)
+            self._trackers.alert(reason)
         self._stop_reason = reason
 
 
@@ -136,7 +125,6 @@ def watch_folder(
     folder: str,
     output_dir: Path | None,
     layers: Sequence[Config],
-    show: Callable[[RunFolder, Evaluation], None],
     reading: Reading,
     log_to: LogTo,
     *,
@@ -151,7 +139,7 @@ def watch_folder(
         beside = location.name != "spool" and any(map(has_step, children(location)))
         if not (output_dir and beside):
             _refuse_checkpoint_flags(run, output_dir, reading)
-            with closing(Outputs(run, show, log_to, load_settings(*layers))) as outputs:
+            with closing(Outputs(run, log_to, load_settings(*layers))) as outputs:
                 # A new launch may have other settings, or another tokenizer.
                 while not _watch_launch(run, layers, outputs, once):
                     logger.info("Training was launched again, so the sidecar starts again.")
@@ -170,10 +158,8 @@ def watch_folder(
     _check(settings)
     reader = CheckpointReader(run, settings, **reading)
     checkpoints = CheckpointFolder(location, reader, patient=not once, pattern=pattern)
-    with (
-        closing(Outputs(run, show, log_to, settings)) as outputs,
-        closing(CheckpointWatch(checkpoints, run, settings, outputs)) as watch,
-    ):
+    outputs = Outputs(run, log_to, settings)
+    with closing(outputs), closing(CheckpointWatch(checkpoints, outputs)) as watch:
         watch.start(once=once)
         while (scored := watch.take_turns()) or not once:
             time.sleep(0 if scored else location.poll_s)
@@ -201,10 +187,8 @@ def _watch_launch(run: RunFolder, layers: Sequence[Config], outputs: Outputs, on
     max_context = choose_context(settings, model_context(config), training.window)
     run.begin_attempt(settings, max_context, start_step=None)
     queue = SnapshotQueue(run, outputs.add, "all", settings.sidecar.timeout_s, training.number)
-    with (
-        closing(queue),
-        closing(_start_sidecar(run, settings, training.number, max_context, queue)) as supervisor,
-    ):
+    job = Job(run.path, training.number, settings, max_context, settings.sidecar.device_names)
+    with closing(queue), closing(_start_sidecar(job, queue)) as supervisor:
         outputs.begin(own)
         while True:
             ended = run.progress(training.number).ended  # before the scan, to miss nothing
@@ -220,9 +204,8 @@ def _watch_launch(run: RunFolder, layers: Sequence[Config], outputs: Outputs, on
 class CheckpointWatch:
     """Scores a folder's checkpoints, on a sidecar that has each one's own tokenizer and config."""
 
-    def __init__(
-        self, folder: CheckpointFolder, run: RunFolder, settings: Settings, outputs: Outputs
-    ) -> None:
+    def __init__(self, folder: CheckpointFolder, outputs: Outputs) -> None:
+        run, settings = folder.reader.run, folder.reader.settings
         self._folder, self._run, self._settings, self._outputs = folder, run, settings, outputs
         self._queue = SnapshotQueue(run, self._report, "all", settings.sidecar.timeout_s)
         self._conversions = Conversions(folder.reader, run)
@@ -233,7 +216,7 @@ class CheckpointWatch:
     def start(self, *, once: bool) -> None:
         """Waits for a checkpoint that can be read, and starts the sidecar with its tokenizer."""
         if self._folder.reader.converter or self._run.attempts():
-            _take_lock(self._run, self._queue)
+            _take_lock(self._run.path, self._queue)
             self._outputs.begin(self._settings)  # at once, so that a job script finds no stale STOP
             for snapshot in snapshots(self._run.spool):
                 if snapshot.checkpoint().source or not self._run.last_training():
@@ -331,7 +314,8 @@ class CheckpointWatch:
         if self._description:
             logger.info("The tokenizer or the config has changed, so the sidecar starts again.")
             self._supervisor.close()  # its next tick revives it, should the new one refuse
-        self._supervisor = _start_sidecar(run, settings, attempt, max_context, self._queue)
+        job = Job(run.path, attempt, settings, max_context, settings.sidecar.device_names)
+        self._supervisor = _start_sidecar(job, self._queue)
         self._description = description
         while not self._supervisor.ready:  # it may have been restarted
             _score_what_is_whole(self._supervisor, self._queue)
@@ -348,7 +332,7 @@ class CheckpointWatch:
 
 
 def _check(settings: Settings) -> None:
-    devices = [str(device) for device in settings.sidecar.devices or []]
+    devices = settings.sidecar.device_names or []
     choose_runtime(settings, len(devices), devices)
     check_settings(settings)  # downloads here, where its progress shows
 
@@ -363,29 +347,20 @@ def _check_stop_rule(settings: Settings, run: RunFolder, first: SavedCheckpoint)
 
 
 def _asks_for_more(training: Attempt, layers: Sequence[Config]) -> bool:
-    chosen = attrgetter(*(name for name, f in walk() if f.json_schema_extra == {"scope": "items"}))
+    chosen = attrgetter(*in_scopes("items"))
     own, asked = load_settings(training.settings), load_settings(training.settings, *layers)
     return chosen(own) != chosen(asked)
 
 
-def _take_lock(run: RunFolder, queue: SnapshotQueue) -> None:
+def _take_lock(run: Path, queue: SnapshotQueue) -> None:
     if not queue.lock.acquire():
-        raise UsageError(f"Another job is scoring {run.path}.")
+        raise UsageError(f"Another job is scoring {run}.")
 
 
-def _start_sidecar(
-    run: RunFolder, settings: Settings, attempt: int, max_context: int, queue: SnapshotQueue
-) -> Supervisor:
-    job = Job(
-        run=run.path,
-        attempt=attempt,
-        settings=settings.model_dump(),
-        max_context=max_context,
-        devices=[str(device) for device in settings.sidecar.devices or []] or None,
-    )
-    _take_lock(run, queue)
-    supervisor = Supervisor(job, settings, queue)
-    supervisor.wait_until_ready(settings.sidecar.timeout_s)
+def _start_sidecar(job: Job, queue: SnapshotQueue) -> Supervisor:
+    _take_lock(job.run, queue)
+    supervisor = Supervisor(job, queue)
+    supervisor.wait_until_ready(job.settings.sidecar.timeout_s)
     return supervisor
 
 

@@ -1,5 +1,6 @@
 """The sidecar process: prepares the items, then scores each snapshot that it is told to."""
 
+import json
 import logging
 import sys
 import time
@@ -12,7 +13,6 @@ from transformers.utils.logging import disable_progress_bar
 
 from aptbench_callback.base.errors import BackendError, EvaluationError, UsageError, describe
 from aptbench_callback.base.log import logger
-from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import OFFICIAL_ITEMS
 from aptbench_callback.evaluation.evaluator import Evaluator
 from aptbench_callback.evaluation.leaks import LeakMarker
@@ -26,10 +26,8 @@ from aptbench_callback.weights.model_weights import open_model
 
 class Worker:
     def __init__(self, job: Job, events: TextIO) -> None:
-        self._job, self._events = job, events
-        self._settings = load_settings(job.settings)
+        self._job, self._settings, self._events = job, job.settings, events
         self._run = RunFolder(job.run)
-        self._model_folder = self._run.model_folder(job.attempt)
         self._last_event = 0.0
 
     def serve(self, commands: TextIO) -> None:
@@ -50,22 +48,25 @@ class Worker:
             evaluator.close()
 
     def _prepare(self) -> Evaluator | None:
-        job, trusted = self._job, self._settings.trust_remote_code
-        config, tokenizer, warnings = open_model(self._model_folder, trusted)
+        job, run, trusted = self._job, self._run, self._settings.trust_remote_code
+        config, tokenizer, warnings = open_model(run.model_folder(job.attempt), trusted)
+        evaluator = None
         if job.only_check:
             downloads = self._settings.items in OFFICIAL_ITEMS or self._settings.trajectories
             if job.writes_probes or not downloads:
                 vocabulary = config.get_text_config().vocab_size
                 plan = EvalPlan(self._settings, job.max_context, tokenizer, vocabulary)
                 warnings += plan.warnings
-            leaks = self._write_probes(lambda: LeakMarker(self._run, plan))
-            self._send_ready(warnings, Event(kind="ready", message=leaks))
-            return None
-        gpus = min(1, torch.cuda.device_count()) if job.devices is None else len(job.devices)
-        evaluator = Evaluator(self._run, self._settings, job.max_context, tokenizer, config, gpus)
-        summary = f"{evaluator.summary} {self._write_probes(evaluator.leak_marker)}".strip()
-        ready = Event(kind="ready", message=summary, method=evaluator.method)
-        self._send_ready(warnings + evaluator.warnings, ready)
+            ready = Event(kind="ready", message=self._write_probes(lambda: LeakMarker(run, plan)))
+        else:
+            gpus = min(1, torch.cuda.device_count()) if job.devices is None else len(job.devices)
+            evaluator = Evaluator(run, self._settings, job.max_context, tokenizer, config, gpus)
+            summary = f"{evaluator.summary} {self._write_probes(evaluator.leak_marker)}".strip()
+            ready = Event(kind="ready", message=summary, method=evaluator.method)
+            warnings += evaluator.warnings
+        for warning in warnings:
+            logger.warning(warning)
+        self._send(ready)
         return evaluator
 
     def _write_probes(self, marker: Callable[[], LeakMarker]) -> str:
@@ -76,11 +77,6 @@ class Worker:
         except Exception as error:
             logger.warning(f"Leaks cannot be checked, and training goes on: {describe(error)}")
         return ""
-
-    def _send_ready(self, warnings: list[str], ready: Event) -> None:
-        for warning in warnings:
-            logger.warning(warning)
-        self._send(ready)
 
     def _score(self, evaluator: Evaluator, name: str) -> Event:
         try:
@@ -130,4 +126,4 @@ def _write(event: Event, events: TextIO) -> None:
 def main(events: TextIO) -> None:
     disable_progress_bar()
     logger.addHandler(WarningRelay(events))
-    Worker(Job.model_validate_json(sys.stdin.readline()), events).serve(sys.stdin)
+    Worker(Job(**json.loads(sys.stdin.readline())), events).serve(sys.stdin)

@@ -40,7 +40,7 @@ def read_questions(run: RunFolder, evaluation: Evaluation) -> Questions:
     assert evaluation.method is not None
     questions = Questions()
     for path in (_file(run, fingerprint) for fingerprint in evaluation.method.suites.values()):
-        if path.is_file() and (found := Questions.read_unless_damaged(path)):
+        if found := Questions.read_unless_damaged(path):
             questions.by_task |= found.by_task
     return questions
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -199,45 +199,6 @@ class Evaluation(Stored, Checkpoint):
         return self.model_copy(update=kept | {"stop": self.stop if stops else None})
 
 
-def series_name(method: Method, evaluations: Iterable[Evaluation]) -> str:
-    """What to add to this method's keys, in a run that holds these evaluations.
-
-    A name is never shared by methods that differ in precision, or in any suite's fingerprint.
-    """
-    known: dict[str, list[Method]] = {}
-    for evaluation in evaluations:
-        if evaluation.method:
-            known.setdefault(evaluation.series, []).append(evaluation.method)
-    for series, methods in known.items():
-        if all(map(method.shares_series, methods)):
-            return series
-    if not known:
-        return ""
-    if alike := [series for series, methods in known.items() if all(map(method.is_like, methods))]:
-        name = f"{min(alike, key=len)}@{method.dtype}"
-    elif all(other.window != method.window for methods in known.values() for other in methods):
-        name = f"@{method.window}"
-    else:
-        name = f"@{method.fingerprint[:8]}{method.suites.get('control', '')[:4]}"
-    while name in known:
-        name += "-" + hashlib.sha256(ascii(sorted(method.suites.items())).encode()).hexdigest()[:6]
-    return name
-
-
-def split_by_precision(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """A stored series may hold several precisions. The first keeps its name."""
-    first: dict[str, str] = {}
-    for evaluation in sorted(evaluations, key=lambda e: (e.attempt, e.step)):
-        if evaluation.method:
-            first.setdefault(evaluation.series, evaluation.method.dtype)
-    return [
-        e.model_copy(update={"series": f"{e.series}@{e.method.dtype}"})
-        if e.method and e.method.dtype != first[e.series]
-        else e
-        for e in evaluations
-    ]
-
-
 class ItemId(NamedTuple):
     """Equal in two runs only if they asked the same thing."""
 
@@ -261,6 +222,9 @@ class ItemIndex:
             self.by_task.setdefault(item.task, {})[item] = position
 
 
+_shared_index = lru_cache(maxsize=32)(ItemIndex)
+
+
 @dataclass(frozen=True, eq=False)
 class ItemColumns:
     """All that statistics need of an evaluation's items."""
@@ -273,60 +237,61 @@ class ItemColumns:
         return cls(_shared_index(tuple(map(ItemId.of, records))), _metric_columns(records))
 
 
-def write_items(stem: Path, records: Sequence[ItemRecord]) -> None:
-    """`stem` is the evaluation's own file, without its suffix."""
-    if not records:
-        return
-    fields = [name for name in ItemRecord.model_fields if name != "metrics"]
-    asked: dict[str, Any] = {name: [getattr(record, name) for record in records] for name in fields}
-    asked["skips"] = [json.dumps(skips) if skips else None for skips in asked["skips"]]
-    answers = {name: asked.pop(name) for name in _ANSWER_FIELDS}
-    answers |= {_METRIC + name: column for name, column in _metric_columns(records).items()}
-    name = f"items-{hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:16]}.parquet"
-    _write(stem.with_name(name), asked, {})  # each time, which also mends a damaged one
-    _write(_answers_file(stem), answers, {"items": name})
+class ItemFiles:
+    """An evaluation's answers. What was asked is in a file that evaluations share."""
 
+    def __init__(self, stem: Path) -> None:
+        """`stem` is the evaluation's own file, without its suffix."""
+        self._answers, self._lines = Path(f"{stem}.items.parquet"), Path(f"{stem}.items.jsonl")
 
-def read_items(stem: Path) -> list[ItemRecord]:
-    if not (path := _answers_file(stem)).exists() and _lines_file(stem).exists():
-        with _readable(_lines_file(stem)):
-            lines = _lines_file(stem).read_bytes().splitlines()
-            return [ItemRecord.model_validate_json(line) for line in lines]
-    with _readable(path):
-        answers = _open(path)
-        with _readable(asked_path := _asked_file(path, answers)):
-            asked = _open(asked_path).read(use_threads=False).to_pylist()
-        records = []
-        for fields, answer in zip(asked, answers.read(use_threads=False).to_pylist(), strict=True):
-            fields |= {name: answer.pop(name) for name in _ANSWER_FIELDS}
-            fields["skips"] = json.loads(fields["skips"] or "{}")
-            metrics = {name.removeprefix(_METRIC): v for name, v in answer.items() if v is not None}
-            records.append(ItemRecord(**fields, metrics=metrics))
-        return records
+    def write(self, records: Sequence[ItemRecord]) -> None:
+        if not records:
+            return
+        fields = [name for name in ItemRecord.model_fields if name != "metrics"]
+        asked: dict[str, Any] = {name: [getattr(r, name) for r in records] for name in fields}
+        asked["skips"] = [json.dumps(skips) if skips else None for skips in asked["skips"]]
+        answers = {name: asked.pop(name) for name in _ANSWER_FIELDS}
+        answers |= {_METRIC + name: column for name, column in _metric_columns(records).items()}
+        name = f"items-{hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:16]}.parquet"
+        _write(self._answers.with_name(name), asked, {})  # each time, which mends a damaged one
+        _write(self._answers, answers, {"items": name})
 
+    def read(self) -> list[ItemRecord]:
+        if not self._answers.exists() and self._lines.exists():
+            with _readable(self._lines):
+                return [*map(ItemRecord.model_validate_json, self._lines.read_bytes().splitlines())]
+        with _opened(self._answers) as answers:
+            with _opened(self._asked(answers)) as file:
+                asked = file.read(use_threads=False).to_pylist()
+            records, rows = [], answers.read(use_threads=False).to_pylist()
+            for fields, row in zip(asked, rows, strict=True):
+                fields |= {name: row.pop(name) for name in _ANSWER_FIELDS}
+                fields["skips"] = json.loads(fields["skips"] or "{}")
+                metrics = {n.removeprefix(_METRIC): v for n, v in row.items() if v is not None}
+                records.append(ItemRecord(**fields, metrics=metrics))
+            return records
 
-def read_columns(stem: Path) -> ItemColumns:
-    """Reads no text, and reads what was asked only once a run."""
-    if not (path := _answers_file(stem)).exists():
-        return ItemColumns.of(read_items(stem))
-    with _readable(path):
-        answers = _open(path)
-        names = [name for name in answers.schema_arrow.names if name.startswith(_METRIC)]
-        table = answers.read(names, use_threads=False)
-        # Copied, so that the memory goes back to the system when statistics let go of it.
-        metrics = {name.removeprefix(_METRIC): np.array(table[name], float) for name in names}
-        return ItemColumns(_read_index(_asked_file(path, answers)), metrics)
+    def columns(self) -> ItemColumns:
+        """Reads no text, and reads what was asked only once a run."""
+        if not self._answers.exists():
+            return ItemColumns.of(self.read())
+        with _opened(self._answers) as answers:
+            names = [name for name in answers.schema_arrow.names if name.startswith(_METRIC)]
+            table = answers.read(names, use_threads=False)
+            # Copied, so that the memory goes back to the system when statistics let go of it.
+            metrics = {name.removeprefix(_METRIC): np.array(table[name], float) for name in names}
+            return ItemColumns(_read_index(self._asked(answers)), metrics)
 
+    def require(self) -> None:
+        """Finds a file that is missing or cut short, without reading the answers."""
+        if not self._answers.exists():
+            self.read()
+            return
+        with _opened(self._answers) as answers, _opened(self._asked(answers)):
+            pass
 
-def require_items(stem: Path) -> None:
-    """Finds a file that is missing or cut short, without reading the answers."""
-    if not (path := _answers_file(stem)).exists():
-        read_items(stem)
-        return
-    with _readable(path):
-        asked = _asked_file(path, _open(path))
-    with _readable(asked):
-        _open(asked)
+    def _asked(self, answers: Any) -> Path:
+        return self._answers.with_name(answers.metadata.metadata[b"items"].decode())
 
 
 def _metric_columns(records: Sequence[ItemRecord]) -> dict[str, NDArray[np.float64]]:
@@ -334,15 +299,10 @@ def _metric_columns(records: Sequence[ItemRecord]) -> dict[str, NDArray[np.float
     return {name: np.array([r.metrics.get(name, np.nan) for r in records], float) for name in names}
 
 
-@lru_cache(maxsize=32)
-def _shared_index(ids: tuple[ItemId, ...]) -> ItemIndex:
-    return ItemIndex(ids)
-
-
 @lru_cache(maxsize=256)  # the name holds a hash of the content, so the file never changes
 def _read_index(path: Path) -> ItemIndex:
-    with _readable(path):
-        columns = _open(path).read(list(ItemId._fields), use_threads=False).to_pydict()
+    with _opened(path) as file:
+        columns = file.read(list(ItemId._fields), use_threads=False).to_pydict()
     return _shared_index(tuple(map(ItemId, *(columns[name] for name in ItemId._fields))))
 
 
@@ -363,10 +323,12 @@ def _write(path: Path, columns: dict[str, Any], metadata: dict[str, str]) -> Non
     write_atomically(path, content.getvalue().to_pybytes())
 
 
-def _open(path: Path) -> Any:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     from pyarrow import parquet  # not before it is needed, since training imports this module
 
-    return parquet.ParquetFile(path, page_checksum_verification=True)
+    with _readable(path):
+        yield parquet.ParquetFile(path, page_checksum_verification=True)
 
 
 @contextmanager
@@ -377,15 +339,3 @@ def _readable(path: Path) -> Iterator[None]:
         raise
     except (OSError, ValueError, LookupError, TypeError, NotImplementedError) as error:
         raise UsageError(f"{path} is missing or damaged.") from error
-
-
-def _asked_file(path: Path, answers: Any) -> Path:
-    return path.with_name(answers.metadata.metadata[b"items"].decode())
-
-
-def _answers_file(stem: Path) -> Path:
-    return stem.with_name(f"{stem.name}.items.parquet")
-
-
-def _lines_file(stem: Path) -> Path:
-    return stem.with_name(f"{stem.name}.items.jsonl")

@@ -1,5 +1,6 @@
 """A run folder: the record that W&B, the log and the commands are views of."""
 
+import hashlib
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +8,7 @@ from contextlib import contextmanager, suppress
 from importlib import metadata
 from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
@@ -26,18 +27,7 @@ from aptbench_callback.store.lineage import (
     find_parent,
 )
 from aptbench_callback.store.lock import Lock
-from aptbench_callback.store.results import (
-    Evaluation,
-    ItemColumns,
-    ItemRecord,
-    Method,
-    read_columns,
-    read_items,
-    require_items,
-    series_name,
-    split_by_precision,
-    write_items,
-)
+from aptbench_callback.store.results import Evaluation, ItemColumns, ItemFiles, ItemRecord, Method
 from aptbench_callback.store.spool import snapshots
 
 _PACKAGES = ("aptbench-callback", "torch", "transformers", "accelerate", "deepspeed")
@@ -80,14 +70,17 @@ class RunFolder:
             # A launch that was refused has no file either, and nothing refers to it.
             used = {a.parent for a in found.values() if a} | {n for _, n in self._listed().values()}
             for number in (number for number in numbers if not found[number]):
-                path = self._attempt_file(number)
+                path = self.file_of(number)
                 if number in used or path.exists() or path.with_name("log.jsonl").exists():
                     found[number] = _lost_attempt(number, path)
         return [*filter(None, found.values())]
 
+    def file_of(self, attempt: int, name: str = "attempt.json") -> Path:
+        return self.path / "attempts" / str(attempt) / name
+
     def model_folder(self, attempt: int) -> Path:
         """The tokenizer and config of a training attempt."""
-        return self.path / "attempts" / str(attempt) / "model"
+        return self.file_of(attempt, "model")
 
     def begin_attempt(
         self,
@@ -136,18 +129,19 @@ class RunFolder:
         return _last_training(self.attempts())
 
     def progress(self, attempt: int) -> Progress:
-        path = self._attempt_file(attempt).with_name("progress.json")
-        if progress := Progress.read_expected(path):
+        if progress := Progress.read_unless_damaged(path := self.file_of(attempt, "progress.json")):
             return progress
+        if not path.exists():
+            warn_once(f"{path} is missing.")
         steps = (step for step, own in self._listed().values() if own == attempt)
         return Progress(step=max(steps, default=0), at_most=sys.maxsize)
 
     def note_progress(self, attempt: int, progress: Progress) -> None:
-        progress.write(self._attempt_file(attempt).with_name("progress.json"))
+        progress.write(self.file_of(attempt, "progress.json"))
 
     def store_planned_rates(self, attempt: int, rates: Sequence[tuple[int, float]]) -> None:
         if rates:
-            _PlannedRates(rates=list(rates)).write(self._rates_file(attempt))
+            _PlannedRates(rates=list(rates)).write(self.file_of(attempt, "rates.json"))
 
     def planned_rates(self) -> list[tuple[int, float]]:
         """The learning rate at some steps, from 0 to the end of the newest launch's schedule.
@@ -170,9 +164,8 @@ class RunFolder:
 
     def withdraw(self, attempt: Attempt) -> None:
         """A launch that was refused must not roll anything back."""
-        path = self._attempt_file(attempt.number)
-        path.with_name(_COPY).unlink(missing_ok=True)
-        path.unlink(missing_ok=True)
+        self.file_of(attempt.number, _COPY).unlink(missing_ok=True)
+        self.file_of(attempt.number).unlink(missing_ok=True)
 
     def has_trained_since(self, attempt: int) -> bool:
         """Whether a later launch has left any sign of a step."""
@@ -190,13 +183,13 @@ class RunFolder:
 
     def write(self, evaluation: Evaluation, items: Iterable[ItemRecord] = ()) -> None:
         """Each result has two files, so that one shows the loss of the other."""
-        write_items(self._results / evaluation.name, list(items))
+        self._item_files(evaluation).write(list(items))
         evaluation.write(self._results / f"{evaluation.name}.json")
         if evaluation.status != "ok":
             (self._results / f"{evaluation.name}.unscored").touch()
 
     def items(self, evaluation: Evaluation) -> list[ItemRecord]:
-        return read_items(self._results / evaluation.name) if evaluation.status == "ok" else []
+        return self._item_files(evaluation).read() if evaluation.status == "ok" else []
 
     def items_unless_damaged(self, evaluation: Evaluation) -> list[ItemRecord]:
         with _unless_damaged():
@@ -205,20 +198,19 @@ class RunFolder:
 
     def has_items(self, evaluation: Evaluation) -> bool:
         with _unless_damaged():
-            require_items(self._results / evaluation.name)
+            self._item_files(evaluation).require()
             return True
         return False
 
     def item_columns(self, evaluation: Evaluation) -> ItemColumns:
-        return read_columns(self._results / evaluation.name)
+        return self._item_files(evaluation).columns()
 
     def result_names(self) -> set[str]:
         names = (name for name in list_names(self._results) if name.startswith("step-"))
         return {name.removesuffix(".json") for name in names if name.endswith(".json")}
 
     def result(self, name: str) -> Evaluation | None:
-        path = self._results / f"{name}.json"
-        return Evaluation.read_unless_damaged(path) if path.is_file() else None
+        return Evaluation.read_unless_damaged(self._results / f"{name}.json")
 
     def stored_at(self, evaluation: Evaluation) -> float:
         return (self._results / f"{evaluation.name}.json").stat().st_mtime
@@ -270,7 +262,7 @@ class RunFolder:
         """Also, by step, the last attempt whose result is lost."""
         (stored, lost), lineage = self._stored_and_lost(), Lineage(self.attempts())
         live = [e for e in stored if not lineage.rolled_back(e.attempt, e.step)]
-        return split_by_precision(live), {s: a for s, a in lost if not lineage.rolled_back(a, s)}
+        return _split_by_precision(live), {s: a for s, a in lost if not lineage.rolled_back(a, s)}
 
     def _stored_and_lost(self) -> tuple[list[Evaluation], list[tuple[int, int]]]:
         stored, lost = [], []
@@ -301,32 +293,68 @@ class RunFolder:
         return known[1] if isinstance(known[1], kind) else None
 
     def attempt(self, number: int) -> Attempt | None:
-        path = self._attempt_file(number)
+        path = self.file_of(number)
         if attempt := self._cached(Attempt, path):
             return attempt
         if (attempt := self._cached(Attempt, path.with_name(_COPY))) and not path.exists():
             warn_once(f"{path} is missing, so its copy is read.")
         return attempt
 
+    def _item_files(self, evaluation: Evaluation) -> ItemFiles:
+        return ItemFiles(self._results / evaluation.name)
+
     def _write_attempt(self, attempt: Attempt) -> None:
-        attempt.write(path := self._attempt_file(attempt.number))
+        attempt.write(path := self.file_of(attempt.number))
         attempt.write(path.with_name(_COPY))
 
     def _trainings_after(self, attempt: int) -> list[Attempt]:
         return [a for a in self.attempts() if a.number > attempt and a.start_step is not None]
 
-    def _attempt_file(self, number: int) -> Path:
-        return self.model_folder(number).with_name("attempt.json")
-
-    def _rates_file(self, number: int) -> Path:
-        return self.model_folder(number).with_name("rates.json")
-
     def _rates_of(self, number: int) -> list[tuple[int, float]] | None:
         """None where they are lost."""
-        if not (path := self._rates_file(number)).is_file():
+        if not (path := self.file_of(number, "rates.json")).is_file():
             return []
         planned = _PlannedRates.read_unless_damaged(path)
         return planned.rates if planned else None
+
+
+def series_name(method: Method, evaluations: Iterable[Evaluation]) -> str:
+    """What to add to this method's keys, in a run that holds these evaluations.
+
+    A name is never shared by methods that differ in precision, or in any suite's fingerprint.
+    """
+    known: dict[str, list[Method]] = {}
+    for evaluation in evaluations:
+        if evaluation.method:
+            known.setdefault(evaluation.series, []).append(evaluation.method)
+    for series, methods in known.items():
+        if all(map(method.shares_series, methods)):
+            return series
+    if not known:
+        return ""
+    if alike := [series for series, methods in known.items() if all(map(method.is_like, methods))]:
+        name = f"{min(alike, key=len)}@{method.dtype}"
+    elif all(other.window != method.window for methods in known.values() for other in methods):
+        name = f"@{method.window}"
+    else:
+        name = f"@{method.fingerprint[:8]}{method.suites.get('control', '')[:4]}"
+    while name in known:
+        name += "-" + hashlib.sha256(ascii(sorted(method.suites.items())).encode()).hexdigest()[:6]
+    return name
+
+
+def _split_by_precision(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """A stored series may hold several precisions. The first keeps its name."""
+    first: dict[str, str] = {}
+    for evaluation in sorted(evaluations, key=lambda e: (e.attempt, e.step)):
+        if evaluation.method:
+            first.setdefault(evaluation.series, evaluation.method.dtype)
+    return [
+        e.model_copy(update={"series": f"{e.series}@{e.method.dtype}"})
+        if e.method and e.method.dtype != first[e.series]
+        else e
+        for e in evaluations
+    ]
 
 
 def _lost_attempt(number: int, path: Path) -> Attempt | None:
@@ -345,14 +373,6 @@ def _lost_attempt(number: int, path: Path) -> Attempt | None:
 def _last_training(attempts: Sequence[Attempt]) -> Attempt | None:
     trainings = (a for a in reversed(attempts) if a.start_step is not None and a.settings)
     return next((a for a in trainings if not a.never_trained), None)
-
-
-class Claim(NamedTuple):
-    """A training job's hold on its run folder."""
-
-    run: RunFolder
-    attempt: Attempt
-    lock: Lock
 
 
 def claim_folder(
@@ -426,7 +446,7 @@ class LogRow(BaseModel):
 
 
 def append_log(run: RunFolder, attempt: int, rows: Sequence[LogRow]) -> None:
-    with _file(run, attempt).open("a", encoding="utf-8") as file:
+    with run.file_of(attempt, "log.jsonl").open("a", encoding="utf-8") as file:
         file.writelines(row.model_dump_json(exclude_none=True) + "\n" for row in rows)
 
 
@@ -435,14 +455,10 @@ def read_log(run: RunFolder) -> list[LogRow]:
     attempts, rows = run.attempts(), {}
     lineage = Lineage(attempts)
     for attempt in attempts:
-        if (path := _file(run, attempt.number)).is_file():
+        if (path := run.file_of(attempt.number, "log.jsonl")).is_file():
             for line in path.read_bytes().splitlines():
                 with suppress(ValidationError):  # a killed job leaves half a line
                     row = LogRow.model_validate_json(line)
                     if not lineage.rolled_back(attempt.number, row.step):
                         rows[row.step] = row
     return [rows[step] for step in sorted(rows)]
-
-
-def _file(run: RunFolder, attempt: int) -> Path:
-    return run.model_folder(attempt).with_name("log.jsonl")

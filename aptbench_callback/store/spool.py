@@ -39,8 +39,7 @@ class Snapshot:
         manifest.write(self.path / "snapshot.json")
 
     def manifest(self) -> SnapshotManifest | None:
-        path = self.path / "snapshot.json"
-        return SnapshotManifest.read_unless_damaged(path) if path.is_file() else None
+        return SnapshotManifest.read_unless_damaged(self.path / "snapshot.json")
 
     def checkpoint(self) -> Checkpoint:
         if manifest := self.manifest():

@@ -4,7 +4,6 @@ import uuid
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from aptbench_callback.base.files import write_atomically
 from aptbench_callback.config.settings import Settings
@@ -18,14 +17,14 @@ AXIS, TOKENS = "aptbench/step", "aptbench/tokens"
 @dataclass(frozen=True)
 class TrackerContext:
     run: RunFolder
+    settings: Settings | None = None  # for extensions
+    suffix: str = ""  # keeps the curves of a second callback in one process apart
     reports_to: Collection[str] = ()  # the trackers that Trainer itself logs to
     tensorboard: Path | None = None
     wait_at_end_s: float | None = None  # in place of what training can spare
-    settings: Settings | None = None  # for extensions
-    suffix: str = ""  # keeps the curves of a second callback in one process apart
 
 
-class Tracker(Protocol):
+class Tracker:
     """It is made before training. After that, the training thread calls it, so it must not wait."""
 
     name: str
@@ -35,14 +34,12 @@ class Tracker(Protocol):
 
     def alert(self, reason: str) -> None:
         """A stop rule has fired."""
-        return
 
     def advance(self, step: int) -> None:
         """Called after each step. If it raises, it is called again a minute later."""
-        return
 
     def close(self) -> None:
-        return
+        """Sends what is left, for a limited time."""
 
 
 def own_run_id(run: RunFolder) -> str:
@@ -73,10 +70,8 @@ class NewPoints:
 
 def deserves_a_chart(name: str) -> bool:
     """Not an axis, nor the bounds and coverage of each single task."""
-    is_detail = name.count("/") > 1 and name.startswith(
-        ("aptbench_coverage/", "aptbench_intervals/")
-    )
-    return not is_detail and name not in (AXIS, TOKENS)
+    is_detail = name.startswith(("aptbench_coverage/", "aptbench_intervals/"))
+    return not (is_detail and name.count("/") > 1) and name not in (AXIS, TOKENS)
 
 
 def to_row(evaluation: Evaluation, health: dict[str, float]) -> dict[str, float]:

@@ -120,11 +120,9 @@ def _score_lines(evaluation: Evaluation) -> Iterator[str]:
 
 def merged_line(merged: Merged) -> str:
     steps = f"{len(merged.steps)} sets of weights, from step {merged.steps[0]:,}"
-    line = (
-        f"The merged scores are of the mean of {steps}."
-        if merged.steps[1:]
-        else "Nothing is merged yet."
-    )
+    line = "Nothing is merged yet."
+    if merged.steps[1:]:
+        line = f"The merged scores are of the mean of {steps}."
     line += f" The window is short of {merged.size}." * merged.is_short
     return line + " It has gaps." * merged.has_gaps
 

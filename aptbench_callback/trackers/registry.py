@@ -53,10 +53,8 @@ class Trackers:
         self._call(lambda tracker: tracker.alert(reason))
 
     def advance(self, step: int) -> None:
-        now = time.monotonic()
-        self._call(
-            lambda tracker: tracker.advance(step) if now >= self._retry_at[tracker] else None
-        )
+        due = [tracker for tracker, at in self._retry_at.items() if time.monotonic() >= at]
+        self._call(lambda tracker: tracker.advance(step) if tracker in due else None)
 
     def close(self) -> None:
         self._call(lambda tracker: tracker.close())

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,8 +24,7 @@ from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training.distributed import Ranks, wait_while
 from aptbench_callback.training.exporter import Exporter
 from aptbench_callback.training.leak_check import LeakCheck
-from aptbench_callback.training.startup import RunContext, open_run
-from aptbench_callback.training.trainer_info import TrainerInfo
+from aptbench_callback.training.startup import RunContext, TrainerInfo, open_run
 
 _WRITER_WAIT_AT_EXIT_S = 10
 # Asking whether to stop makes every rank wait for its device, so not every step does.
@@ -87,55 +85,38 @@ class Session:
 
     @classmethod
     def start(
-        cls,
-        settings: Settings,
-        model: Any,
-        tokenizer: Any,
-        step: int,
-        tokens: int | None,
-        trainer: TrainerInfo,
+        cls, settings: Settings, trainer: TrainerInfo, step: int, tokens: int | None
     ) -> "Session | None":
         """None if a fault that is not the user's mistake keeps the run from being evaluated."""
-        started, ranks = time.monotonic(), Ranks()
-        schedule = SnapshotSchedule(settings, step, tokens)
-        if (context := open_run(settings, model, tokenizer, step, ranks, trainer)) is None:
-            return None
-        exporter = Exporter(
-            model, ranks, gathers=context.gathers, optimizer=trainer.optimizer, dtype=context.dtype
-        )
-        again = partial(cls.start, settings, model, tokenizer)
-        session = cls(context, schedule, ranks, exporter, started, trainer, again)
-        with session._timed():
-            if settings.leaks:
-                session._watch_for_leaks(model)
-            if context.has_start:
-                schedule.note_snapshot(exported=True, last=False)
-            elif schedule.is_due_at_start():
-                session._take(last=False)
-        return session
+        started, schedule = time.monotonic(), SnapshotSchedule(settings, step, tokens)
+        context = open_run(settings, trainer, step)
+        return cls(context, trainer, schedule, started) if context else None
 
     def __init__(
-        self,
-        context: RunContext,
-        schedule: SnapshotSchedule,
-        ranks: Ranks,
-        exporter: Exporter,
-        started: float,
-        trainer: TrainerInfo,
-        start_again: Callable[[int, int | None, TrainerInfo], "Session | None"],
+        self, context: RunContext, trainer: TrainerInfo, schedule: SnapshotSchedule, started: float
     ) -> None:
-        self._trainer, self._start_again = trainer, start_again
         self.context, self._settings = context, context.settings
-        self._coordinator = context.coordinator
-        self._schedule, self._ranks, self._exporter = schedule, ranks, exporter
+        self._coordinator, self._ranks = context.coordinator, Ranks()
+        self._trainer, self._schedule = trainer, schedule
         self._started, self._spent = started, time.monotonic() - started
         self._entered: float | None = None
-        self._exported = self._checkpoint()  # the newest that was not refused
         self._polled_at: int | None = None
         self.should_stop = False  # the same on all ranks
         self._closed = False
         self._leaks: LeakCheck | None = None
+        model, optimizer, ranks = trainer.model, trainer.optimizer, self._ranks
+        self._exporter = Exporter(
+            model, ranks, gathers=context.gathers, optimizer=optimizer, dtype=context.dtype
+        )
+        self._exported = self._checkpoint()  # the newest that was not refused
         atexit.register(self.close)
+        with self._timed():
+            if self._settings.leaks:
+                self._leaks = LeakCheck(model, context.run, context.attempt, schedule.step, ranks)
+            if context.has_start:
+                schedule.note_snapshot(exported=True, last=False)
+            elif schedule.is_due_at_start():
+                self._take(last=False)
 
     def continued_at(self, step: int, tokens: int | None) -> "Session | None":
         """Itself, unless the loop has gone back to earlier weights. That is a new launch."""
@@ -144,7 +125,7 @@ class Session:
         self.close()
         origin = Origin(self.context.launch_id, step - 1)
         try:
-            return self._start_again(step, tokens, replace(self._trainer, origin=origin))
+            return self.start(self._settings, replace(self._trainer, origin=origin), step, tokens)
         except UsageError as error:
             logger.warning(f"Nothing more will be evaluated, and training goes on: {error}")
             return None
@@ -209,10 +190,6 @@ class Session:
             self._coordinator.stop(why_unscored)
             self._publish()
             self._coordinator.trackers.close()
-
-    def _watch_for_leaks(self, model: Any) -> None:
-        run, attempt = self.context.run, self.context.attempt
-        self._leaks = LeakCheck(model, run, attempt, self._schedule.step, self._ranks)
 
     def _take(self, *, last: bool) -> None:
         coordinator, checkpoint, paused_at = self._coordinator, self._checkpoint(), time.monotonic()

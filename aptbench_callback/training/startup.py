@@ -17,19 +17,17 @@ from aptbench_callback.base.log import logger
 from aptbench_callback.base.processes import in_background
 from aptbench_callback.config.loading import choose_context, load_settings
 from aptbench_callback.config.settings import Settings
-from aptbench_callback.evaluation.annotate import standing_stop
 from aptbench_callback.items.download import UnreachableError
 from aptbench_callback.sidecar.supervisor import Job
 from aptbench_callback.stats.stopping import require_same_plan
-from aptbench_callback.store.lineage import Attempt, rolled_back
-from aptbench_callback.store.run_folder import Claim, RunFolder, claim_folder
+from aptbench_callback.store.lineage import Attempt, Origin, Schedule, rolled_back
+from aptbench_callback.store.run_folder import RunFolder, claim_folder
 from aptbench_callback.store.spool import snapshots
 from aptbench_callback.suites.registry import check_settings
-from aptbench_callback.training.batch_length import BatchLengthCheck
+from aptbench_callback.trackers.base import TrackerContext
 from aptbench_callback.training.coordinator import Coordinator
 from aptbench_callback.training.distributed import Ranks, wait_while
 from aptbench_callback.training.placement import NoIdleGpuError, place, training_gpus, visible_gpus
-from aptbench_callback.training.trainer_info import TrainerInfo
 from aptbench_callback.weights.live_model import describe_model
 from aptbench_callback.weights.model_config import model_context
 from aptbench_callback.weights.shards import Shard, find_shards, snapshot_bytes, unwrap
@@ -38,6 +36,26 @@ from aptbench_callback.weights.sizing import Sizing, export_dtype
 Value = TypeVar("Value")
 _FILE_VISIBLE_WITHIN_S = 10
 _SHORTEST_LIMIT_S = 180  # more than rank 0 waits for its sidecar
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerInfo:
+    """The loop that drives a session. The defaults are those of a hand-written one."""
+
+    model: Any
+    tokenizer: Any
+    optimizer: Any = None
+    origin: Origin | None = None  # of the checkpoint that it resumes
+    stamps: bool = False  # whether it saves an origin in each checkpoint
+    planned_rates: Sequence[tuple[int, float]] = ()
+    why_no_rates: str | None = None  # if reading them might have changed training
+    position: int = 0  # among the callbacks of one Trainer, or the monitors of one loop
+    reports_to: Sequence[str] = ()
+    tensorboard: Path | None = None
+    uses_all_gpus: bool = False
+    is_trial: bool = False  # of a hyperparameter search
+    schedule: Schedule | None = None
+    is_training: Callable[[], bool] = lambda: True
 
 
 @dataclass(frozen=True)
@@ -52,15 +70,15 @@ class RunContext:
     gathers: bool = False
 
 
-def open_run(
-    settings: Settings, model: Any, tokenizer: Any, step: int, ranks: Ranks, trainer: TrainerInfo
-) -> RunContext | None:
+def open_run(settings: Settings, trainer: TrainerInfo, step: int) -> RunContext | None:
+    ranks = Ranks()
     shards: list[Shard] = []
 
     def inspect_model() -> list[str]:
+        model = trainer.model
         if not hasattr(getattr(unwrap(model), "config", None), "to_json_string"):
             raise UsageError(f"The model must be a transformers model, not {type(model).__name__}.")
-        if not hasattr(tokenizer, "save_pretrained"):
+        if not hasattr(trainer.tokenizer, "save_pretrained"):
             raise UsageError("tokenizer: pass tokenizer=, or give the Trainer a processing_class.")
         shards.extend(find_shards(model, ranks.rank, ranks.world))
         return training_gpus(model, uses_all=trainer.uses_all_gpus)
@@ -68,9 +86,7 @@ def open_run(
     if (gpus := _from_all_ranks(ranks, inspect_model)) is None:
         return None
     opened = in_background(  # a download can outlast the process group's timeout
-        lambda: (
-            None if ranks.rank else _launch(settings, model, tokenizer, shards, gpus, step, trainer)
-        )
+        lambda: None if ranks.rank else _launch(settings, trainer, step, shards, gpus)
     )
     deadline = time.monotonic() + max(settings.sidecar.timeout_s, _SHORTEST_LIMIT_S)
     wait_while(lambda: ranks.all_reduce_max(not opened.done() and time.monotonic() < deadline)[0])
@@ -88,7 +104,9 @@ def open_run(
 
     if (news := _from_all_ranks(ranks, describe_launch)) is None:
         return None
-    context = opened.result() or RunContext(**_from_json(news[0]))
+    if (context := opened.result()) is None:
+        chosen = Settings.model_validate(news[0].pop("settings"))
+        context = RunContext(chosen, RunFolder(Path(news[0].pop("run"))), **news[0])
     unfamiliar = any(shard.local is None for shard in shards)
     unseen, unfamiliar_anywhere = ranks.all_reduce_max(not _sees_run_folder(context), unfamiliar)
     if ranks.rank == 0 and (unseen or unfamiliar_anywhere):
@@ -97,11 +115,6 @@ def open_run(
             f"{why}, so rank 0 gathers each snapshot, and training pauses for its writes."
         )
     return replace(context, gathers=bool(unseen or unfamiliar_anywhere))
-
-
-def _from_json(context: dict[str, Any]) -> dict[str, Any]:
-    run = RunFolder(Path(context["run"]))
-    return context | {"settings": Settings.model_validate(context["settings"]), "run": run}
 
 
 def _from_all_ranks(ranks: Ranks, work: Callable[[], Value]) -> list[Value] | None:
@@ -121,13 +134,7 @@ def _from_all_ranks(ranks: Ranks, work: Callable[[], Value]) -> list[Value] | No
 
 
 def _launch(
-    settings: Settings,
-    model: Any,
-    tokenizer: Any,
-    shards: Sequence[Shard],
-    gpus: Sequence[Sequence[str]],
-    step: int,
-    trainer: TrainerInfo,
+    settings: Settings, trainer: TrainerInfo, step: int, shards: list[Shard], gpus: list[list[str]]
 ) -> RunContext:
     """Rank 0's part, with the cheapest checks first. `gpus` are those of each rank."""
     devices, exports = [], settings.mode == "export"
@@ -136,7 +143,8 @@ def _launch(
             devices = place(settings.sidecar, visible_gpus(), gpus)
         choose_runtime(settings, len(devices), devices)
     dtype = export_dtype(settings, on_gpu=bool(gpus[0] if exports else devices))
-    sizing = Sizing(sum(shard.numel for shard in shards), snapshot_bytes(model, shards, dtype))
+    count = sum(shard.numel for shard in shards)
+    sizing = Sizing(count, snapshot_bytes(trainer.model, shards, dtype))
     # With the dtype, so that `watch` scores in the precision that was exported.
     settings = sizing.fill_in(settings).model_copy(update={"dtype": dtype or settings.dtype})
     fewest = 2 + (settings.merge or 0)
@@ -147,12 +155,11 @@ def _launch(
         )
     assert settings.output_dir is not None
     run, lock = claim_folder(Path(settings.output_dir), trainer.origin, is_trial=trainer.is_trial)
-    attempt, model = None, unwrap(model)
+    attempt, model = None, unwrap(trainer.model)
     try:
         previous = run.last_training() if step else None
-        max_context = choose_context(
-            settings, model_context(model.config), previous.window if previous else None
-        )
+        kept_context = previous.window if previous else None
+        max_context = choose_context(settings, model_context(model.config), kept_context)
         _check_stop_rule(settings, run, trainer, previous)
         with _no_mistake_on_resume(UnreachableError, resuming=previous is not None):
             check_settings(settings)
@@ -161,22 +168,14 @@ def _launch(
             settings, max_context, step, trainer.schedule, trainer.origin, trainer.stamps
         )
         run.store_planned_rates(attempt.number, trainer.planned_rates)
-        describe_model(
-            run.model_folder(attempt.number), model, tokenizer, shards, trainer.optimizer
-        )
-        job = Job(
-            run=run.path,
-            attempt=attempt.number,
-            settings=settings.model_dump(),
-            max_context=max_context,
-            devices=devices,
-            writes_probes=settings.leaks,
-        )
+        folder = run.model_folder(attempt.number)
+        describe_model(folder, model, trainer.tokenizer, shards, trainer.optimizer)
+        job = Job(run.path, attempt.number, settings, max_context, devices, settings.leaks)
         kept, has_start = {e.name for e in run.evaluations()}, _has_step(run, step)
-        coordinator = Coordinator(settings, Claim(run, attempt, lock), job, sizing, trainer)
-        coordinator.start(
-            lambda: BatchLengthCheck(model, max_context), standing_stop(settings, run)
-        )
+        suffix = f"#{trainer.position + 1}" if trainer.position else ""
+        log_to = TrackerContext(run, settings, suffix, trainer.reports_to, trainer.tensorboard)
+        coordinator = Coordinator(job, step, lock, sizing, log_to)
+        coordinator.start(model, trainer.is_training)
     except BaseException:
         if attempt:
             run.withdraw(attempt)

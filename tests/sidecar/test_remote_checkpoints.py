@@ -174,7 +174,7 @@ def test_a_run_is_followed_through_a_real_s3_server_that_dies_once(minio, tmp_pa
     saves = {"save_strategy": "steps", "save_steps": 2, "include_num_input_tokens_seen": True}
     training = in_background(tiny_trainer(local, [Upload()], steps=6, **saves).train)
     with pytest.raises(KeyboardInterrupt):
-        watch_folder("s3://runs/tiny", run, [FEW_ITEMS], end_at_the_last, {}, LogTo(), once=False)
+        watch_folder("s3://runs/tiny", run, [FEW_ITEMS], {}, LogTo(end_at_the_last), once=False)
     training.result()
 
     lines = show(run)

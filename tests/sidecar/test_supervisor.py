@@ -23,10 +23,8 @@ def supervise(script, folder, monkeypatch, *, training=True, **settings):
     run.logs.mkdir()
     queue = SnapshotQueue(run, lambda _: None, "newest", settings.pop("timeout_s", 60))
     assert queue.lock.acquire()
-    job = Job(run=folder, attempt=1, settings={}, max_context=64, devices=[])
-    return closing(Supervisor(job, load_settings(settings), queue, in_training=training)), closing(
-        queue
-    )
+    job = Job(run=folder, attempt=1, settings=load_settings(settings), max_context=64, devices=[])
+    return closing(Supervisor(job, queue, in_training=training)), closing(queue)
 
 
 def echo(kind, message=""):

@@ -31,8 +31,8 @@ from aptbench_callback.sidecar.checkpoint_folder import (
 )
 from aptbench_callback.sidecar.queue import SnapshotQueue, Unscored
 from aptbench_callback.store import run_folder
-from aptbench_callback.store.results import Evaluation, series_name
-from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.run_folder import RunFolder, series_name
 from aptbench_callback.store.spool import Snapshot, snapshots
 from aptbench_callback.weights import checkpoints
 from aptbench_callback.weights.checkpoints import CheckpointReader

@@ -8,7 +8,7 @@ from simulated_runs import World, on_disk
 from support import aptbench
 
 from aptbench_callback import UsageError
-from aptbench_callback.store.results import ItemRecord, read_columns, read_items, write_items
+from aptbench_callback.store.results import ItemFiles, ItemRecord
 from aptbench_callback.store.run_folder import RunFolder
 
 RECORDS = [
@@ -32,9 +32,9 @@ RECORDS = [
 
 @pytest.mark.parametrize("records", [RECORDS, RECORDS[:1]])
 def test_records_come_back_exactly(tmp_path, records):
-    write_items(tmp_path / "step", records)
-    assert read_items(tmp_path / "step") == records
-    metrics = read_columns(tmp_path / "step").metrics
+    ItemFiles(tmp_path / "step").write(records)
+    assert ItemFiles(tmp_path / "step").read() == records
+    metrics = ItemFiles(tmp_path / "step").columns().metrics
     for position, record in enumerate(records):
         found = {name: column[position] for name, column in metrics.items()}
         assert {name: value for name, value in found.items() if value == value} == record.metrics
@@ -42,25 +42,25 @@ def test_records_come_back_exactly(tmp_path, records):
 
 def test_what_was_asked_is_stored_once(tmp_path):
     for step in range(3):
-        write_items(
-            tmp_path / str(step), [r.model_copy(update={"output": str(step)}) for r in RECORDS]
+        ItemFiles(tmp_path / str(step)).write(
+            [r.model_copy(update={"output": str(step)}) for r in RECORDS]
         )
     assert len(list(tmp_path.glob("items-*"))) == 1
-    assert read_columns(tmp_path / "0").index is read_columns(tmp_path / "2").index
+    assert ItemFiles(tmp_path / "0").columns().index is ItemFiles(tmp_path / "2").columns().index
 
 
 @pytest.mark.parametrize("pattern", ["items-*", "step.*"])
 @pytest.mark.parametrize("kept", [None, 0, 0.5])
-@pytest.mark.parametrize("read", [read_items, read_columns])
+@pytest.mark.parametrize("read", [ItemFiles.read, ItemFiles.columns])
 def test_a_missing_or_cut_file_is_named(tmp_path, pattern, kept, read):
-    write_items(tmp_path / "step", RECORDS)
+    ItemFiles(tmp_path / "step").write(RECORDS)
     [path] = tmp_path.glob(pattern)
     content = path.read_bytes()
     path.unlink()
     if kept is not None:
         path.write_bytes(content[: int(kept * len(content))])
     with pytest.raises(UsageError, match=f"{path.name} is missing or damaged"):
-        read(tmp_path / "step")
+        read(ItemFiles(tmp_path / "step"))
 
 
 def test_a_run_that_changed_format_halfway_compares_as_one_that_did_not(tmp_path):

@@ -27,8 +27,8 @@ from support import (
 from aptbench_callback import APTBenchCallback, UsageError
 from aptbench_callback.base import log
 from aptbench_callback.config.loading import load_settings
-from aptbench_callback.store.results import Evaluation, series_name
-from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.results import Evaluation
+from aptbench_callback.store.run_folder import RunFolder, series_name
 from aptbench_callback.suites.registry import all_suites, check_settings, key_info
 from aptbench_callback.trackers.base import deserves_a_chart, to_row
 from aptbench_callback.trackers.console import log_line

@@ -68,7 +68,7 @@ def test_watch_logs_to_its_own_run_and_to_tensorboard_once_across_restarts(
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")  # so that it is put back
     for step in (2, 3):
         monkeypatch.setenv("MLFLOW_RUN_ID", "the-trainers")
-        outputs = Outputs(run, print, LogTo(None, tmp_path / "board", "watched"), Settings())
+        outputs = Outputs(run, LogTo(print, None, tmp_path / "board", "watched"), Settings())
         outputs.begin(Settings()), outputs.begin(Settings())
         run.write(result(step))
         outputs.add(result(step))
