@@ -41,7 +41,7 @@ test-olmo-core: .venv-trainers/.installed
 test-vllm: .venv/.installed-dev $(VLLM_INSTALLED)
 	.venv/bin/pytest -n 2 --dist worksteal -m "vllm and not extended"
 
-# What would take CI past 40 minutes.
+# What would take CI past 25 minutes.
 test-extended: .venv/.installed-dev $(VLLM_INSTALLED)
 	.venv/bin/pytest -n 2 --dist worksteal -m extended
 
