@@ -1,5 +1,6 @@
 """What `aptbench mix` learns from: each run's weights and scores, from folders or a CSV file."""
 
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.base.log import logger
 from aptbench_callback.reports.curve_table import LOSSES
 from aptbench_callback.reports.score_table import SUMS, CsvTable, column_name, listed
 from aptbench_callback.stats.compare import Comparison
@@ -29,7 +31,7 @@ class MixTable(NamedTuple):
 
 def read_runs(inputs: Sequence[str], keys: Sequence[str]) -> MixTable:
     """A key may be a glob, which stands for the mean of those that it matches."""
-    if any(Path(given).is_file() for given in inputs):
+    if any(Path(given).is_file() or given.endswith(".csv") for given in inputs):
         if len(inputs) > 1:
             raise UsageError("Give run folders, or one CSV file.")
         file, weights = read_weights(Path(inputs[0]))
@@ -51,6 +53,8 @@ def read_runs(inputs: Sequence[str], keys: Sequence[str]) -> MixTable:
     for key, own in zip(keys, matched, strict=True):
         if len({lower[name] for name in own}) > 1:
             raise UsageError(f"{key} matches both losses and accuracies: {listed(own)}.")
+        if len(own) > 1:
+            logger.info(f"{key} is the mean of {listed(own)}.")
     if lacking := list(table.index[table.isna().any(axis=1)]):
         notes.append(f"Left out, as they lack a score: {listed(lacking)}.")
     means = pd.concat([table.dropna()[own].mean(axis=1) for own in matched], axis=1, keys=keys)
@@ -63,8 +67,10 @@ def read_weights(path: Path) -> tuple[CsvTable, pd.DataFrame]:
     """By line. An empty cell is a weight of zero."""
     file = CsvTable(path, lambda name: name.startswith(_SOURCE), f"{_SOURCE}NAME")
     columns = [name for name in file.cells if name.startswith(_SOURCE)]
-    is_run = ~file.cells.map(lambda cell: cell.lower().rstrip(".:") in SUMS).any(axis=1)
-    lines = file.cells.index[is_run & (file.cells != "").sum(axis=1).gt(1)]
+    has_weight = file.cells[columns].map(lambda cell: bool(re.fullmatch(r"[\d.,% ]+", cell)))
+    is_run = has_weight.any(axis=1) | (file.cells != "").sum(axis=1).gt(1)  # unlike a footnote
+    is_sum = file.cells.iloc[:, 0].str.lower().str.rstrip(".:").isin(SUMS)
+    lines = file.cells.index[is_run & ~is_sum]
     weights = pd.DataFrame(
         {file.headings[n][len(_SOURCE) :]: file.numbers(n, lines) for n in columns}, lines
     ).fillna(0)
@@ -72,7 +78,13 @@ def read_weights(path: Path) -> tuple[CsvTable, pd.DataFrame]:
         raise UsageError(
             f"{file.where(wrong.idxmax())}: weights must not be negative, nor all zero."
         )
-    return file, weights.div(weights.sum(axis=1), axis=0)
+    sums = weights.sum(axis=1)
+    if (odd := abs(sums - sums.median()) > 0.02 * sums.median()).any():
+        logger.warning(
+            f"{file.where(odd.idxmax())}: the weights sum to {sums[odd].iloc[0]:g}, and in a "
+            f"typical row to {sums.median():g}. Each row is scaled to sum to 1."
+        )
+    return file, weights.div(sums, axis=0)
 
 
 def _finished_runs(inputs: Sequence[str]) -> tuple[Comparison, pd.DataFrame, list[str]]:

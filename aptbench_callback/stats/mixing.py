@@ -21,6 +21,14 @@ class Interval(NamedTuple):
     high: float
 
 
+class Held(NamedTuple):
+    """A key that must not get worse than `level`, or without one, than at the best mix so far."""
+
+    fit: "MixFit"
+    sign: int
+    level: float | None
+
+
 def runs_needed(sources: int) -> int:
     return max(12, 2 * sources)
 
@@ -78,11 +86,13 @@ class MixFit:
         )
         return _interval(self.value(after) - self.value(before), margin)
 
-    def effects(self) -> list[Interval]:
-        """Of giving each source a tenth more of the mean mix, taken from all alike."""
+    def effects(self) -> list[Interval | None]:
+        """Of moving a tenth of the mean mix to each source. None where no run had so much of it."""
         mean = self.weights.mean(axis=0)
         shifted = (1 - _STEP) * mean + _STEP * np.eye(len(mean))
-        return [self.change(mean, own, noisy=False) for own in shifted]
+        tried = shifted.diagonal() <= self.weights.max(axis=0)
+        changes = (self.change(mean, own, noisy=False) for own in shifted)
+        return [change if known else None for change, known in zip(changes, tried, strict=True)]
 
     def is_near(self, weights: Array) -> bool:
         """Each weight is within those tried, and the fit is as sure here as at some run."""
@@ -96,22 +106,22 @@ class MixFit:
         return _error(self._model, _features(weights) - self._model.X_offset_, noisy=True)
 
 
-def propose(
-    fit: MixFit, sign: int, held: Sequence[tuple[MixFit, int]], most: Array
-) -> tuple[Array, int]:
-    """The best mix near those tried, and the row of the best tried one, which `held` must match."""
+def propose(fit: MixFit, sign: int, held: Sequence[Held], most: Array) -> tuple[Array, int, bool]:
+    """The best mix near those tried, the best tried one's row, and if that obeys the limits."""
     from scipy.optimize import Bounds, minimize
 
     tried, spread = fit.weights, fit.value(fit.weights).std()
-    allowed = [(own <= most + 1e-9).all() for own in tried]
+    allowed = (tried <= most + 1e-9).all(axis=1)
+    for key in (key for key in held if key.level is not None):
+        allowed &= key.sign * (key.fit.value(tried) - key.level) >= 0
     best = max(range(len(tried)), key=lambda row: (allowed[row], sign * fit.value(tried[row])))
     low, high = np.minimum(tried.min(axis=0), most), np.minimum(tried.max(axis=0), most)
 
+    levels = [key.fit.value(tried[best]) if key.level is None else key.level for key in held]
+
     def limits(weights: Array) -> list[float]:
-        return [
-            fit.slack(weights),
-            *(s * (h.value(weights) - h.value(tried[best])) for h, s in held),
-        ]
+        room = (k.sign * (k.fit.value(weights) - at) for k, at in zip(held, levels, strict=True))
+        return [fit.slack(weights), *room]
 
     rules = [{"type": "eq", "fun": lambda w: w.sum() - 1}, {"type": "ineq", "fun": limits}]
     found = [tried[best]] if allowed[best] else []
@@ -128,8 +138,8 @@ def propose(
             abs(end.sum() - 1) < 1e-6 and min(limits(end)) > -1e-6
         )
     if not found:
-        raise UsageError("No mix near those tried obeys these limits. Draw more with these sizes.")
-    return max(found, key=lambda weights: sign * fit.value(weights)), best
+        raise UsageError("No mix near those tried obeys these limits. Ease them, or draw more.")
+    return max(found, key=lambda weights: sign * fit.value(weights)), best, allowed[best]
 
 
 def draw_mixes(sizes: Array, most: Array, count: int, seed: int) -> Array:

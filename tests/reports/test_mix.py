@@ -110,6 +110,47 @@ def test_keys_are_weighed_and_one_can_be_held(known):
     assert "both losses and accuracies" in aptbench("mix", known, "--key=*").err
 
 
+def words(*arguments):
+    outcome = aptbench("mix", *arguments)
+    return " ".join((outcome.out + outcome.err).split())
+
+
+def test_a_key_is_held_at_a_level_and_the_words_say_what_was_fitted(known):
+    [line] = aptbench("mix", known, "--key=agent_bpb", "--hold=general=55", "--json").lines
+    assert line["held"]["general"]["score"]["value"] == pytest.approx(55, abs=0.01)
+    assert "No mix near those tried" in words(known, "--key=agent_bpb", "--hold=general=70")
+    weighed = words(known, "--key=agent_bpb=3", "--key=general")
+    assert "on 0.75 × agent_bpb − 0.25 × general (lower" in weighed
+    [least] = aptbench("mix", known, "--key=general=-1", "--json").lines
+    assert least["key"] == "-1 × general" and least["weights"]["Web-Text"] < 0.2
+    size = 0.99 * pd.read_csv(known)["mix/traces"].min()  # which no run kept to
+    limited = words(known, "--key=agent_bpb", f"--size=traces={size}", "--tokens=400")
+    assert "though it breaks the limits" in limited and "So it is worse." in limited
+
+
+def test_a_source_has_no_effect_beyond_the_weights_tried(known):
+    table = pd.read_csv(known).assign(**{"mix/rare": np.linspace(0, 1, 24), "mix/unused": 0})
+    table.to_csv(known, index=False)
+    [line] = aptbench("mix", known, "--key=agent_bpb", "--json").lines
+    assert [name for name, effect in line["effects"].items() if not effect] == ["rare", "unused"]
+    assert words(known, "--key=agent_bpb").count("no run had so much") == 2
+
+
+def test_every_row_of_a_csv_counts_and_an_odd_sum_is_named(known, tmp_path, caplog):
+    pd.read_csv(known).assign(reduction="mean").to_csv(known, index=False)
+    assert aptbench("mix", known, "--key=general", "--json").lines[0]["runs"] == 24
+    path, header = tmp_path / "next.csv", "mix/Web-Text,mix/traces,mix/code\n"
+    path.write_text(f"{header}1,,\n0.4,0.3,0.3\n0.4,0.3,3\nWeights from the plan\n")
+    predict = [known, "--key=general", "--candidates", path]
+    lines = aptbench("mix", *predict, "--json").lines
+    assert [line["weights"]["Web-Text"] for line in lines] == pytest.approx([1, 0.4, 0.4 / 3.7])
+    assert "line 4: the weights sum to 3.7, and in a typical row to 1." in caplog.text
+    assert "untested {Web-Text: 0.4000" in words(*predict)
+    assert "takes no --hold" in words(*predict, "--hold=agent_bpb")
+    path.write_text(header)
+    assert "holds no mixes" in words(*predict)
+
+
 def test_run_folders_give_their_mix_and_unfinished_ones_are_named(tmp_path, caplog):
     drawn = aptbench("mix", "--size=web=9e9", "--size=code=1e9", "--json").lines
     [run] = World(np.random.default_rng(0)).mix(1)
