@@ -102,9 +102,10 @@ def _print_comparison(comparison: Comparison, changes: int) -> None:
     for table in words.tables(comparison):
         print()
         print_table(*table)
+    changed = largest_changes(comparison, changes) if changes else []
     if changes:
-        print("\nThe items that changed most:")
-    for change in largest_changes(comparison, changes) if changes else []:
+        print("\nThe items that changed most:" if changed else "\nNo item changed.")
+    for change in changed:
         (a, b), scores = change.records, (number(comparison.key, n) for n in (change.a, change.b))
         print_paragraphs(["", "{}: from {} to {}".format(change.title, *scores)])
         texts = {"right answer": a.gold, "A said": a.prediction, "B said": b.prediction}

@@ -7,17 +7,21 @@ import re
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from markupsafe import Markup
+from rich.cells import cell_len
 
 from aptbench_callback.base.log import logger
 
 GREY = "#767676"
 # Okabe and Ito's, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_MORE_COLOURS = ("#6a3d9a", "#8c564b", "#8f9a00")
+MOST_BANDS = 2  # in one chart: more would blend into grey
 _PICTURE_INCHES = 10
 _STYLE = {
     "font.size": 9,
@@ -31,7 +35,7 @@ _STYLE = {
     "svg.hashsalt": "aptbench",
     "text.parse_math": False,  # a run's name may hold dollar signs
 }
-Hover = tuple[float, float | None, str]  # at a point, or with no y, anywhere above that x
+Hover = tuple[str, float, float | None, str]  # whose it is, its x and y, and its text
 
 
 class Range(NamedTuple):
@@ -59,7 +63,7 @@ class Bars(NamedTuple):
         left, right = -math.inf, math.inf
         if self.sides:  # the first bar sets the scale, so that a noisy one cannot
             ends = np.maximum(-lows, highs)
-            right = 1.1 * max(*abs(values), min(ends.max(), 3 * ends[0])) or 1
+            right = 1.1 * np.minimum(ends, abs(values) + 2 * ends[0]).max() or 1
             axes.set_xlim(1.04 * (left := -right), 1.04 * right)
             axes.axvline(0, color="#444", linewidth=0.8, zorder=0)
             place = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "top"}
@@ -74,10 +78,11 @@ class Bars(NamedTuple):
             place = {"textcoords": "offset points", "ha": "center"}
             paper = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
             axes.annotate(text, (value, row), (0, 6), color=colour, bbox=paper, **place)
-            yield value, row, f"{label}: {value:.4g} ({low:.4g} to {high:.4g})"
-        axes.set_yticks(range(len(self.bars)), [_cut(bar.label) for bar in self.bars])
+            edge = axes.get_yaxis_transform()  # not a tick's label, which `_find_fonts` cannot edit
+            axes.text(-0.015, row, _cut(label), transform=edge, ha="right", va="center")
+            yield label, value, row, f"{label}: {value:.4g} ({low:.4g} to {high:.4g})"
+        axes.set_yticks([])
         axes.set_ylim(len(self.bars) - 0.6, -0.8)
-        axes.tick_params(axis="y", length=0)
         axes.spines["left"].set_visible(False)
         axes.locator_params(axis="x", nbins=4)
 
@@ -102,22 +107,22 @@ class Lines(NamedTuple):
 
         for name, x, ranges, colour, style in self.lines:
             axes.plot(x, [r.value for r in ranges], style, color=colour, linewidth=1.5)
-            axes.update_datalim([(x[0], end) for r in ranges for end in r if math.isfinite(end)])
             for at, (value, low, high) in zip(x, ranges, strict=True):
                 interval = "" if math.isnan(low) else f" ({low:.4g} to {high:.4g})"
-                yield at, None, f"{name}, {self.axis} {at:,.0f}: {value:.4g}{interval}"
+                yield name, at, None, f"{name}, {self.axis} {at:,.0f}: {value:.4g}{interval}"
         if self.level:
             height, label = self.level
             axes.axhline(height, color="#444", linewidth=0.8, linestyle=":" if label else "-")
             axes.annotate(label, (0.01, height), xycoords=("axes fraction", "data"), va="bottom")
         for at in self.marks:
             axes.axvline(at, color=GREY, linewidth=0.8, linestyle="--", zorder=0)
-            axes.annotate(
-                " jump", (at, 1), xycoords=("data", "axes fraction"), va="top", color=GREY
-            )
+            edge = axes.get_xaxis_transform()
+            axes.text(at, 1, "jump\N{NO-BREAK SPACE}", transform=edge, ha="right", va="top")
+        banded = self.lines if len(self.lines) <= MOST_BANDS else []
+        axes.update_datalim([(own.x[0], end) for own in banded for r in own.ranges for end in r])
         axes.autoscale_view()
         limits = axes.set_ylim(axes.get_ylim())  # an open interval runs to the edge
-        for line in self.lines:
+        for line in banded:
             _, lows, highs = np.clip(line.ranges, *limits).T
             axes.fill_between(line.x, lows, highs, color=line.colour, alpha=0.15, linewidth=0)
         axes.set_xlabel(self.axis, color="#444", labelpad=1)
@@ -138,7 +143,7 @@ class Points(NamedTuple):
         if self.x_scale == "log":
             axes.xaxis.set_major_formatter("{x:g}")
             axes.tick_params(which="minor", labelbottom=False)
-        return ((x, y, f"{name}: {x:.4g}, {y:.4g}") for name, x, y, _ in self.points)
+        return ((name, x, y, f"{name}: {x:.4g}, {y:.4g}") for name, x, y, _ in self.points)
 
 
 Chart = Bars | Lines | Points
@@ -146,31 +151,39 @@ Chart = Bars | Lines | Points
 
 def palette(count: int) -> list[str]:
     """No two are the same."""
-    if count <= len(COLOURS):
-        return [*COLOURS[:count]]
-    shades = (colorsys.hls_to_rgb(0.6 + n / count, 0.3 + n % 2 / 4, 0.8) for n in range(count))
+    if count <= len(chosen := [*COLOURS, *_MORE_COLOURS]):
+        return chosen[:count]
+    shades = (colorsys.hls_to_rgb(0.6 + n / count, 0.3 + n % 2 / 4, 0.6) for n in range(count))
     return ["#" + bytes(round(255 * part) for part in shade).hex() for shade in shades]
 
 
 def inline_svg(chart: Chart, large: bool = False) -> Markup:
     """Matplotlib and Markup escape its text."""
-    width, file = 5.0 if large else 3.5, io.StringIO()
+    width, file = 4.6 if large else 3.5, io.StringIO()
     with _figure(width, height := _height(chart, large)) as figure:
         [(axes, hovers)] = _draw_grid(figure, [chart], 1, width)
         figure.savefig(file, format="svg", metadata={"Date": None})
-    shapes: dict[str, list[str]] = {}
-    for x, y, text in hovers:  # one text for all the lines there, so that none is mistaken
-        across, up = axes.transData.transform((x, y or 0))
-        shape = f'rect x="{across // 8 * 8}" width="8" height="100%"'
-        if y is not None:
-            shape = (
-                f'rect x="{across - 6:.0f}" y="{72 * height - up - 6:.0f}" width="12" height="12"'
-            )
-        shapes.setdefault(shape, []).append(text)
-    hover = Markup('<{} class="hover"><title>{}</title></rect>')
-    added = "".join(hover.format(Markup(at), "\n".join(texts)) for at, texts in shapes.items())
+    added = "".join(_hover_areas(hovers, axes, 72 * height))
     svg = file.getvalue()
     return Markup(svg[svg.index("<svg") :].replace("</svg>", f"{added}</svg>"))
+
+
+def _hover_areas(hovers: list[Hover], axes: Any, height: float) -> Iterator[Markup]:
+    """One text for all the lines there, so that none is mistaken for another."""
+    places: dict[tuple[int, float | None], dict[str, str]] = {}
+    for name, x, y, text in hovers:
+        across, up = axes.transData.transform((x, y or 0))
+        place = 2 * round(across / 2), None if y is None else round(height - up)
+        places.setdefault(place, {})[name] = text
+    area = Markup(
+        '<rect class="hover" x="{}" y="{}" width="{}" height="{}"><title>{}</title></rect>'
+    )
+    places = dict(sorted(places.items(), key=lambda entry: entry[0][0]))
+    xs = [x for x, _ in places]
+    edges = [xs[0] - 6, *((left + right) / 2 for left, right in pairwise(xs)), xs[-1] + 6]
+    for ((x, y), texts), (left, right) in zip(places.items(), pairwise(edges), strict=True):
+        box = (left, 0, right - left, height) if y is None else (x - 6, y - 6, 12, 12)
+        yield area.format(*box, "\n".join(texts.values()))
 
 
 class Picture(NamedTuple):
@@ -180,15 +193,14 @@ class Picture(NamedTuple):
 
     def render(self, kind: str, headline: str, paragraphs: Sequence[str]) -> bytes:
         """As "png" or "svg"."""
-        title = textwrap.wrap(headline, 86)
-        lines = [line for paragraph in paragraphs for line in textwrap.wrap(paragraph, 145)]
-        heights = [0.25 + 0.24 * len(title) + 0.17 * len(lines)]
+        title, lines = _wrap(headline, 86), _wrap("\n".join(paragraphs), 145)
+        heights = [0.3 + 0.24 * len(title) + 0.17 * len(lines)]
         heights.append(max(_height(chart, large=True) for chart in self.main))
         heights.append(0.01 + bool(self.small) * 0.3 + 1.7 * math.ceil(len(self.small) / 5))
         with _figure(_PICTURE_INCHES, sum(heights)) as figure:
             top, middle, bottom = figure.subfigures(3, height_ratios=heights)
-            top.text(0.01, 0.92, "\n".join(title), size=13, weight="bold", va="top")
-            top.text(0.01, 0.08, "\n".join(lines), color="#444", va="bottom", linespacing=1.35)
+            top.text(0.01, 1 - 0.1 / heights[0], "\n".join(title), size=13, weight="bold", va="top")
+            top.text(0.01, 0.03, "\n".join(lines), color="#444", va="bottom", linespacing=1.35)
             _draw_grid(middle, self.main, len(self.main), _PICTURE_INCHES)
             if self.small:
                 bottom.suptitle(self.small_title, x=0.01, ha="left", size=9.5, color="#444")
@@ -212,18 +224,18 @@ def _figure(width: float, height: float) -> Iterator[Any]:
 
 def _find_fonts(figure: Any) -> None:
     """A name that no installed font can draw becomes a number, and not a row of boxes."""
-    from matplotlib.font_manager import findfont, fontManager, get_font
+    from matplotlib.font_manager import findfont, findSystemFonts, fontManager, get_font
     from matplotlib.text import Text
 
-    texts, families = figure.findobj(Text), ["DejaVu Sans"]
+    texts, families = figure.findobj(Text), []
     missing = {letter for text in texts for letter in text.get_text()} - {"\n"}
-    for name, file in [
-        (families[0], findfont(families[0])),
-        *((f.name, f.fname) for f in fontManager.ttflist),
-    ]:
-        letters = () if "Last" in name else missing  # the Last Resort font draws the boxes
-        if drawn := {letter for letter in letters if get_font(file).get_char_index(ord(letter))}:
-            missing, families = missing - drawn, [*families, name]
+    # Matplotlib's own list of fonts lacks those that were installed after it.
+    for file in [findfont("DejaVu Sans"), *sorted(findSystemFonts())]:
+        with suppress(OSError, RuntimeError):  # a font that it cannot use
+            drawn = {letter for letter in missing if get_font(file).get_char_index(ord(letter))}
+            if drawn and "Last" not in (family := get_font(file).family_name):  # it draws boxes
+                fontManager.addfont(file)
+                missing, families = missing - drawn, [*families, family]
     numbers: dict[str, str] = {}
     for text in texts:
         for word in (
@@ -249,9 +261,18 @@ def _draw_grid(
     grid, drawn = figure.add_gridspec(math.ceil(len(charts) / across), across), []
     for chart, cell in zip(charts, grid, strict=False):
         axes = figure.add_subplot(cell)
-        axes.set_title(textwrap.fill(chart.title, int(11 * inches / across)))
+        axes.set_title("\n".join(_wrap(chart.title, int(11 * inches / across))))
         drawn.append((axes, list(chart.draw(axes))))
     return drawn
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    """A Chinese letter is as wide as two others."""
+    return [
+        line
+        for part in filter(cell_len, text.split("\n"))
+        for line in textwrap.wrap(part, width * len(part) // cell_len(part))
+    ]
 
 
 def _cut(text: str) -> str:

@@ -100,6 +100,8 @@ def load_results(*runs: str | os.PathLike[str]) -> Results:
     mixes: dict[str, str] = {}
     for given in (os.fspath(run) for run in runs):
         mix, found = find_runs(given)
+        if twice := [run.path for run in found if mix and str(run.path) in mixes]:
+            raise UsageError(f"{twice[0]} is named twice. A run belongs to one mix.")
         folders |= {str(run.path) if mix else given: run for run in found}
         mixes |= {str(run.path): mix for run in found if mix}
     return Results([(n, run, e) for n, run in folders.items() for e in run.evaluations()], mixes)

@@ -28,8 +28,7 @@ from aptbench_callback.suites.registry import featured_keys, key_info
 
 _LONGEST_NAME = 20
 _MOST_LOSS_POINTS = 1000
-MOST_BANDS = 2  # mixes: more would blend into grey
-_BANDS = "Bands are 95% intervals for each step alone."
+_BANDS = "Bands are 95% intervals for each step alone. The bars give the verdict."
 Colours = dict[str, str]  # by verdict
 
 
@@ -128,29 +127,24 @@ def of_run(curve: Curve, key: str) -> Picture:
     if rule.get("key") == key and (target := rule.get("target")) is not None:
         first = first._replace(level=(target, f"target {target:g}"))
     moving = [chart for chart in others if len({r.value for r in chart.lines[0].ranges}) > 1]
-    return Picture(
-        [first._replace(title=title, marks=[after for _, after in jumps(curve, key)])], [*moving]
-    )
+    marks = [after for _, after in jumps(curve, key)]
+    return Picture([first._replace(title=title, marks=marks)], [*moving])
 
 
 def _with_forecast(curve: Curve, key: str) -> Lines:
+    label = verdicts.label(key)
     if not (forecast := forecast_of(curve, key)):
-        return Lines(
-            verdicts.label(key), "step", [_scores(key, COLOURS[0], curve, "step", key, banded=True)]
-        )
+        return Lines(label, "step", [_scores(label, COLOURS[0], curve, "step", key)])
     # The first few scores are far worse, and would flatten the rest.
     first = min([forecast.fitted_steps[0] / 2, *(before for before, _ in jumps(curve, key))])
     recent = curve.where(lambda evaluation: evaluation.step >= first)
-    seen = _scores(key, COLOURS[0], recent, "step", key, banded=False)
+    seen = _scores(label, COLOURS[0], recent, "step", key)
+    seen = seen._replace(ranges=[Range(own.value) for own in seen.ranges])
     path = [forecast.at(forecast.fitted_steps[-1]), *forecast.path(20)]
     limits = {0: -math.inf, forecast.history.ceiling: math.inf} if forecast.decay_unknown else {}
     ahead = [Range(p.value, limits.get(p.low, p.low), limits.get(p.high, p.high)) for p in path]
     name = f"the forecast{forecast.decay_caveat}"
-    return Lines(
-        verdicts.label(key),
-        "step",
-        [seen, Line(name, [p.step for p in path], ahead, COLOURS[0], "--")],
-    )
+    return Lines(label, "step", [seen, Line(name, [p.step for p in path], ahead, COLOURS[0], "--")])
 
 
 def curve_charts(mixes: Sequence[Mix], axis: str, primary: str) -> tuple[list[Lines], list[str]]:
@@ -171,23 +165,23 @@ def curve_charts(mixes: Sequence[Mix], axis: str, primary: str) -> tuple[list[Li
         if len({s.value for s in scores}) < 2 or all(s.above_chance is False for s in scores):
             empty.append(key)
             continue
-        lines = [_scores(*run, axis, key, banded=len(mixes) <= MOST_BANDS) for run in runs]
+        lines = [_scores(*run, axis, key) for run in runs]
         chance = None if scores[-1].chance is None else (scores[-1].chance, "chance")
         charts.append(Lines(_title(key), axis, [line for line in lines if line.x], chance))
     if losses := [line for run in runs for line in _loss(*run, axis)]:
-        title = "training loss" + " (not comparable between mixes)" * (len(mixes) > 1)
+        title = "training loss" + "\n(not comparable between mixes)" * (len(mixes) > 1)
         charts.append(Lines(title, axis, losses))
     return charts, empty
 
 
 def _title(key: str) -> str:
     unit = key_info(key).unit.replace("%", "% right")
-    return f"{verdicts.label(key)}{f', in {unit}' * bool(unit)} ({verdicts.direction(key)})"
+    return f"{verdicts.label(key)}{f', in {unit}' * bool(unit)}\n({verdicts.direction(key)})"
 
 
-def _scores(name: str, colour: str, curve: Curve, axis: str, key: str, *, banded: bool) -> Line:
+def _scores(name: str, colour: str, curve: Curve, axis: str, key: str) -> Line:
     scored = [e for e in curve.evaluations if key in e.scores and getattr(e, axis) is not None]
-    ranges = [_range(e.scores[key]) if banded else Range(e.scores[key].value) for e in scored]
+    ranges = [_range(e.scores[key]) for e in scored]
     return Line(
         name, [getattr(e, axis) for e in scored], ranges, colour, "-" if scored[1:] else "o"
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.reports import run_charts, verdicts
-from aptbench_callback.reports.charts import Picture, palette
+from aptbench_callback.reports.charts import MOST_BANDS, Lines, Picture, palette
 from aptbench_callback.reports.page import require_suffix, write_output, write_page
 from aptbench_callback.reports.verdicts import Answer
 from aptbench_callback.stats.compare import Change, Comparison, IncomparableError, largest_changes
@@ -88,7 +88,9 @@ class Report:
     def write(self, path: Path, title: str = "") -> Path | None:
         """A page gets its picture beside it. Returns the picture's file."""
         suffix = require_suffix(path, ".html", ".png", ".svg")
-        headline, lines = verdicts.in_plain_words(self.answer, self._key)
+        headline, lines = verdicts.in_plain_words(
+            self.answer, self._key, self._curves[0].evaluations[-1].scores
+        )
         answer = Answer(headline, self._shareable(lines))
         if suffix == ".html":
             self._write_page(path, title, answer)
@@ -100,7 +102,7 @@ class Report:
             return None
         # A picture is passed on alone, so it carries what the page says beside it.
         notes = [note for note in self._notes() if not note.startswith("Evaluations of")]
-        stops = _stops(self._names, self._curves)
+        stops = self._shareable(_stops(self._names, self._curves))
         more = [verdicts.brief(note, _NOTE_CHARACTERS) for note in (*stops, *notes)]
         headline = f"{title}: {headline}" if title else headline
         write_output(path, self._picture.render(suffix[1:], headline, [*answer.lines, *more]))
@@ -130,17 +132,18 @@ class Report:
             basis += f" {len(self._leaked):,} leaked or excluded items are left out."
         if len(self._curves) > 1:
             basis += f" This is the first of {len(self._curves)} seeds."
+        steps = [f"{after:,}" for _, after in jumps(curve, key)]
+        jumped = [f"The score jumps at step {verdicts.joined(steps)}."] if steps else []
         try:
             headline, lines = verdicts.forecast_answer(Forecast(history_of(curve, key)), tasks)
-            return Answer(f"{name}: {headline}", [lines[0], " ".join([basis, *lines[1:]])])
+            return Answer(f"{name}: {headline}", [lines[0], *jumped, " ".join([basis, *lines[1:]])])
         except NoForecastError as error:
             refusal = f" No forecast. {error}" * (len(curve.evaluations) > 1)
-        lines = [basis + refusal]
+        lines = [*jumped, basis + refusal]
         if interval := span(key, score.low, score.high):
             lines.insert(0, f"Its 95% interval, for the choice of items, is {interval}.")
-        return Answer(
-            f"{name}: {key}{tasks} is {number(key, score.value)}{verdicts.at_step(latest)}.", lines
-        )
+        value = f"{number(key, score.value)} {key_info(key).unit}".replace(" %", "%").strip()
+        return Answer(f"{name}: {key}{tasks} is {value}{verdicts.at_step(latest)}.", lines)
 
     def _write_page(self, path: Path, title: str, answer: Answer) -> None:
         comparison, curves, names = self._comparison, self._curves, self._names
@@ -149,6 +152,10 @@ class Report:
         items = _Items(names, curves, latest)
         clean = [Mix(mix.name, [*map(self._without_leaked, mix.seeds)]) for mix in self._mixes]
         charts, empty = run_charts.curve_charts(clean, self._axis, self._key)
+        if self._picture:  # that of a single run has some of its curves already
+            above = [*self._picture.main, *self._picture.small]
+            drawn = [[line.ranges for line in c.lines] for c in above if isinstance(c, Lines)]
+            charts = [c for c in charts if c.level or [own.ranges for own in c.lines] not in drawn]
         colours = zip(self._mixes, palette(len(self._mixes)), strict=True)
         sections = [_run_section(name, c, self._key) for name, c in zip(names, curves, strict=True)]
         write_page(
@@ -159,7 +166,7 @@ class Report:
             answer=answer,
             jumps=self._jumps() if len(curves) == 1 else [],
             picture=self._picture,
-            stops=list(_stops(names, curves)),
+            stops=self._shareable(_stops(names, curves)),
             notes=self._notes(),
             forecasts=self._forecast_table() if len(curves) > 1 else None,
             sides=verdicts.legend(paired) if paired else "",
@@ -170,7 +177,7 @@ class Report:
             legend=[(mix.name, len(mix.seeds), colour) for mix, colour in colours],
             charts=charts,
             empty=empty,
-            has_bands=len(self._mixes) <= run_charts.MOST_BANDS,
+            has_bands=len(curves) <= MOST_BANDS,
             runs=[(name, self._shareable(lines), table) for name, lines, table in sections],
             changed=items.changed(paired) if paired else [],
             samples=[items.inspect(r) for r in sample(list(items.records[0].values()), _SAMPLES)],

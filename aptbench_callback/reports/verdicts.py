@@ -83,7 +83,7 @@ def _two(comparison: Comparison, verdict: Verdict) -> Answer:
     decided = [v for v in distinct_verdicts(comparison) if v.verdict != "unclear"]
     for side, mix in zip("ab", comparison.mixes, strict=True):
         if side != verdict.verdict and (won := [v.key for v in decided if v.verdict == side]):
-            lines.append(f"{mix.name} is better on {_listed(won)}.")
+            lines.append(f"{mix.name} is better on {joined(won)}.")
     return Answer(headline, lines)
 
 
@@ -91,11 +91,12 @@ def _many(ranking: Sequence[Standing], lead: Verdict) -> Answer:
     """`lead` is that of the first over the second."""
     best, gap = ranking[0], _amount(lead.key, abs(lead.difference))
     if ties := best.names("unclear"):
-        closest = next(verdict for _, verdict in best.against if verdict.verdict == "unclear")
-        beaten = f"It is better than {_listed(best.names('b'))}. " if best.names("b") else ""
+        unclear = (verdict for _, verdict in best.against if verdict.verdict == "unclear")
+        vaguest = max(unclear, key=lambda verdict: verdict.detectable)
+        beaten = f"It is better than {joined(best.names('b'))}. " if best.names("b") else ""
         return Answer(
-            f"{best.mix.name} leads {_on(lead)} by {gap}, but cannot be told from {_listed(ties)}.",
-            [f"{beaten}Unclear is not a tie: {_could_be_missed(closest)}."],
+            f"{best.mix.name} leads {_on(lead)} by {gap}, but cannot be told from {joined(ties)}.",
+            [f"{beaten}Unclear is not a tie: {_could_be_missed(vaguest)}."],
         )
     winner = _named(best.mix, "best", about(ranking[:1]))
     return Answer(
@@ -136,7 +137,7 @@ def _net_of_control(comparison: Comparison, verdict: Verdict, a: str, b: str) ->
     sign = key_info(verdict.key).sign
     value, (worst, best) = better(found[0]), map(better, found[1:][::sign])
     return words, (
-        f"A general gain would show on the control, {net.control}, too. Net of the control, "
+        f"A general gain would also make it better on {net.control}. Net of that control, "
         f"{b} is {value} (from {worst} to {best})."
     )
 
@@ -176,31 +177,27 @@ def at_step(evaluation: Evaluation) -> str:
     return "" if evaluation.source and not evaluation.step else f" at step {evaluation.step:,}"
 
 
-def in_plain_words(answer: Answer, key: str) -> Answer:
-    """For a reader who has never seen a key's name."""
-    info, (headline, lines) = key_info(key), answer
+def in_plain_words(answer: Answer, key: str, keys: Iterable[str]) -> Answer:
+    """For a reader who has never seen a key's name. The last line still gives the primary one."""
+    info, (headline, (*lines, basis)) = key_info(key), answer
     if info.meaning:
-        headline = re.sub(
-            rf" on {re.escape(key)}\b", lambda _: f" at {info.meaning}", headline, count=1
-        )
+        headline = headline.replace(f" on {key}", f" at {info.meaning}", 1)
         headline = headline.replace(f": {key} ", f": its score for {info.meaning} ", 1)
-        lines = [
-            *lines[:-1],
-            lines[-1]
-            .replace(f"{key} (", f"This score, {key} (", 1)
-            .replace("better) is", "better), is", 1),
-        ]
+        name = f"{key} ({direction(key)})"
+        basis = basis.replace(name, f"This score, {name},", 1)
+    words = {name: key_info(name).meaning or name for name in keys if name.endswith(BPB)}
+    words |= {name: label(name) for name in keys if name.startswith("control/")}  # one of several
+    lines = [re.sub(r"[\w/]+", lambda word: words.get(word[0], word[0]), line) for line in lines]
+    lines = [line.replace(" on predicting ", " at predicting ") for line in lines]
     if info.unit == "bits per byte":
-        lines = [
-            *lines[:-1],
-            f"Bits per byte say how much the right text surprises a model. {lines[-1]}",
-        ]
-    return Answer(headline, lines)
+        basis = f"Bits per byte say how much the right text surprises a model. {basis}"
+    return Answer(headline, [*lines, basis])
 
 
 def label(key: str) -> str:
     """A chart's title gives the unit."""
-    return key.removesuffix(BPB).replace("/", " ").replace("_", " ")
+    name = key.removesuffix(BPB).replace("/", " ").replace("_", " ")
+    return re.sub(r"\batomic$", "single skills", name)
 
 
 def direction(key: str) -> str:
@@ -381,6 +378,8 @@ def _counts(verdict: Verdict) -> list[str]:
 def _named(mix: Mix, degree: str, scope: str) -> str:
     if len(mix.seeds) > 1 and scope != "mixes":
         return f"{mix.name} has the {degree} {scope}"
+    if len(mix.seeds) > 1 and mix.seeds[0].is_one_step:  # the other may be the same mix
+        return f"{mix.name} is {degree}"
     return f"{mix.name} is the {degree} {_NOUNS[scope]}"
 
 
@@ -389,7 +388,7 @@ def brief(text: str | None, characters: int) -> str:
     return line if len(line) <= characters else line[: characters - 1] + "…"
 
 
-def _listed(names: Sequence[str]) -> str:
+def joined(names: Sequence[str]) -> str:
     *others, last = names if len(names) <= 5 else [*names[:4], f"{len(names) - 4} more"]
     return f"{', '.join(others)} and {last}" if others else last
 

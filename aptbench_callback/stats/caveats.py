@@ -108,8 +108,8 @@ def _unlike(curves: Sequence[Curve], lined: _Lined, by: Axis) -> Iterator[str]:
     last = lined[-1]
     methods = [evaluation.method for evaluation in last if evaluation.method]
     yield from unlike_engines([evaluation for point in lined for evaluation in point])
-    is_one_run = len({curve.run.path for curve in curves}) == 1
-    if by == "final" and not is_one_run and len({evaluation.step for evaluation in last}) > 1:
+    are_named = all(curve.is_one_step for curve in curves)
+    if by == "final" and not are_named and len({evaluation.step for evaluation in last}) > 1:
         yield f"These are different steps: {', '.join(f'{e.step:,}' for e in last)}."
     windows = [evaluation.merged for evaluation in last if evaluation.merged]
     if len({(len(own.steps), own.steps[-1] - own.steps[0]) for own in windows}) > 1:

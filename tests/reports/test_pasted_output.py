@@ -161,6 +161,25 @@ def test_the_picture_keeps_the_part_in_which_long_names_differ(tmp_path, count, 
     assert label in (tmp_path / "all.svg").read_text(encoding="utf-8")
 
 
+def test_a_ranking_gives_the_largest_gap_that_it_could_have_missed(tmp_path, run):
+    noisy = np.random.default_rng(0).normal(0.01, 0.3, run[0].shape)
+    runs = [
+        on_disk(tmp_path / str(n), [run[0] + gap]) for n, gap in enumerate((0, 1e-4 * noisy, noisy))
+    ]
+    ties = aptbench("compare", *runs, "--json").lines[0]["against"].values()
+    missed = max(tie["detectable"] for tie in ties if tie["verdict"] == "unclear")
+    assert missed > 0.01 and f"up to {missed:.3f} bits" in words(aptbench("compare", *runs))
+
+
+def test_the_first_lines_of_a_page_name_no_key(tmp_path, run):
+    a = with_control(tmp_path / "a", run[:1], 1, 0)
+    b = with_control(tmp_path / "b", 0.9 * run[:1], 1.1, 0)
+    assert aptbench("report", a, b, "-o", tmp_path / "page.html").code == 0
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    first = page.partition("<h1>")[2].partition('class="note"')[0]
+    assert "a is better at predicting the control text." in first and "_bpb" not in first
+
+
 def test_a_task_that_is_the_primary_key_has_its_row_net_of_the_control(tmp_path, run):
     a = with_control(tmp_path / "a", run[:1], 1, 0)
     b = with_control(tmp_path / "b", 0.9 * run[:1], 0.95, 0)

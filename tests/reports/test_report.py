@@ -10,7 +10,8 @@ from playwright.sync_api import sync_playwright
 from simulated_runs import METHOD, TASKS, World, on_disk
 from support import ROOT, aptbench, missing, show
 
-from aptbench_callback import compare, load_results
+from aptbench_callback import UsageError, compare, load_results
+from aptbench_callback.reports import charts
 from aptbench_callback.store.questions import store_questions
 from aptbench_callback.store.run_folder import RunFolder
 
@@ -65,8 +66,8 @@ def test_the_report_draws_the_stored_curves_and_keeps_text_as_text(tmp_path, bro
         assert page.locator(".picture svg").first.bounding_box()["y"] < 400  # on the first screen
         page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
         curves = [chart for chart in page.evaluate(DRAWN) if "(a0)" in chart["hovers"][0]]
-        charts = {t: c["hovers"] for c in curves for t in c["texts"] if "in bits" in t}
-        [action] = [hovers for title, hovers in charts.items() if title.startswith("action")]
+        [action] = [c["hovers"] for c in curves if "action, in bits per byte" in c["texts"]]
+        assert not page.locator("h2 ~ .charts [id*=PolyCollection]").count()  # 4 bands would blend
         assert any("training loss" in " ".join(chart["texts"]) for chart in curves)
         for hover, result in zip(action, show(tmp_path / "a0"), strict=True):
             value, low = result["scores"]["action_bpb"], result["details"]["action_bpb"]["low"]
@@ -100,8 +101,8 @@ def test_the_analysis_plots_each_key_against_the_downstream_score_and_size(tmp_p
     path, table = tmp_path / "analysis.html", ROOT / "items/paper_scores.csv"
     assert aptbench("analyze", table, "--against=swe_bench_verified", "-o", path).code == 0
     with opened(browser, path) as page:
-        charts = [chart for chart in page.evaluate(DRAWN) if "swe: r" in "".join(chart["texts"])]
-        assert ["\n".join(chart["hovers"]).count("\n") + 1 for chart in charts] == [8, 14]
+        drawn = [chart for chart in page.evaluate(DRAWN) if "swe: r" in "".join(chart["texts"])]
+        assert ["\n".join(chart["hovers"]).count("\n") + 1 for chart in drawn] == [8, 14]
 
 
 def test_the_workspace_puts_loss_beside_keys_that_runs_log(tmp_path):
@@ -125,6 +126,10 @@ def test_the_workspace_puts_loss_beside_keys_that_runs_log(tmp_path):
 COLOURS = """() => Object.fromEntries([...document.querySelectorAll('.key')].map(
     key => [key.textContent, getComputedStyle(key.querySelector('i')).backgroundColor]))"""
 STROKES = "chart => [...chart.querySelectorAll('path')].map(path => getComputedStyle(path).stroke)"
+TABLES_FIT = "[...document.querySelectorAll('.scroll')].every(t => t.scrollWidth <= t.clientWidth)"
+LINES = """cell => {
+    const range = new Range(); range.selectNodeContents(cell); return range.getClientRects().length
+}"""
 
 
 def mixes_page(folder, count, *more):
@@ -154,7 +159,9 @@ def test_colours_hovers_print_and_touch(tmp_path, browser, count):
         bars = set(page.locator(".picture svg").first.evaluate(STROKES)) & set(colours.values())
         assert bars == {colours[name] for name in (names[-1:] if count == 2 else names[:-1])}
 
-        curves.locator(".hover").nth(1).hover()
+        area = curves.locator(".hover").nth(1)
+        assert area.bounding_box()["width"] > 40  # up to half of the way to the next step
+        area.hover(position={"x": 2, "y": 50})
         hover = page.text_content(".hover:hover title").split("\n")
         values = [show(tmp_path / name)[1]["scores"]["overall_bpb"] for name in names]
         for line, name, value in zip(hover, names, values, strict=True):
@@ -166,12 +173,18 @@ def test_colours_hovers_print_and_touch(tmp_path, browser, count):
         assert page.locator(".key i").first.evaluate(style, "printColorAdjust") == "exact"
         assert curves.evaluate(style, "breakInside") == "avoid"
         assert page.evaluate("document.documentElement.scrollWidth") <= 700
+        assert page.evaluate(TABLES_FIT) and page.locator("table.tasks").first.is_visible()
+        assert page.locator("th").first.evaluate(LINES) == 1
 
     phone = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
     with opened(browser, path, **phone) as page:
         assert page.evaluate(
             "[...document.querySelectorAll('.key')].every(k => k.getClientRects().length == 1)"
         )
+        verdict = page.locator(".verdicts th", has_text=re.compile("better|interval")).nth(
+            int(count == 2)
+        )
+        assert verdict.bounding_box()["x"] + verdict.bounding_box()["width"] <= 390
         (chart := page.locator(".charts svg").first).scroll_into_view_if_needed()
         box, before = chart.bounding_box(), page.evaluate("scrollY")
         touches, middle = page.context.new_cdp_session(page), box["y"] + box["height"] / 2
@@ -184,13 +197,53 @@ def test_colours_hovers_print_and_touch(tmp_path, browser, count):
 
 
 def test_a_name_that_no_font_has_becomes_a_number_in_the_picture(tmp_path, monkeypatch, caplog):
-    from matplotlib.font_manager import fontManager
+    from matplotlib.figure import Figure
+    from matplotlib.text import Text
 
-    monkeypatch.setattr(
-        fontManager, "ttflist", [f for f in fontManager.ttflist if "DejaVu" in f.name]
-    )
-    mixes_page(tmp_path, 2)
+    def save(figure, *arguments, savefig=Figure.savefig, **options):
+        savefig(figure, *arguments, **options)
+        drawn[options["format"]] = [text.get_text() for text in figure.findobj(Text)]
+
+    drawn = {}
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
+    monkeypatch.setattr(Figure, "savefig", save)
+    mixes_page(tmp_path, 3)
     assert "The picture has [1] for 网页" in caplog.text
+    assert "网" not in "".join(drawn["png"])
+
+
+def test_a_font_that_was_installed_after_matplotlib_is_used(monkeypatch, caplog):
+    from matplotlib import font_manager
+
+    font = font_manager.findfont("STIXGeneral")
+    known = [own for own in font_manager.fontManager.ttflist if "DejaVu" in own.name]
+    monkeypatch.setattr(font_manager.fontManager, "ttflist", known)
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [font, __file__])
+    bars = charts.Bars("\N{SCRIPT SMALL G}", [charts.Bar("a", charts.Range(1, 0, 2), "", "red")])
+    charts.Picture([bars], []).render("png", "A title", [])
+    assert "The picture has" not in caplog.text
+
+
+def test_a_hover_has_one_value_for_each_line_however_dense():
+    x = range(1000)
+    lines = [charts.Line(name, x, [*map(charts.Range, x)], "red") for name in "ab"]
+    hovers = re.findall(
+        "(?s)<title>(.*?)</title>", charts.inline_svg(charts.Lines("", "step", lines))
+    )
+    assert len(hovers) > 50
+    assert all(re.fullmatch(r"a, step (\d+): \1\nb, step \1: \1", text) for text in hovers)
+
+
+def test_the_seeds_of_one_mix_at_two_steps_are_not_called_two_mixes(tmp_path):
+    for seed, run in enumerate(World(np.random.default_rng(0)).mix(2)):
+        on_disk(tmp_path / f"web{seed}", run[:4])
+    text = aptbench("compare", *(f"web={tmp_path}/web?@{step}" for step in (100, 400))).out
+    assert text.startswith("web@400 is better on") and "different steps" not in text
+    first = tmp_path / "web0"
+    assert "different steps: 100, 400" in aptbench("compare", f"{first}@100", first).out
+    assert "No item changed." in aptbench("compare", f"{first}@400", first).out
+    with pytest.raises(UsageError, match="web0 is named twice"):
+        load_results(f"a={tmp_path}/web?", f"b={first}")
 
 
 def test_two_steps_and_a_jump_list_the_items_that_changed(tmp_path):
@@ -217,6 +270,9 @@ def test_two_steps_and_a_jump_list_the_items_that_changed(tmp_path):
         page = (tmp_path / "page.html").read_text(encoding="utf-8")
         assert "Which command is next?" in page.partition("Scores by task")[0]
         assert re.findall(r"at step ([\d,]+) \(B\)", page) == ["1,200"] * (len(given) == 1)
+        if len(given) == 1:
+            assert "bits per byte at step 2,000.</h1>" in page and "jumps at step 1,200." in page
+            assert page.count(">overall, in bits per byte<") == 1
     results = load_results(f"web={tmp_path}/run*")
     assert set(results.scores["mix"]) == {"web"}
     assert set(results.items["question"].dropna()) == {"Which command is next?"}
