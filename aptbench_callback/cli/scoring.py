@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from aptbench_callback.backends.gpus import sidecar_devices
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.cli.flags import JsonFlag, Layers, Tokenizer, with_settings
 from aptbench_callback.cli.output import (
@@ -73,6 +74,7 @@ def score_model(
     step: int | None,
     **more: Any,
 ) -> tuple[RunFolder, Evaluation]:
+    settings = settings.with_devices(sidecar_devices(settings.sidecar))
     if devices := settings.sidecar.device_names:  # now, as importing transformers may start CUDA
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
     run = RunFolder.find(folder) or RunFolder(folder)

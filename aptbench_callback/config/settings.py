@@ -275,6 +275,10 @@ class Settings(_Group):
     sidecar: SidecarSettings = Field(default_factory=SidecarSettings)
     early_stop: EarlyStopSettings = Field(default_factory=EarlyStopSettings)
 
+    def with_devices(self, devices: list[str] | None) -> Self:
+        sidecar = self.sidecar.model_copy(update={"devices": devices and [*map(_gpu, devices)]})
+        return self.model_copy(update={"sidecar": sidecar})
+
     def options(self, extension: str) -> dict[str, Any]:
         return (self.extensions or {}).get(extension) or {}
 

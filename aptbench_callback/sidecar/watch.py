@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from aptbench_callback.backends.gpus import sidecar_devices
 from aptbench_callback.backends.runtime import choose_runtime
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.files import list_names, write_atomically
@@ -155,8 +156,7 @@ def watch_folder(
     if not output:
         raise UsageError(f"The results of {location} need a local folder. Give an --output-dir.")
     run = RunFolder(Path(output).absolute())
-    _check(settings)
-    reader = CheckpointReader(run, settings, **reading)
+    reader = CheckpointReader(run, _for_this_machine(settings), **reading)
     checkpoints = CheckpointFolder(location, reader, patient=not once, pattern=pattern)
     outputs = Outputs(run, log_to, settings)
     with closing(outputs), closing(CheckpointWatch(checkpoints, outputs)) as watch:
@@ -179,8 +179,7 @@ def _watch_launch(run: RunFolder, layers: Sequence[Config], outputs: Outputs, on
     """True once training has ended and all is scored. False if it was launched again."""
     if not (training := run.last_training()):
         return True
-    settings = load_settings(training.settings, _NOT_INHERITED, *layers)
-    _check(settings)
+    settings = _for_this_machine(load_settings(training.settings, _NOT_INHERITED, *layers))
     if rule_of(settings) != rule_of(own := load_settings(training.settings)):
         logger.warning("Snapshots are judged by the training job's stop rule, and not by this one.")
     config = load_config(run.model_folder(training.number), settings.trust_remote_code)
@@ -331,10 +330,13 @@ class CheckpointWatch:
         self._outputs.add(result)
 
 
-def _check(settings: Settings) -> None:
+def _for_this_machine(settings: Settings) -> Settings:
+    """Checked, and with the GPUs to use: an idle one, or those that Slurm means."""
+    settings = settings.with_devices(sidecar_devices(settings.sidecar))
     devices = settings.sidecar.device_names or []
     choose_runtime(settings, len(devices), devices)
     check_settings(settings)  # downloads here, where its progress shows
+    return settings
 
 
 def _check_stop_rule(settings: Settings, run: RunFolder, first: SavedCheckpoint) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pynvml
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import FEW_ITEMS, tiny_model, tiny_tokenizer
+from support import FEW_ITEMS, aptbench, flags, tiny_model, tiny_tokenizer
 
 from aptbench_callback import APTBenchMonitor, UsageError
 from aptbench_callback.backends import gpus
@@ -17,6 +18,7 @@ from aptbench_callback.backends.gpus import find_gpus, named_devices, sidecar_de
 from aptbench_callback.backends.runtime import choose_runtime
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import SidecarSettings
+from aptbench_callback.sidecar import supervisor
 from aptbench_callback.training import placement, startup
 from aptbench_callback.training.placement import place
 
@@ -120,6 +122,30 @@ def test_eval_and_watch_take_the_first_idle_gpu(cards, monkeypatch, caplog):
     cards[6].used = 30 << 30
     assert sidecar_devices(SidecarSettings()) is None
     assert "shares GPU 5" in caplog.text
+
+
+@pytest.mark.parametrize("command", ["eval", "watch"])
+@pytest.mark.parametrize("under_slurm", [False, True])
+def test_the_commands_score_on_the_gpu_that_was_chosen(
+    command, under_slurm, cards, checkpoint, tmp_path, monkeypatch
+):
+    def refuse(model, run, settings, **_):
+        assert settings.sidecar.devices == [6]  # which a converter gets
+        raise UsageError(f"It is on {os.environ['CUDA_VISIBLE_DEVICES']}.")
+
+    refusal = """echo '{"kind": "refused", "message": "It is on '$CUDA_VISIBLE_DEVICES'."}'"""
+    monkeypatch.setattr(supervisor, "COMMAND", ["sh", "-c", f"{refusal}; exec sleep 60"])
+    monkeypatch.setattr("aptbench_callback.evaluation.saved_model.evaluate_saved", refuse)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,6")
+    options = [*flags(FEW_ITEMS), "--output-dir", tmp_path / "run"]
+    if under_slurm:
+        in_slurm(monkeypatch, [5, 6])
+        options.append("--sidecar-devices=1")
+    else:
+        cards[5].used = 30 << 30
+    saved = shutil.copytree(checkpoint, tmp_path / "saves/step-1")
+    source = [saved] if command == "eval" else [saved.parent, "--once"]
+    assert "It is on 6." in aptbench(command, *source, *options).err
 
 
 @pytest.mark.parametrize("name", [1, UUIDS[1], UUIDS[1][:8]])
