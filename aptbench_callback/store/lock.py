@@ -21,7 +21,7 @@ from aptbench_callback.base.log import logger
 
 _TOUCH_EVERY_S, _STALE_AFTER_S = 5, 20
 _EXIT_GRACE_S = 2  # for a holder that is just ending
-_FREE = "free"
+_FREE = b"free"
 
 
 class Lock:
@@ -74,7 +74,7 @@ class Lock:
         numbers = [int(name[1]) for name in found if name]
         if not (number := max(numbers, default=0)):
             return 1
-        with self._file(number).open(encoding="utf-8") as file:  # opening refreshes NFS's cache
+        with self._file(number).open("rb") as file:  # opening refreshes NFS's cache
             holder, seen = file.read(), (number, os.fstat(file.fileno()).st_mtime_ns)
         if holder == _FREE or (lives := _lives_here(holder)) is False:
             return number + 1
@@ -90,7 +90,7 @@ class Lock:
         self._released.set()
         if number:
             with suppress(OSError):  # then it goes stale
-                self._file(number).write_text(_FREE, encoding="utf-8")
+                self._file(number).write_bytes(_FREE)
 
     def _touch(self, number: int, released: threading.Event) -> None:
         while not released.wait(_TOUCH_EVERY_S):
@@ -109,8 +109,8 @@ def _machine() -> str:
     return f"{socket.gethostname()} {namespace.readlink() if namespace.exists() else ''}"
 
 
-def _lives_here(holder: str) -> bool | None:
-    """None for a process on another machine."""
+def _lives_here(holder: bytes) -> bool | None:
+    """None for a process on another machine, and for a file that is damaged."""
     try:
         machine, pid, created = json.loads(holder)
         if machine != _machine():
@@ -119,5 +119,5 @@ def _lives_here(holder: str) -> bool | None:
         return abs(process.create_time() - created) < 2 and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-    except (ValueError, psutil.Error):
+    except (ValueError, TypeError, psutil.Error):
         return None

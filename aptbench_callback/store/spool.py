@@ -64,7 +64,7 @@ class Snapshot:
         """How many ranks are done, and why one failed. One listing, however many ranks."""
         names = list_names(self.path)
         failed = min((name for name in names if name.endswith(".failed")), default=None)
-        reason = (self.path / failed).read_text(encoding="utf-8") if failed else None
+        reason = (self.path / failed).read_text("utf-8", errors="replace") if failed else None
         return sum(name.endswith(".done") for name in names), reason
 
     def is_whole(self) -> bool:

@@ -1,11 +1,13 @@
 """What a tracker is."""
 
+import re
 import uuid
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from aptbench_callback.base.files import write_atomically
+from aptbench_callback.base.log import warn_once
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.store.results import Evaluation, Score
 from aptbench_callback.store.run_folder import RunFolder
@@ -45,6 +47,9 @@ class Tracker:
 def own_run_id(run: RunFolder) -> str:
     """What lets a restarted `watch` find the tracker's run that it began."""
     kept = run.path / "published" / "watch-id"
+    if kept.is_file() and not re.fullmatch(rb"[0-9a-f]{12}", kept.read_bytes()):
+        warn_once(f"{kept} is damaged, so the curves go to a new run of the tracker.")
+        kept.unlink()  # or all folders with an empty one would share a run
     if not kept.is_file():
         write_atomically(kept, uuid.uuid4().hex[:12])
     return kept.read_text()

@@ -87,14 +87,15 @@ class _Threaded(Tracker):
     def close(self) -> None:
         if self._writing:
             self._queue.put(None)
-            wait([self._writing], self._context.wait_at_end_s or _WAIT_AT_END_S)
+            if wait([self._writing], self._context.wait_at_end_s or _WAIT_AT_END_S).not_done:
+                warn_once(f"{self.name} does not answer, and may lack the last results.")
 
     def _write(self) -> None:
         try:
             with closing(self._open_log()) as log:
                 while result := self._queue.get():
                     log.log(result[0].step, to_row(*result))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             warn_once(f"Logging to {self.name} failed, and training goes on: {describe(error)}")
 
 

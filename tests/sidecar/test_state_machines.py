@@ -59,6 +59,16 @@ def test_a_file_call_that_fails_once_leaves_no_snapshot_in_hand(owner, call, tmp
     job.end()
 
 
+def test_a_ranks_reason_that_is_cut_inside_a_character_costs_only_its_step(tmp_path):
+    job = state_machines.Job(tmp_path, "newest")
+    (job.writing.path / "rank-1.failed").write_bytes("The disk is full: 满".encode()[:-1])
+    job.writing = None
+    job.step()
+    job.end()
+    first, second = job.run.evaluations()
+    assert first.reason.startswith("The disk is full") and second.status == "ok"
+
+
 def no_second_try_at_the_last_step(patch):
     note = SnapshotSchedule.note_snapshot
     patch(SnapshotSchedule, "note_snapshot", lambda self, **_: note(self, exported=True, last=True))

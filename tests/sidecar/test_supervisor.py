@@ -1,7 +1,9 @@
 """What the supervisor gives a worker, and does with its events. A script stands in for it."""
 
 import io
+import json
 import logging
+import math
 import os
 import sys
 import time
@@ -55,6 +57,16 @@ def test_a_warning_does_not_hide_a_hang(tmp_path, monkeypatch, caplog):
     with queue, running as sidecar:
         sidecar.wait_until_ready(30)
     assert "The sidecar hung" in caplog.text
+
+
+def test_the_worker_gets_the_settings_as_they_are(tmp_path, monkeypatch):
+    given = {"min_free_gb": math.inf, "sidecar": {"vllm_args": {"a": [0.5]}, "devices": "2,1"}}
+    script = f"head -n 1 > {tmp_path}/job; {echo('ready')}"
+    running, queue = supervise(script, tmp_path, monkeypatch, **given)
+    with queue, running as sidecar:
+        sidecar.wait_until_ready(30)
+    job = Job(**json.loads((tmp_path / "job").read_text()))
+    assert (job.run, job.settings.model_dump()) == (tmp_path, load_settings(given).model_dump())
 
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "job", "OMP_NUM_THREADS": "1"}

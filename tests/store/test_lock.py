@@ -67,3 +67,14 @@ def test_one_of_many_gets_it_and_learns_when_it_is_taken_over(tmp_path):
     [holder] = [one for one in locks if one.held]
     (tmp_path / "locks/job.2").touch()
     wait_for(lambda: not holder.held)
+
+
+@pytest.mark.parametrize("content", [b"", b'["node', b"\xff\x81\xfe", b"5"])
+def test_a_damaged_lock_goes_stale(content, tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "_STALE_AFTER_S", 0.1)
+    (tmp_path / "locks").mkdir()
+    (tmp_path / "locks/job.1").write_bytes(content)
+    requeued = Lock(tmp_path, "job")
+    assert not requeued.try_acquire()
+    assert requeued.acquire()
+    requeued.release()
