@@ -232,6 +232,13 @@ def descendants(marker, pid=None):
     return found
 
 
+def sidecars(pid=None):
+    """The processes that a supervisor has started: sidecars, or the fork server's clients."""
+    from aptbench_callback.sidecar import supervisor
+
+    return descendants(" ".join(supervisor.COMMAND), pid)
+
+
 def is_alive(process):
     import psutil
 

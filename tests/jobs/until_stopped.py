@@ -8,8 +8,9 @@ from pathlib import Path
 from support import FEW_ITEMS, at_step, tiny_trainer
 
 from aptbench_callback import APTBenchCallback
+from aptbench_callback.sidecar import supervisor
 
-folder = Path(sys.argv[1])
+folder, supervisor.COMMAND = Path(sys.argv[1]), sys.argv[2:]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell would ignore it
 
 

@@ -106,6 +106,7 @@ def the_scoring_lock_is_tried_once(patch):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "undo",
     [

@@ -25,6 +25,7 @@ from support import (
     descendants,
     is_alive,
     show,
+    sidecars,
     statuses,
     tiny_trainer,
     wait_for,
@@ -39,9 +40,6 @@ from aptbench_callback.trackers.base import TrackerContext
 from aptbench_callback.trackers.registry import Trackers
 from aptbench_callback.training import coordinator, exporter
 
-SIDECAR = "aptbench_callback.sidecar"
-pytestmark = pytest.mark.own_sidecar
-
 
 def blocking(**sidecar):
     return APTBenchCallback(FEW_ITEMS, every_steps=1, mode="blocking", sidecar=sidecar)
@@ -49,7 +47,7 @@ def blocking(**sidecar):
 
 def train(folder, callbacks, steps, **arguments):
     assert tiny_trainer(folder, callbacks, steps=steps, **arguments).train().global_step == steps
-    assert descendants(SIDECAR) == []
+    assert sidecars() == []
     return [result["reason"] or "ok" for result in show(folder)]
 
 
@@ -58,18 +56,19 @@ def warned(caplog, text):
 
 
 @pytest.mark.slow
+@pytest.mark.own_sidecar
 def test_a_sidecar_that_crashes_or_hangs_is_restarted_a_bounded_number_of_times(
     tmp_path, caplog, queues
 ):
     callback = blocking(restarts=1)
 
     def crash_while_scoring(model, control):
-        [worker] = descendants(SIDECAR)
+        [worker] = sidecars()
         worker.suspend()
         threading.Timer(2, worker.kill).start()
 
     def hang(model, control):
-        descendants(SIDECAR)[0].suspend()
+        sidecars()[0].suspend()
         queues[0].timeout_s = 2  # only now, since a start takes longer
 
     reasons = train(tmp_path, [at_step(1, crash_while_scoring), at_step(3, hang), callback], 5)
@@ -93,8 +92,9 @@ def test_a_fault_that_passes_between_two_snapshots_costs_one_restart(tmp_path, m
     working = supervisor.COMMAND
 
     def break_for_a_while(model, control):
+        [worker] = sidecars()
         monkeypatch.setattr(supervisor, "COMMAND", ["false"])
-        descendants(SIDECAR)[0].kill()
+        worker.kill()
         time.sleep(4)
         monkeypatch.setattr(supervisor, "COMMAND", working)
 
@@ -192,13 +192,13 @@ def test_a_stuck_wandb_service_holds_no_step_and_loses_no_result(tmp_path, caplo
 @pytest.mark.slow
 def test_an_exception_ends_the_sidecar_though_the_process_lives_on(tmp_path):
     def fail(model, control):
-        assert descendants(SIDECAR)
+        assert sidecars()
         raise MemoryError
 
     callback = blocking()
     with pytest.raises(MemoryError):
         tiny_trainer(tmp_path, [at_step(1, fail), callback]).train()
-    wait_for(lambda: not descendants(SIDECAR), seconds=10)
+    wait_for(lambda: not sidecars(), seconds=10)
     assert statuses(tmp_path) == {0: "ok"}
     retried = tiny_trainer(tmp_path, [APTBenchCallback(FEW_ITEMS, mode="export")], steps=1)
     retried.train()  # as in a notebook: the folder is free again
@@ -208,11 +208,11 @@ def test_an_exception_ends_the_sidecar_though_the_process_lives_on(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_training_as_it_would_have_and_the_sidecar_too(ending, tmp_path):
-    command = [sys.executable, ROOT / "tests/jobs/until_stopped.py", tmp_path]
+    command = [sys.executable, ROOT / "tests/jobs/until_stopped.py", tmp_path, *supervisor.COMMAND]
     with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}) as job:
         try:
             wait_for((tmp_path / "waiting").exists)
-            [worker] = descendants(SIDECAR, job.pid)
+            [worker] = sidecars(job.pid)
         finally:
             job.send_signal(ending)
     assert job.returncode == -ending

@@ -15,12 +15,12 @@ from support import (
     aptbench,
     assert_same_records,
     at_step,
-    descendants,
     flags,
     is_alive,
     is_writing,
     missing,
     show,
+    sidecars,
     statuses,
     tiny_model,
     tiny_tokenizer,
@@ -29,8 +29,6 @@ from support import (
 )
 
 from aptbench_callback import APTBenchCallback, APTBenchMonitor, UsageError
-
-SIDECAR = "aptbench_callback.sidecar"
 
 
 def outcome(trainer):
@@ -57,7 +55,7 @@ def test_an_async_run_is_bit_identical_and_its_results_are_logged(tmp_path, capl
     assert "of the run's time" in caplog.text
     assert caplog.text.count("Training batches hold up to 32 tokens") == 1
     assert list((tmp_path / "aptbench/spool").iterdir()) == []
-    assert descendants(SIDECAR) == []
+    assert sidecars() == []
     written = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     assert b"hush-hush" not in written + caplog.text.encode()
 
@@ -83,7 +81,9 @@ def test_an_early_stop_scores_the_last_weights_and_not_the_best(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.own_sidecar
-def test_when_scoring_is_slow_the_newest_snapshot_is_kept_and_the_wait_ends(tmp_path, caplog):
+def test_when_scoring_is_slow_the_newest_snapshot_is_kept_and_the_wait_ends(
+    tmp_path, caplog, fork_server, monkeypatch
+):
     spool, held = tmp_path / "aptbench/spool", []
 
     def settle(model, control):
@@ -91,30 +91,30 @@ def test_when_scoring_is_slow_the_newest_snapshot_is_kept_and_the_wait_ends(tmp_
         held.append(len(list(spool.iterdir())))
 
     callback = APTBenchCallback(FEW_ITEMS, every_steps=1, sidecar={"final_wait_s": 1})
-    freeze = at_step(1, lambda *_: descendants(SIDECAR)[0].suspend())
+    freeze = at_step(1, lambda *_: sidecars()[0].suspend())
     pauses = [at_step(step, settle) for step in range(1, 8)]
     tiny_trainer(tmp_path, [freeze, *pauses, callback], steps=7).train()
     assert max(held) <= 3
-    assert descendants(SIDECAR) == []
+    assert sidecars() == []
     results = show(tmp_path)
     assert [result["status"] for result in results[2:]] == ["skipped"] * 5 + ["failed"]
     assert "final_wait_s" in results[-1]["reason"]
     warnings = [r.message for r in caplog.records if r.levelno == logging.WARNING]
     assert sum("slower than training" in warning for warning in warnings) == 1
 
+    monkeypatch.setattr("aptbench_callback.sidecar.supervisor.COMMAND", fork_server)
     assert aptbench("watch", tmp_path).code == 0
     assert statuses(tmp_path)[7] == "ok"
 
 
 @pytest.mark.slow
-@pytest.mark.own_sidecar
 def test_sharing_a_device_blocks_and_ends_the_sidecar_after_each_evaluation(tmp_path):
     seen = []
 
     def look(model, control):
-        seen.append((statuses(tmp_path), [process.pid for process in descendants(SIDECAR)]))
-        wait_for(lambda: descendants(SIDECAR))
-        seen.append(descendants(SIDECAR)[0])
+        seen.append((statuses(tmp_path), [process.pid for process in sidecars()]))
+        wait_for(lambda: sidecars())
+        seen.append(sidecars()[0])
 
     def gone(model, control):
         seen.append(not is_alive(seen[1]))
@@ -171,7 +171,6 @@ def with_extra_head():
         ({}, with_extra_head, "cannot be exported rightly: .* no use for value_head"),
     ],
 )
-@pytest.mark.own_sidecar
 def test_a_mistake_stops_the_run_before_its_first_step(tmp_path, settings, model, named):
     trainer = tiny_trainer(
         tmp_path,
@@ -181,7 +180,7 @@ def test_a_mistake_stops_the_run_before_its_first_step(tmp_path, settings, model
     with pytest.raises(UsageError, match=named):
         trainer.train()
     assert trainer.state.global_step == 0
-    assert descendants(SIDECAR) == []
+    assert sidecars() == []
     assert list(tmp_path.glob("aptbench/attempts/*/attempt.json")) == []
 
 
@@ -218,7 +217,7 @@ def test_the_sidecar_yields_to_training_only_while_training_goes_on(tmp_path, ca
     settings = {"model": tiny_model(), "tokenizer": tiny_tokenizer(), "output_dir": tmp_path}
     with APTBenchMonitor(FEW_ITEMS, sidecar={"final_wait_s": 100}, **settings) as monitor:
         assert "Waiting up to 120 s for the sidecar" in caplog.text
-        [worker] = descendants(SIDECAR)
+        [worker] = sidecars()
         wait_for(lambda: niceness() == 10)
         worker.suspend()
         monitor.step(1)
