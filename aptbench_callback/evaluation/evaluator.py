@@ -142,6 +142,7 @@ class Evaluator:
             self._backend.load(mean, loading)
             window.require_unchanged()
             scored = [*RequestRunner(self._backend, progress, None).run(self._plan.suites).values()]
+        evaluation.remarks += window.make_room(weights)
         metrics = {(r.task, r.row): r.metrics for suite in scored for r in suite.records}
         for record in records:
             own = metrics.get((record.task, record.row), {})

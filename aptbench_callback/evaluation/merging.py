@@ -21,6 +21,7 @@ from aptbench_callback.weights.checkpoints import CheckpointReader, open_weights
 from aptbench_callback.weights.mean import mean_of, save_weights
 from aptbench_callback.weights.model_config import essentials
 from aptbench_callback.weights.model_weights import Heartbeat, Weights, snapshot_weights
+from aptbench_callback.weights.sizing import Sizing
 from aptbench_callback.weights.tokenizer import save_tokenizer
 
 
@@ -44,9 +45,13 @@ class MergeWindow:
     def mean_with(self, weights: Weights, progress: Heartbeat) -> tuple[Weights | None, Merged]:
         """Adds the newest weights. There is no mean to score while they are the only ones."""
         size, newest, members = self._settings.merge or 1, self._newest.checkpoint(), [weights]
+        earlier = [e for e in self._run.evaluations() if e.step < newest.step]
+        # Weights from before these were kept from long ago, as when `merge` was off for a time.
+        recent = sorted({e.step for e in earlier if e.method})[1 - size :]
         for kept in reversed(snapshots(self._run.merge)):
+            fits = len(members) < size and kept.step >= min(recent, default=0)
             with suppress(EvaluationError, UsageError, OSError):  # such as one that was overwritten
-                if len(members) < size and self._leads_to(newest, kept):
+                if fits and self._leads_to(newest, kept):
                     own = open_snapshot(self._run, kept, self._settings, progress)
                     if essentials(own.config) == essentials(weights.config):
                         members, self._older = [own, *members], [kept, *self._older]
@@ -56,17 +61,27 @@ class MergeWindow:
             target = self._run.merge / self._newest.path.name
             shutil.copytree(self._newest.path, target, symlinks=True, copy_function=_link)
         steps = [snapshot.step for snapshot in (*self._older, self._newest)]
-        missed = {e.step for e in self._run.evaluations() if steps[0] < e.step < steps[-1]} - {
-            *steps
-        }
+        missed = any(e.step > steps[0] and e.step not in steps for e in earlier)
         gaps = [after - before for before, after in pairwise(steps)] or [0]
-        has_gaps = bool(missed) or max(gaps) > 1.5 * median(gaps[:-1] or gaps)
+        has_gaps = missed or max(gaps) > 1.5 * median(gaps[:-1] or gaps)
         merged = Merged(size=size, steps=steps, is_short=len(steps) < size, has_gaps=has_gaps)
         return mean_of(members) if self._older else None, merged
 
     def require_unchanged(self) -> None:
         for snapshot in (*self._older, self._newest):
             require_unchanged(snapshot.model)
+
+    def make_room(self, weights: Weights) -> list[str]:
+        """Training takes no snapshot on a full disk, so the window gives way. Returns remarks."""
+        size = sum(file.stat().st_size for file in self._newest.slices_files())
+        sizing = Sizing(weights.skeleton.num_parameters(), size)
+        needed, dropped = size + sizing.reserve_bytes(self._settings), 0
+        for kept in snapshots(self._run.merge) if size else []:  # a linked save takes no more
+            if shutil.disk_usage(self._run.path).free < needed:
+                kept.remove()
+                dropped += 1
+        remark = "The disk is too full to keep all the weights to merge, and leave min_free_gb."
+        return [remark] if dropped else []
 
     def drop_older(self) -> None:
         """One of them may be damaged, and would spoil the next means too."""
@@ -97,24 +112,26 @@ def write_mean(
     """Of checkpoints, or of the weights that one run folder keeps. Returns their names."""
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UsageError(f"--output-dir: {output} is not empty.")
+    output = output.resolve()  # it may be a link to another disk
     output.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=output.parent, prefix=".merging-") as scratch:
         reader = CheckpointReader(RunFolder(Path(scratch)), settings, **reading)
-        if len(folders) == 1 and (run := RunFolder.find(folders[0])):
-            kept = [s for s in snapshots(run.merge) if s.path.name in {e.name for e in run.named()}]
-            members = {f"step {s.step}": open_snapshot(run, s, settings) for s in kept}
-            described = kept and (
-                kept[-1].model
-                if kept[-1].checkpoint().source
-                else run.model_folder(kept[-1].attempt)
-            )
-        else:
-            members = {}
+        (written := Path(scratch, "mean")).mkdir()
+        members: dict[str, Weights] = {}
+        if len(folders) > 1:
             for number, folder in enumerate(dict.fromkeys(folder.resolve() for folder in folders)):
                 (saved := reader.find(folder)).require_whole()
                 reader.fetch(saved, described := Path(scratch, str(number)), outlast=False)
                 members[str(folder)] = open_weights(described, settings)
-        if len(members) < 2 or not described:
+            for file in Path(saved.folder.path).glob("generation_config.json"):
+                shutil.copy(file, written)
+        elif run := RunFolder.find(folders[0]):
+            scored = {evaluation.name for evaluation in run.named()}
+            for kept in (kept for kept in snapshots(run.merge) if kept.path.name in scored):
+                members[f"step {kept.step}"] = open_snapshot(run, kept, settings)
+                is_saved = kept.checkpoint().source
+                described = kept.model if is_saved else run.model_folder(kept.attempt)
+        if len(members) < 2:
             raise UsageError("Name two checkpoints or more, or a run that was scored with merge.")
         *_, (last, newest) = members.items()
         for name, weights in members.items():
@@ -122,7 +139,6 @@ def write_mean(
                 raise UsageError(f"{name} and {last} have different configs.")
         own = newest.config.dtype or torch.float32
         dtype = own if settings.dtype == "auto" else getattr(torch, settings.dtype)
-        (written := Path(scratch, "mean")).mkdir()
         save_tokenizer(reader.tokenizer(described), written)
         for file in described.glob("*.py"):
             shutil.copy(file, written)

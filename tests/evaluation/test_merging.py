@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,6 +23,10 @@ from support import (
 from transformers import AutoModelForCausalLM
 
 from aptbench_callback import APTBenchCallback, APTBenchMonitor
+from aptbench_callback.config.settings import Settings
+from aptbench_callback.evaluation.merging import MergeWindow, open_snapshot
+from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.store.spool import snapshots
 from aptbench_callback.weights import mean
 
 pytestmark = pytest.mark.slow
@@ -87,8 +92,10 @@ def test_watch_merges_a_mixture_of_experts_of_one_config(backend, tmp_path, requ
     assert last["merged"] == {"size": 3, "steps": [1, 2, 4], "is_short": False, "has_gaps": True}
 
     monkeypatch.setattr(mean, "_SHARD_BYTES", 1000)
-    written = tmp_path / "written"
+    (written := tmp_path / "written").symlink_to(tmp_path / "elsewhere")
     assert aptbench("merge", *saves, "--output-dir", written).code == 0
+    assert (written / "generation_config.json").exists()
+    assert "Name two" in aptbench("merge", saves[0], "--output-dir", tmp_path / "no").err
     shards = [load_file(file) for file in written.glob("model-*.safetensors")]
     torch.testing.assert_close({n: t for shard in shards for n, t in shard.items()}, weights)
     assert len(shards) > 2 and AutoModelForCausalLM.from_pretrained(written)
@@ -105,20 +112,40 @@ def test_watch_merges_a_mixture_of_experts_of_one_config(backend, tmp_path, requ
     ] == [5]
 
 
-def test_a_damaged_member_costs_one_merged_score_and_another_size_gets_other_names(tmp_path):
-    def launch(start, steps, size):
-        given = {"model": model, "tokenizer": tiny_tokenizer(), "output_dir": tmp_path}
-        settings = {"every_steps": 1, "mode": "blocking", "merge": size, "start_step": start}
-        with APTBenchMonitor(FEW_ITEMS, **given, **settings) as monitor:
-            for step in steps:
-                monitor.step(step)
+def launch(folder, start, steps, size):
+    given = {"model": tiny_model(), "tokenizer": tiny_tokenizer(), "output_dir": folder}
+    settings = {"every_steps": 1, "mode": "blocking", "merge": size, "start_step": start}
+    with APTBenchMonitor(FEW_ITEMS, **given, **settings) as monitor:
+        for step in steps:
+            monitor.step(step)
 
-    model = tiny_model()
-    launch(0, [1], 2)
+
+def test_weights_that_were_kept_before_merge_was_turned_off_stay_out(tmp_path):
+    launch(tmp_path, 0, [1], 2)
+    launch(tmp_path, 1, [2], None)
+    launch(tmp_path, 2, [3], 2)
+    assert show(tmp_path)[-1]["merged"]["steps"] == [3]
+    assert len(list(tmp_path.glob("merge/*"))) == 1
+
+
+def test_the_window_gives_way_on_a_full_disk(tmp_path, monkeypatch):
+    def usage(_):
+        return SimpleNamespace(free=10**12 * (len(list(run.merge.iterdir())) < 2))
+
+    launch(tmp_path, 0, [1, 2, 3], 3)
+    run, settings = RunFolder(tmp_path), Settings(merge=3)
+    newest = snapshots(run.merge)[-1]
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    [remark] = MergeWindow(run, settings, newest).make_room(open_snapshot(run, newest, settings))
+    assert "too full" in remark and snapshots(run.merge) == [newest]
+
+
+def test_a_damaged_member_costs_one_merged_score_and_another_size_gets_other_names(tmp_path):
+    launch(tmp_path, 0, [1], 2)
     [file] = tmp_path.glob("merge/*/rank-0.part-0.safetensors")
     file.write_bytes(file.read_bytes()[:-8] + os.urandom(8))
-    launch(1, [2, 3], 2)
-    launch(3, [4], 3)
+    launch(tmp_path, 1, [2, 3], 2)
+    launch(tmp_path, 3, [4], 3)
     *_, damaged, whole, larger = show(tmp_path)
     assert "checksum" in damaged["remarks"][0] and "overall_bpb" in damaged["scores"]
     assert whole["merged"]["steps"] == [2, 3] and "merged/overall_bpb" in whole["scores"]
