@@ -44,7 +44,8 @@ def forecast(
         str | None, typer.Option(metavar="COLUMN", help="Its column of learning rates.")
     ] = None,
     data_changes: Annotated[
-        list[int] | None, typer.Option(metavar="STEP", help="Where the data changes. Repeatable.")
+        list[int] | None,
+        typer.Option(metavar="STEP", min=1, help="Where the data changes. Repeatable."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -106,7 +107,7 @@ def print_looks(
     if as_json:
         for look in looks:
             line = {"rule": rule.rule, "key": rule.key, **asdict(look)}
-            del line["open"]
+            del line["open"], line["in_doubt"]
             print_json(line | {"reason": look.reason if look.stops else None})
         return
     if not looks:
@@ -130,6 +131,11 @@ def print_looks(
             outcome.append(f"The run went on to step {last.step}, where {rule.key} was {score}.")
     elif any(look.open for look in looks):
         outcome.append("It cannot stop a run while the learning-rate decay's gain is not known.")
+    if doubted := [str(look.step) for look in looks if look.in_doubt]:
+        outcome.append(
+            f"It could not stop the run at step {', '.join(doubted)}: the data was still to "
+            "change, or an earlier forecast had missed the latest scores."
+        )
     print_paragraphs(["", *outcome])
 
 

@@ -89,6 +89,8 @@ class Prediction(NamedTuple):
 class Forecast:
     """A straight line through the logarithm of the loss or error rate, against `_schedule_term`."""
 
+    _merged: "Forecast | None" = None
+
     def __init__(
         self, history: History, calibration: Calibration = CALIBRATION, *, trial: bool = False
     ) -> None:
@@ -100,15 +102,10 @@ class Forecast:
         self._rates = rates / rates.max()
         steps, values = self._recent_points(history)
         self._read_schedule(steps[-1])
-        self.fitted = history
-        if self.decay_unknown and history.merged and steps[-1] in history.merged.steps:
-            with suppress(NoForecastError):
-                steps, values = self._recent_points(
-                    replace(history.merged, data_changes=history.data_changes)
-                )
-                self.fitted = history.merged
-        self.fitted_steps, size = [int(step) for step in steps], self.fitted.merge_size
-        x, y = self._schedule_term(steps), np.log(self._from_best(values))
+        self.fitted_steps, size = [int(step) for step in steps], history.merge_size
+        y = np.log(self._from_best(values))
+        self._rate_weight = self._own_rate_weight(steps, y)
+        x = self._schedule_term(steps, self._rate_weight)
         self._centre, self._latest, self._count = x.mean(), x[-1], len(x)
         self._spread = float(((x - self._centre) ** 2).sum())
         if not self._spread > 1e-12:
@@ -135,6 +132,9 @@ class Forecast:
         self._coming_change = next(
             (s for s in history.data_changes if steps[-1] <= s < history.end), None
         )
+        self._merged = self._merged_forecast()
+        if self._merged:
+            self.fitted_steps = self._merged.fitted_steps
 
     @property
     def is_sound(self) -> bool:
@@ -143,19 +143,22 @@ class Forecast:
 
     @property
     def decay_caveat(self) -> str:
-        if self.fitted.merge_size > 1 and self.decay_unknown:
+        if self.decay_unknown and (self._merged or self.history.merge_size > 1):
             return ", going by its merged scores"
         return ", before any gain from the decay" * self.decay_unknown
 
     def at(self, step: int, tail: float = 0.025) -> Prediction:
         """The score lies beyond each end of the interval with probability `tail`."""
-        [x] = self._schedule_term(np.array([step], dtype=float))
+        if self._merged and step >= self.history.end:  # until the decay, the score stays plain
+            return self._merged.at(step, tail)
+        [x] = self._schedule_term(np.array([step], dtype=float), self._rate_weight)
         distance, tuned = abs(x - self._latest), self.calibration
         leverage = 1 / self._count + (x - self._centre) ** 2 / self._spread
         model_error = distance * math.hypot(
             tuned.gain_error * self._slope, tuned.drift * self._noise
         )
-        model_error *= 1 if self._is_cosine else 2  # no real run shows how it does on others
+        if not self._is_cosine or self.history.merge_size > 1:
+            model_error *= 2  # no real run shows how it does on these
         margin = tuned.widening * math.hypot(
             stdtrit(self._count - 2, 0.025) * self._noise * math.sqrt(1 + leverage),
             stdtrit(_MODEL_ERROR_DF, 0.025) * model_error,
@@ -183,6 +186,8 @@ class Forecast:
         return EndForecast(step=step, value=value, low=ends[0], high=ends[1])
 
     def notes(self) -> list[str]:
+        if self._merged:
+            return self._merged.notes()
         notes = list(self.history.notes)
         if self._coming_change is not None:
             notes.append(
@@ -194,7 +199,7 @@ class Forecast:
                 "An earlier forecast missed the latest scores, so the interval is "
                 f"{self._miss:.1f} times as wide. Has the data or the training changed?"
             )
-        if self.decay_unknown and self.fitted.merge_size > 1:
+        if self.decay_unknown and self.history.merge_size > 1:
             notes.append(
                 "It follows the merged scores, which hold much of the gain of the learning-rate "
                 "decay to come. The rest is not known, so the interval is open on the better side."
@@ -206,22 +211,34 @@ class Forecast:
             )
         elif not self._is_cosine:
             notes.append("This is not a cosine schedule, so the interval is wider, and untested.")
+        elif self.history.merge_size > 1:
+            notes.append("These are merged scores, so the interval is wider, and untested.")
         if self._slope < 0:
             notes.append("The trend is for the worse. The interval was tested on improving runs.")
         if self.history.ceiling:
             notes.append("The interval was calibrated on bits per byte. An accuracy can jump.")
         return notes
 
+    def _merged_forecast(self) -> "Forecast | None":
+        """Before a decay, merged scores hold much of its gain, unless their window is too wide."""
+        plain, merged = self.history, self.history.merged
+        if not (self.decay_unknown and merged and plain.steps[-1] in merged.steps):
+            return None
+        with suppress(NoForecastError):
+            found = Forecast(replace(merged, data_changes=plain.data_changes), self.calibration)
+            found._miss = max(found._miss, self._miss)  # a mean is slow to show a change
+            ends = np.array([found.at(plain.end).value, self.at(plain.end).value])
+            if self._from_best(ends).argmin() == 0:
+                return found
+        return None
+
     def _recent_miss(self) -> float:
         """How far the last two scores lie from a forecast made a little earlier, in its margins."""
-        seen, misses = self.fitted, [0.0]
+        seen, misses = self.history, [0.0]
         with suppress(NoForecastError):
             made_at = min(_CHECKED_FROM * seen.steps[-1], seen.steps[-3])
-            earlier = Forecast(
-                replace(seen.up_to(made_at), merged=None, data_changes=self.history.data_changes),
-                self.calibration,
-                trial=True,
-            )
+            then = replace(seen.up_to(max(made_at, self.fitted_steps[0])), merged=None)
+            earlier = Forecast(then, self.calibration, trial=True)
             for step, value in zip(seen.steps[-2:], seen.values[-2:], strict=True):
                 _, expected, low, high = earlier.at(step)
                 reach = (high if value > expected else low) - expected
@@ -234,6 +251,8 @@ class Forecast:
             raise NoForecastError(f"The schedule has ended, at step {history.end:,}.")
         changed = max((s for s in history.data_changes if s < steps.max(initial=0)), default=0)
         warm = np.flatnonzero((steps >= self._steps[self._rates.argmax()]) & (steps > changed))
+        if changed:  # the next means still hold weights from before it
+            warm = warm[history.merge_size - 1 :]
         fitted_from = self.calibration.fitted_from * steps.max(initial=0)
         if history.changed_after and history.changed_after >= fitted_from:
             raise NoForecastError(
@@ -251,6 +270,12 @@ class Forecast:
                 f"Too early: step {steps[-1]:,.0f} is {steps[-1] / history.end:.1%} of the "
                 f"schedule, and a forecast needs {EARLIEST:.0%}."
             )
+        if changed > fitted_from and steps[-1] < (halfway := (changed + history.end) / 2):
+            raise NoForecastError(
+                f"Too early: the data changed at step {changed:,}, and scores take time to settle. "
+                f"A forecast needs step {halfway:,.0f}, which is half of the way from there."
+            )
+        fitted_from += (1 - self.calibration.fitted_from) * changed
         recent = warm[-max((steps[warm] >= fitted_from).sum(), FEWEST_POINTS) :]
         if guessed := [step for step in steps[recent] if step in history.at_chance]:
             raise NoForecastError(
@@ -283,7 +308,17 @@ class Forecast:
         self.decay_unknown = bool(last < 0.9 * rate and seen < 0.6 * usual)
         self._decay_starts = steps[(steps <= now) | (rates >= 0.99 * rate)].max(initial=now)
 
-    def _schedule_term(self, steps: _Array) -> _Array:
+    def _own_rate_weight(self, steps: _Array, y: _Array) -> float:
+        """Only a decay after a stable phase shows what this run gains from a lower rate."""
+        usual = self.calibration.rate_weight
+        stable = np.interp(steps, self._steps, self._rates) > 0.99
+        if self._is_cosine or self.decay_unknown or stable.all() or stable.sum() < FEWEST_POINTS:
+            return usual
+        weights = usual * np.geomspace(1 / 8, 16, 50)
+        fits = [abs(np.corrcoef(self._schedule_term(steps, weight), y)[0, 1]) for weight in weights]
+        return float(weights[np.argmax(fits)])
+
+    def _schedule_term(self, steps: _Array, rate_weight: float) -> _Array:
         """Falls as training goes on: a power of the summed rate, plus the current rate."""
         known, rates = self._steps, self._rates
         # Before the first known rate there was a warm-up, unless that rate is the peak.
@@ -294,7 +329,7 @@ class Forecast:
         if self.decay_unknown:
             rate = np.maximum(rate, self._rate_now)
         exponent = self.calibration.exponent
-        return (share**-exponent - 1) / exponent + self.calibration.rate_weight * rate
+        return (share**-exponent - 1) / exponent + rate_weight * rate
 
     def _from_best(self, values: _Array) -> _Array:
         """An accuracy's error rate. It is its own inverse."""

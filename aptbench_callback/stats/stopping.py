@@ -32,12 +32,21 @@ from aptbench_callback.stats.forecast import (
 from aptbench_callback.stats.leaks import leaked_items, without
 from aptbench_callback.stats.paired import KeyPanel, jackknife_table, read_panels
 from aptbench_callback.store.lineage import Schedule
-from aptbench_callback.store.results import LEAKED, Difference, Evaluation, ItemId, StopDecision
+from aptbench_callback.store.results import (
+    LEAKED,
+    MERGED,
+    Difference,
+    Evaluation,
+    ItemId,
+    Merged,
+    StopDecision,
+)
 from aptbench_callback.store.run_folder import RunFolder, read_log
 from aptbench_callback.suites.registry import key_info, listed_keys, means_the_same
 from aptbench_callback.suites.scoring import Array
 
 _SAME_RATE_WITHIN = 1e-3
+_SAME_SPAN_WITHIN = 0.2
 _SAME_BATCH_WITHIN = 0.1  # mixes differ in their padding
 # The first this many looks spend half of the error rate, and all later ones the other half.
 _HALF_SPENT_AFTER = 20
@@ -61,6 +70,20 @@ def shared_points(curve: Curve, baseline: Curve, settings: Settings) -> list[lis
     return lined
 
 
+def _like_windows(lined: list[list[Evaluation]], key: str) -> list[list[Evaluation]]:
+    """The points at which both runs' merged scores are of as long a share of the run."""
+    if not key.startswith(MERGED):
+        return lined
+
+    def alike(ours: Merged | None, theirs: Merged | None) -> bool:
+        if not (ours and theirs and len(ours.steps) == len(theirs.steps)):
+            return False
+        spans = (1 - own.steps[0] / max(1, own.steps[-1]) for own in (ours, theirs))
+        return math.isclose(*spans, rel_tol=_SAME_SPAN_WITHIN)
+
+    return [point for point in lined if alike(point[0].merged, point[1].merged)]
+
+
 def beside(
     curve: Curve, baseline: Curve, lined: list[list[Evaluation]], key: str
 ) -> KeyPanel | None:
@@ -78,8 +101,9 @@ def latest_differences(curve: Curve, baseline: Curve, settings: Settings) -> dic
     differences = {}
     for key in latest.scores:
         wanted = key_info(key, latest.method).headline or key == settings.early_stop.key
-        if wanted and (panel := beside(curve, baseline, lined, key)):
-            estimate = panel.difference(1, 0, [len(lined) - 1]).as_far_as_known()
+        alike = _like_windows(lined, key) if wanted else []
+        if alike and alike[-1] is lined[-1] and (panel := beside(curve, baseline, alike, key)):
+            estimate = panel.difference(1, 0, [len(alike) - 1]).as_far_as_known()
             value, margin = estimate.value, estimate.margin(ERROR_RATE / 2)
             differences[key] = Difference(
                 value=value, low=value - margin, high=value + margin, rows=panel.items.rows
@@ -136,6 +160,7 @@ class Look:
     stops: bool
     reason: str
     open: bool = False  # the bound is only the best that the score can be
+    in_doubt: bool = False  # a forecast that no run is stopped on
 
 
 @dataclass(frozen=True)
@@ -206,7 +231,7 @@ def _looks_without(
     if rule.rule == "forecast":
         goal, called = _goal(curve, rule, baseline and without(baseline, leaked, [rule.key]))
         history = replace(history_of(curve, rule.key), steps=steps, values=values)
-        history = replace(history, data_changes=settings.data_changes or ())
+        history = replace(history, data_changes=settings.data_changes or history.data_changes)
         return forecast_looks(history, goal, called, newest_only=newest_only)
     if rule.rule == "futility":
         assert baseline is not None
@@ -265,6 +290,11 @@ def _lead(curve: Curve, baseline: Curve, settings: Settings, newest_only: bool) 
     if not (lined := shared_points(curve, baseline, settings)):
         return None
     require_same_schedule(curve.run, baseline.run)
+    if not (lined := _like_windows(lined, rule.key)):
+        raise UsageError(
+            f"{baseline.run.path} has no {rule.key} of windows like this run's. Both need the "
+            "same merge, and the same steps between evaluations."
+        )
     unread = max(0, len(lined) - max(rule.patience, NOISE_SPAN)) if newest_only else 0
     if not (panel := beside(curve, baseline, lined[unread:], rule.key)):
         raise UsageError(f"{baseline.run.path} scored no item of {rule.key} under the same prompt.")
@@ -312,7 +342,8 @@ def forecast_looks(
             )
             reason = " ".join([reason, *forecast.notes()])
             stops = (best < goal if history.ceiling else best > goal) and forecast.is_sound
-            yield Look(int(step), end.value, best, stops, reason, forecast.decay_unknown)
+            is_open, in_doubt = forecast.decay_unknown, not forecast.is_sound
+            yield Look(int(step), end.value, best, stops, reason, is_open, in_doubt)
 
 
 def _plateau(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:

@@ -1,6 +1,7 @@
 """The forecast and its stop rule, on Ai2's public runs and on curves whose end is known."""
 
 import runpy
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -15,8 +16,10 @@ from aptbench_callback.config.loading import load_settings
 from aptbench_callback.evaluation.annotate import Annotator
 from aptbench_callback.reports import run_charts
 from aptbench_callback.stats.curves import Curve
-from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History
+from aptbench_callback.stats.forecast import CALIBRATION, Forecast, History, NoForecastError
+from aptbench_callback.stats.stopping import forecast_looks, latest_differences
 from aptbench_callback.store.lineage import Progress
+from aptbench_callback.store.results import Merged
 from aptbench_callback.store.run_folder import LogRow, RunFolder, append_log
 from aptbench_callback.trackers.base import to_row
 from aptbench_callback.trackers.console import log_line
@@ -116,6 +119,128 @@ def test_an_unseen_decay_leaves_the_interval_open(tmp_path):
     assert end["notes"] == [
         "This is not a cosine schedule, so the interval is wider, and untested."
     ]
+
+
+def history(values, rates=COSINE, **more):
+    steps = STEPS[len(STEPS) - len(values) :]
+    return History("loss", steps, values, list(zip(STEPS, rates, strict=True)), **more)
+
+
+@pytest.mark.parametrize("gain", [0.02, 0.08, 0.2])
+@pytest.mark.parametrize("step", [9400, 9700])
+def test_the_interval_holds_late_in_a_linear_decay_whatever_that_gains(gain, step):
+    lagging = np.interp(STEPS - 100, STEPS, LATE_DECAY)
+    extra = 1000 * gain * lagging - 50 * LATE_DECAY
+    runs = [history(losses(LATE_DECAY, seed) + extra, LATE_DECAY) for seed in range(50)]
+    ends = [(Forecast(run.up_to(step)).at(END), run.values[-1]) for run in runs]
+    assert np.mean([0 < end.low < real < end.high for end, real in ends]) >= 0.9
+
+
+def test_a_second_warm_up_is_no_cosine():
+    rates = np.concatenate(
+        [0.6 * COSINE[::5], np.interp(np.linspace(0, 99, 80), range(100), COSINE)]
+    )
+    notes = Forecast(history(losses(rates), rates).up_to(7000)).notes()
+    assert "This is not a cosine schedule, so the interval is wider, and untested." in notes
+
+
+def with_new_data(gain):
+    """It phases in from step 4,500."""
+    return losses(COSINE) * (1 - gain * (1 - np.exp(-np.maximum(STEPS - 4500, 0) / 500)))
+
+
+def test_a_forecast_that_has_just_missed_widens_says_so_and_stops_no_run():
+    usual, run = history(losses(COSINE)), history(with_new_data(-0.04))
+    calm, missed = Forecast(usual.up_to(5300)), Forecast(run.up_to(5300))
+    assert calm.is_sound and "An earlier forecast missed" in missed.notes()[0]
+    assert missed.at(END).low < run.values[-1] < missed.at(END).high
+    for seen, stops in [(usual, True), (run, False)]:
+        [look] = forecast_looks(seen.up_to(5300), 0.1, "", newest_only=True)
+        assert look.stops == stops
+
+
+@pytest.mark.parametrize("gain", [0.1, -0.1])
+def test_a_declared_change_of_data_stops_no_run_that_meets_its_target(gain):
+    run = history(with_new_data(gain), data_changes=[4500])
+    target = run.values[-1] + 0.01
+    assert not any(look.stops for look in forecast_looks(run, target, ""))
+    assert min(look.step for look in forecast_looks(run, 0.1, "") if look.stops) == 7300
+    late = Forecast(run.up_to(8000))
+    assert late.fitted_steps[0] > 5500 and late.at(END).low < run.values[-1] < late.at(END).high
+    with pytest.raises(NoForecastError, match="A forecast needs step 7,250"):
+        Forecast(run.up_to(6000))
+
+
+def test_a_change_of_data_is_declared_for_a_file_or_by_any_launch(tmp_path):
+    path = write_csv(tmp_path / "run.csv", losses(COSINE)[:50])
+    command = ["forecast", path, "--key=mean_bpb", "--json"]
+    [note] = aptbench(*command, "--data-changes=8000").lines[-1]["notes"]
+    assert note.startswith("The data changes at step 8,000.")
+    assert "3 evaluations after the change of data" in aptbench(*command, "--data-changes=4700").err
+    assert aptbench(*command, "--data-changes=-1").code == 2
+
+    run = RunFolder(run_folder(tmp_path / "run", 16))
+    assert replayed(run.path, "--early-stop-target=0.1")[-1]["stops"]
+    assert not replayed(run.path, "--early-stop-target=0.1", "--data-changes=9000")[-1]["stops"]
+    run.begin_attempt(load_settings({"data_changes": [9000]}), 512, start_step=None)
+    text = aptbench("replay", run.path, "--early-stop-rule=forecast", "--early-stop-target=0.1").out
+    assert "would not have stopped" in text and "could not stop the run at step 2500, 3000" in text
+
+
+def means_of_four(values, rates, **more):
+    return history(np.convolve(values, np.ones(4) / 4, "valid"), rates, merge_size=4, **more)
+
+
+def test_before_a_decay_the_end_follows_merged_scores_and_the_way_there_plain_ones():
+    plain = history(losses(LATE_DECAY), LATE_DECAY)
+
+    def forecast(gain):
+        merged = means_of_four(plain.values - gain, LATE_DECAY)
+        return Forecast(replace(plain, merged=merged).up_to(5000))
+
+    alone, found, real = Forecast(plain.up_to(5000)), forecast(0.045), plain.values[-1]
+    assert abs(found.end().value - real) < abs(alone.end().value - real) / 2
+    assert found.end().low is None and real < found.end().high
+    assert "It follows the merged scores" in found.notes()[0]
+    assert found.at(7000) == alone.at(7000)
+    assert forecast(-0.045).end() == alone.end()  # the window is too wide
+
+
+def test_a_forecast_of_merged_scores_is_called_untested_and_waits_for_means_of_new_data():
+    [note] = Forecast(means_of_four(losses(COSINE), COSINE).up_to(5000)).notes()
+    assert note == "These are merged scores, so the interval is wider, and untested."
+    with pytest.raises(NoForecastError, match="has 2 evaluations after the change of data"):
+        Forecast(means_of_four(losses(COSINE), COSINE, data_changes=[9000]).up_to(9500))
+
+
+def with_merged(folder, span):
+    """Each score gets a merged twin, of a window that reaches back so many steps."""
+    run = RunFolder(folder)
+    for evaluation in run.evaluations():
+        records, step = run.items(evaluation), evaluation.step
+        for record in records:
+            record.metrics |= {f"merged/{name}": own for name, own in record.metrics.items()}
+        for key, score in [*evaluation.scores.items()]:
+            parts = tuple(f"merged/{part}" for part in score.parts)
+            evaluation.scores[f"merged/{key}"] = replace(score, parts=parts)
+        evaluation.merged = Merged(
+            size=2, steps=[step - span, step], is_short=False, has_gaps=False
+        )
+        run.write(evaluation, records)
+    return folder
+
+
+@pytest.mark.parametrize(("span", "alike"), [(100, True), (400, False)])
+def test_merged_scores_are_held_only_against_a_baselines_like_windows(tmp_path, span, alike):
+    plan = {"schedule": {"max_steps": str(END)}}
+    run = with_merged(run_folder(tmp_path / "run", 8, gap=0.1, **plan), 100)
+    baseline = with_merged(run_folder(tmp_path / "baseline", 8, **plan), span)
+    rule = ["--early-stop-rule=futility", "--early-stop-key=merged/overall_bpb"]
+    outcome = aptbench("replay", run, *rule, "--early-stop-min-delta=0.01", "--baseline", baseline)
+    assert ("would have stopped" in outcome.out) == alike
+    assert ("of windows like this run's" in outcome.err) != alike
+    curves = (Curve.of(RunFolder(folder)) for folder in (run, baseline))
+    assert ("merged/overall_bpb" in latest_differences(*curves, load_settings())) == alike
 
 
 def test_a_forecast_of_a_rising_loss_says_that_it_is_untested(tmp_path):
