@@ -123,9 +123,8 @@ def forecast_stops(runs, calibrations, beyond):
     shares = []
     for (run, _), history in runs.items():
         goal, calibration = history.values[-1] - beyond, calibrations[size_of(run)]
-        shares.append(
-            stop_share(forecast_looks(history, goal, "", calibration=calibration), history)
-        )
+        looks = forecast_looks(history, goal, "", calibration=calibration)
+        shares.append(stop_share(looks, history))
     return np.array(shares)
 
 
@@ -138,24 +137,18 @@ def other_stops(means):
         found[case].append(stop_share(looks, history))
 
     for (run, _), whole in means.items():
-        for name, history in (("all", whole), ("20", thinned(whole, 20))):
-            curve, end = (history, history.steps, history.values), history.values[-1]
-            add(
-                f"plateau, min_delta 0.01, {name} evaluations",
-                *curve,
-                rule="plateau",
-                min_delta=0.01,
-            )
+        end, plateau = whole.values[-1], {"rule": "plateau", "min_delta": 0.01}
+        for name, own in (("all", whole), ("20", thinned(whole, 20))):
+            case = f"plateau, min_delta 0.01, {name} evaluations"
+            add(case, own, own.steps, own.values, **plateau)
         curve = (whole, whole.steps, whole.values)
         add("target 0.01 beyond the end", *curve, rule="target", target=end - 0.01)
         add("target 0.05 short of the end", *curve, rule="target", target=end + 0.05)
         twin = run.removesuffix("-rerun") if run.endswith("-rerun") else f"{run}-rerun"
         if other := means.get((twin, MEAN)):
             steps, ours, theirs = np.intersect1d(whole.steps, other.steps, return_indices=True)
-            gaps, rule = (
-                whole.values[ours] - other.values[theirs],
-                {"rule": "futility", "min_delta": 0.03},
-            )
+            gaps = whole.values[ours] - other.values[theirs]
+            rule = {"rule": "futility", "min_delta": 0.03}
             add("futility, min_delta 0.03, against its rerun", whole, steps, gaps, **rule)
             add("the same, with 0.1 added to the run", whole, steps, gaps + 0.1, **rule)
     return {case: np.array(shares) for case, shares in found.items()}
@@ -183,17 +176,11 @@ def main(folder):
         for share in shares:
             error, last, held, width = accuracy(group, calibrations, share)
             print(f"{name:28}  {share:4.0%}  {error:.4f}  {last:10.4f}  {held:4.0%}  {width:.4f}")
-    stops = {
-        f"forecast, {name}, target {beyond} beyond the end": forecast_stops(
-            group, calibrations, beyond
-        )
-        for name, group in (
-            ("the mean", means),
-            ("20 evaluations", sparse),
-            ("single tasks", tasks),
-        )
-        for beyond in (0.08, 0)
-    }
+    stops = {}
+    for name, group in {"the mean": means, "20 evaluations": sparse, "single tasks": tasks}.items():
+        for beyond in (0.08, 0):
+            case = f"forecast, {name}, target {beyond} beyond the end"
+            stops[case] = forecast_stops(group, calibrations, beyond)
     print(f"\n{'':55}  stopped  by 60%  at a median of")
     for case, shares in (stops | other_stops(means)).items():
         stopped = shares[np.isfinite(shares)]

@@ -24,7 +24,7 @@ class Annotator:
     def __init__(self, run: RunFolder, settings: Settings, plan: EvalPlan) -> None:
         self._run, self._settings, self._plan = run, settings, plan
         self._curve = Curve(run, [])
-        self._baselines: dict[str, Curve] = {}
+        self._baselines = cache(lambda path: Curve(RunFolder.open(Path(path)), []))
         self.leaks = cache(lambda: LeakMarker(run, plan))
 
     def annotate(self, evaluation: Evaluation, records: Sequence[ItemRecord]) -> None:
@@ -44,12 +44,8 @@ class Annotator:
             if settings.baseline:
                 with _or_remark(evaluation, "The run is not measured against its baseline"):
                     self._subtract(evaluation, settings)
-            if settings.early_stop.rule:
-                baseline = (
-                    self._baseline(evaluation, settings)
-                    if settings.early_stop.needs_baseline
-                    else None
-                )
+            if (rule := settings.early_stop).rule:
+                baseline = self._baseline(evaluation, settings) if rule.needs_baseline else None
                 evaluation.stop = decide(self._curve, settings, baseline)
 
     def _settings_for(self, evaluation: Evaluation) -> Settings:
@@ -75,11 +71,9 @@ class Annotator:
         evaluation.remarks += unlike_engines([evaluation, *baseline.evaluations[-1:]])
 
     def _baseline(self, evaluation: Evaluation, settings: Settings) -> Curve:
-        assert settings.baseline is not None
-        if (path := settings.baseline) not in self._baselines:
-            self._baselines[path] = Curve(RunFolder.open(Path(path)), [])
-        self._baselines[path].refresh(like=evaluation)  # it may still be training
-        return self._baselines[path]
+        baseline = self._baselines(settings.baseline)
+        baseline.refresh(like=evaluation)  # it may still be training
+        return baseline
 
 
 def standing_stop(settings: Settings, run: RunFolder) -> StopDecision | None:

@@ -87,11 +87,8 @@ class Evaluator:
         if kept := self._earlier.scored_tasks(checkpoint):
             count = len(self._plan.task_fingerprints)
             logger.info(f"Step {checkpoint.step} has scores for {len(kept)} of {count} tasks.")
-        missing = [
-            suite.only(tasks)
-            for suite in self._plan.suites
-            if (tasks := set(suite.tasks()) - kept.keys())
-        ]
+        left = ((suite, set(suite.tasks()) - kept.keys()) for suite in self._plan.suites)
+        missing = [suite.only(tasks) for suite, tasks in left if tasks]
         if missing:
             self._backend.load(weights, loading)
             require_unchanged(weights.folder)
@@ -148,9 +145,8 @@ class Evaluator:
             own = metrics.get((record.task, record.row), {})
             record.metrics |= {MERGED + name: value for name, value in own.items()}
         for key, score in [entry for suite in scored for entry in suite.scores.items()]:
-            parts, missing = (
-                (*(MERGED + k for k in keys),) for keys in (score.parts, score.missing)
-            )
+            parts = tuple(MERGED + part for part in score.parts)
+            missing = tuple(MERGED + part for part in score.missing)
             if not key_info(key, self.method).diagnostic:
                 evaluation.scores[MERGED + key] = replace(score, parts=parts, missing=missing)
         evaluation.merged = merged

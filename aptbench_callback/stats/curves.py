@@ -211,13 +211,9 @@ def line_up(curves: Sequence[Curve], by: Axis) -> list[list[Evaluation]]:
     if by == "final":
         return [[curve.evaluations[-1] for curve in curves]]
     first, *others = curves
-    matchers = [(_by_step if by == "step" else _by_tokens)(first, other) for other in others]
-    lined = []
-    for evaluation in first.evaluations:
-        matches = [match for matcher in matchers if (match := matcher(evaluation))]
-        if len(matches) == len(others):
-            lined.append([evaluation, *matches])
-    return lined
+    matches = [_matches(first, other, by) for other in others]
+    points = zip(first.evaluations, *matches, strict=True)
+    return [list(point) for point in points if all(point)]
 
 
 def saw_as_many_tokens(one: Evaluation, other: Evaluation) -> bool:
@@ -228,24 +224,17 @@ def saw_as_many_tokens(one: Evaluation, other: Evaluation) -> bool:
     return abs(one.tokens - other.tokens) < max(a_step, _SAME_TOKENS_WITHIN * one.tokens)
 
 
-_Matcher = Callable[[Evaluation], Evaluation | None]
-
-
-def _by_step(first: Curve, other: Curve) -> _Matcher:
-    steps = {evaluation.step: evaluation for evaluation in other.evaluations}
-    return lambda evaluation: steps.get(evaluation.step)
-
-
-def _by_tokens(first: Curve, other: Curve) -> _Matcher:
+def _matches(first: Curve, other: Curve, by: Axis) -> list[Evaluation | None]:
+    """For each evaluation of the first, the other's at that point."""
+    if by == "step":
+        steps = {evaluation.step: evaluation for evaluation in other.evaluations}
+        return [steps.get(evaluation.step) for evaluation in first.evaluations]
     ours, theirs = _nearest_in(first), _nearest_in(other)
-
-    def match(evaluation: Evaluation) -> Evaluation | None:
-        found = theirs(evaluation)
-        mutual = ours(found) is evaluation
-        known = evaluation.tokens is not None
-        return found if known and mutual and saw_as_many_tokens(evaluation, found) else None
-
-    return match
+    matches = []
+    for own in first.evaluations:
+        is_mutual = ours(found := theirs(own)) is own and own.tokens is not None
+        matches.append(found if is_mutual and saw_as_many_tokens(own, found) else None)
+    return matches
 
 
 def _nearest_in(curve: Curve) -> Callable[[Evaluation], Evaluation]:

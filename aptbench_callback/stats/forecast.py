@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.linalg import lstsq
 from scipy.special import stdtrit
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.stats.curves import Curve
+from aptbench_callback.store.lineage import Schedule
 from aptbench_callback.store.results import MERGED, EndForecast
 from aptbench_callback.store.run_folder import RunFolder, read_log
 from aptbench_callback.suites.registry import featured_keys, key_info
+from aptbench_callback.suites.scoring import Array
 
 EARLIEST = 0.2  # of the schedule
 FEWEST_POINTS = 5
@@ -29,7 +29,7 @@ _CHECKED_FROM, _MOST_MISS = 0.85, 1.0
 # A jump is this large, in the logarithm and in standard deviations. The public runs reach 8.
 _SMALLEST_JUMP, _JUMP_OVER_NOISE = 0.03, 10
 
-_Array = NDArray[np.float64]
+Rates = Sequence[tuple[int, float]]  # steps, each with its learning rate
 
 
 class Calibration(NamedTuple):
@@ -56,7 +56,7 @@ class History:
     key: str
     steps: Sequence[int]
     values: Sequence[float]
-    rates: Sequence[tuple[int, float]]  # in step order, up to the end of the schedule
+    rates: Rates  # in step order, up to the end of the schedule
     ceiling: float | None = None  # of an accuracy; None for a loss, which falls towards zero
     at_chance: Collection[int] = ()  # steps at which the score was no better than chance
     changed_after: int = 0  # the last step that was scored in an earlier series
@@ -110,9 +110,8 @@ class Forecast:
         self._spread = float(((x - self._centre) ** 2).sum())
         if not self._spread > 1e-12:
             raise NoForecastError("The learning rate is zero, so the weights are not changing.")
-        design = np.stack([np.ones_like(x), x - self._centre], axis=1)
-        self._level, self._slope = line = lstsq(design, y)[0]
-        residuals = y - design @ line
+        self._slope, self._level = line = np.polyfit(x - self._centre, y, 1)
+        residuals = y - np.polyval(line, x - self._centre)
         self._noise = math.sqrt((residuals**2).sum() / (len(x) - 2))
         if size > 1:  # neighbours share their noise: see `between_checkpoints`
             self._noise = size * math.sqrt((np.diff(residuals) ** 2).sum() / (len(x) - 2) / 2)
@@ -129,9 +128,8 @@ class Forecast:
                 "there, so one trend does not fit it."
             )
         self._miss = 0.0 if trial else self._recent_miss()
-        self._coming_change = next(
-            (s for s in history.data_changes if steps[-1] <= s < history.end), None
-        )
+        coming = (step for step in history.data_changes if steps[-1] <= step < history.end)
+        self._coming_change = next(coming, None)
         self._merged = self._merged_forecast()
         if self._merged:
             self.fitted_steps = self._merged.fitted_steps
@@ -154,9 +152,8 @@ class Forecast:
         [x] = self._schedule_term(np.array([step], dtype=float), self._rate_weight)
         distance, tuned = abs(x - self._latest), self.calibration
         leverage = 1 / self._count + (x - self._centre) ** 2 / self._spread
-        model_error = distance * math.hypot(
-            tuned.gain_error * self._slope, tuned.drift * self._noise
-        )
+        gain_error, drift = tuned.gain_error * self._slope, tuned.drift * self._noise
+        model_error = distance * math.hypot(gain_error, drift)
         if not self._is_cosine or self.history.merge_size > 1:
             model_error *= 2  # no real run shows how it does on these
         margin = tuned.widening * math.hypot(
@@ -245,7 +242,7 @@ class Forecast:
                 misses.append((value - expected) / reach if reach else math.inf)
         return sum(misses) / 2
 
-    def _recent_points(self, history: History) -> tuple[_Array, _Array]:
+    def _recent_points(self, history: History) -> tuple[Array, Array]:
         steps, values = np.array(history.steps, dtype=float), np.array(history.values)
         if history.is_finished:
             raise NoForecastError(f"The schedule has ended, at step {history.end:,}.")
@@ -308,7 +305,7 @@ class Forecast:
         self.decay_unknown = bool(last < 0.9 * rate and seen < 0.6 * usual)
         self._decay_starts = steps[(steps <= now) | (rates >= 0.99 * rate)].max(initial=now)
 
-    def _own_rate_weight(self, steps: _Array, y: _Array) -> float:
+    def _own_rate_weight(self, steps: Array, y: Array) -> float:
         """Only a decay after a stable phase shows what this run gains from a lower rate."""
         usual = self.calibration.rate_weight
         stable = np.interp(steps, self._steps, self._rates) > 0.99
@@ -318,7 +315,7 @@ class Forecast:
         fits = [abs(np.corrcoef(self._schedule_term(steps, weight), y)[0, 1]) for weight in weights]
         return float(weights[np.argmax(fits)])
 
-    def _schedule_term(self, steps: _Array, rate_weight: float) -> _Array:
+    def _schedule_term(self, steps: Array, rate_weight: float) -> Array:
         """Falls as training goes on: a power of the summed rate, plus the current rate."""
         known, rates = self._steps, self._rates
         # Before the first known rate there was a warm-up, unless that rate is the peak.
@@ -331,12 +328,12 @@ class Forecast:
         exponent = self.calibration.exponent
         return (share**-exponent - 1) / exponent + rate_weight * rate
 
-    def _from_best(self, values: _Array) -> _Array:
+    def _from_best(self, values: Array) -> Array:
         """An accuracy's error rate. It is its own inverse."""
         return values if self.history.ceiling is None else self.history.ceiling - values
 
 
-def _jump(x: _Array, residuals: _Array) -> int | None:
+def _jump(x: Array, residuals: Array) -> int | None:
     """The first point after the likeliest change of level, if that is a jump. `x` is centred."""
     count, later = len(x), np.arange(len(x) - 1, 0, -1)
     # Adds to the fit, at each place in turn, a term that is 0 before it and 1 from there on.
@@ -349,7 +346,7 @@ def _jump(x: _Array, residuals: _Array) -> int | None:
     return place + 1 if abs(sizes[place]) > max(_SMALLEST_JUMP, factor * noise) else None
 
 
-def history_of(curve: Curve, key: str, rates: Sequence[tuple[int, float]] = ()) -> History:
+def history_of(curve: Curve, key: str, rates: Rates = ()) -> History:
     info, scored = key_info(key), [e for e in curve.evaluations if key in e.scores]
     start, scored = scored[0].step if scored else 0, [e for e in scored if e.is_settled(key)]
     ceiling = None if info.lower_is_better else info.bounds[1]
@@ -372,18 +369,17 @@ def history_of(curve: Curve, key: str, rates: Sequence[tuple[int, float]] = ()) 
     )
 
 
-def forecast_of(curve: Curve, key: str) -> Forecast | None:
+def forecast_of(curve: Curve, key: str, rates: Rates = ()) -> Forecast | None:
     with suppress(NoForecastError):
-        return Forecast(history_of(curve, key))
+        return Forecast(history_of(curve, key, rates))
     return None
 
 
-def schedule_of(run: RunFolder) -> Sequence[tuple[int, float]]:
+def schedule_of(run: RunFolder) -> Rates:
     """The planned rates. A run that recorded none has its logged ones, once it is finished."""
     if planned := run.planned_rates():
         return planned
-    end = last_step_of(run)
-    logged = {row.step: row.learning_rate for row in read_log(run) if row.learning_rate is not None}
+    end, logged = last_step_of(run), logged_rates(run)
     if logged and end and any(e.step == end for e in run.evaluations()):
         return list((logged | {end: logged[max(logged)]}).items())
     raise NoForecastError(
@@ -392,19 +388,25 @@ def schedule_of(run: RunFolder) -> Sequence[tuple[int, float]]:
     )
 
 
+def logged_rates(run: RunFolder) -> dict[int, float]:
+    return {row.step: row.learning_rate for row in read_log(run) if row.learning_rate is not None}
+
+
+def schedule_settings(run: RunFolder) -> Schedule | None:
+    training = run.last_training()
+    return training.schedule if training else None
+
+
 def last_step_of(run: RunFolder) -> int | None:
     """Where its schedule ends, if it recorded that."""
     if planned := run.planned_rates():
         return planned[-1][0]
-    training = run.last_training()
-    end = ((training and training.schedule) or {}).get("max_steps", "")
+    end = (schedule_settings(run) or {}).get("max_steps", "")
     return int(end) if end.isdigit() else None
 
 
 def featured_forecasts(curve: Curve, also: str) -> dict[str, Forecast]:
     """Of the featured keys, and one more, as far as they can be forecast."""
-    scores, rates, found = curve.evaluations[-1].scores, schedule_of(curve.run), {}
-    for key in {*featured_keys(scores), also} & scores.keys():
-        with suppress(NoForecastError):
-            found[key] = Forecast(history_of(curve, key, rates))
-    return dict(sorted(found.items()))
+    scores, rates = curve.evaluations[-1].scores, schedule_of(curve.run)
+    keys = sorted({*featured_keys(scores), also} & scores.keys())
+    return {key: found for key in keys if (found := forecast_of(curve, key, rates))}

@@ -188,16 +188,16 @@ class Panel:
         """B minus A, in the mean over these points."""
         means = self.means(points)
         row = means[b].mean(axis=0) - means[a].mean(axis=0)
+        noise: VarianceComponent | None
         if self.has_seeds(a) or self.has_seeds(b):
             # Seeds differ by the noise of their checkpoints too, so this component holds both.
-            noise = between_seeds([seeds for seeds in means if len(seeds) > 1])
-            return self._estimate(row, noise.times(1 / self.seeds[a] + 1 / self.seeds[b]))
-        near = neighbours(self.steps, points[-1])
-        steps = [self.steps[point] for point in near]
-        found = between_checkpoints(self.gaps(a, b, near).table, steps, 0, self.merged)
-        return self._estimate(row, found and found.times(1 / max(len(points), self.merged)))
-
-    def _estimate(self, row: Array, noise: VarianceComponent | None) -> Estimate:
+            pooled = between_seeds([seeds for seeds in means if len(seeds) > 1])
+            noise = pooled.times(1 / self.seeds[a] + 1 / self.seeds[b])
+        else:
+            near = neighbours(self.steps, points[-1])
+            steps = [self.steps[point] for point in near]
+            found = between_checkpoints(self.gaps(a, b, near).table, steps, 0, self.merged)
+            noise = found and found.times(1 / max(len(points), self.merged))
         variance = float(row[1:] @ row[1:]) + self.least_variance
         return Estimate(float(row[0]), variance, self.item_df, noise)
 
@@ -243,9 +243,8 @@ class NetPanel(Panel):
             values = np.where(rows[..., :1] > 0, rows[..., :1], np.nan)
             logs = sign * np.log(values)
             table[..., :1] += logs
-            _add_columns(
-                table, columns, rows[..., 1:] * (sign / values) if len(columns) > 1 else logs
-            )
+            shifts = rows[..., 1:] * (sign / values) if len(columns) > 1 else logs
+            _add_columns(table, columns, shifts)
         return table
 
 

@@ -1,7 +1,7 @@
 """The stop rules. Each look sees only the evaluations up to it, so a replay decides the same."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -28,6 +28,8 @@ from aptbench_callback.stats.forecast import (
     NoForecastError,
     history_of,
     last_step_of,
+    logged_rates,
+    schedule_settings,
 )
 from aptbench_callback.stats.leaks import leaked_items, without
 from aptbench_callback.stats.paired import KeyPanel, jackknife_table, read_panels
@@ -41,7 +43,7 @@ from aptbench_callback.store.results import (
     Merged,
     StopDecision,
 )
-from aptbench_callback.store.run_folder import RunFolder, read_log
+from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.registry import key_info, listed_keys, means_the_same
 from aptbench_callback.suites.scoring import Array
 
@@ -115,34 +117,25 @@ def latest_differences(curve: Curve, baseline: Curve, settings: Settings) -> dic
 
 def require_same_plan(schedule: Schedule | None, baseline: RunFolder) -> None:
     """What can be known before the first step."""
-    theirs = _planned(baseline)
+    theirs = schedule_settings(baseline)
     if schedule and theirs and schedule != theirs:
         name = next(name for name in schedule | theirs if schedule.get(name) != theirs.get(name))
         raise _refusal(baseline, f"its {name} is {theirs.get(name)}, not {schedule.get(name)}")
-    if not theirs and not _rates(baseline):
+    if not theirs and not logged_rates(baseline):
         raise _refusal(baseline, "it recorded none")
 
 
 def require_same_schedule(run: RunFolder, baseline: RunFolder) -> None:
     """The logged rates count too: a scheduler that the user built is in no setting."""
-    require_same_plan(_planned(run), baseline)
-    ours, theirs = _rates(run), _rates(baseline)
+    require_same_plan(schedule_settings(run), baseline)
+    ours, theirs = logged_rates(run), logged_rates(baseline)
     shared = sorted(ours.keys() & theirs.keys())
     for step in shared:
         if not math.isclose(ours[step], theirs[step], rel_tol=_SAME_RATE_WITHIN):
             found = f"its rate at step {step:,} was {theirs[step]:.4g}, not {ours[step]:.4g}"
             raise _refusal(baseline, found)
-    if not shared and not (_planned(run) and _planned(baseline)):
+    if not shared and not (schedule_settings(run) and schedule_settings(baseline)):
         raise _refusal(baseline, "the two have logged no learning_rate at the same step")
-
-
-def _planned(run: RunFolder) -> Schedule | None:
-    training = run.last_training()
-    return training.schedule if training else None
-
-
-def _rates(run: RunFolder) -> dict[int, float]:
-    return {row.step: row.learning_rate for row in read_log(run) if row.learning_rate is not None}
 
 
 def _refusal(baseline: RunFolder, found: str) -> UsageError:
@@ -204,7 +197,12 @@ def looks(
     curve: Curve, settings: Settings, baseline: Curve | None, *, newest_only: bool = False
 ) -> Iterator[Look]:
     """Each leaves out the items that had leaked by then, into the run or its baseline."""
-    _require_key(settings.early_stop.key, curve.evaluations[-1])
+    key, latest = settings.early_stop.key, curve.evaluations[-1]
+    if not key_info(key).stoppable:
+        raise UsageError(f"early_stop.key: {key} has no interval, so no rule can be sure of it.")
+    if key not in latest.scores:
+        known = ", ".join(listed_keys(latest.scores))
+        raise UsageError(f"early_stop.key: this run has no {key!r}. It has {known}.")
     shares = groupby(
         curve.evaluations, lambda e: e.scores[LEAKED].value if LEAKED in e.scores else 0
     )
@@ -220,7 +218,7 @@ def looks(
 
 def _looks_without(
     leaked: set[ItemId], whole: Curve, settings: Settings, baseline: Curve | None, newest_only: bool
-) -> Iterator[Look]:
+) -> Iterable[Look]:
     rule = settings.early_stop
     curve = whole if rule.rule == "futility" else without(whole, leaked, [rule.key])
     if leaked and rule.key not in curve.evaluations[-1].scores:
@@ -236,23 +234,21 @@ def _looks_without(
     if rule.rule == "futility":
         assert baseline is not None
         series = _lead(replace(curve, evaluations=scored), baseline, settings, newest_only)
-        return _looks(series, rule, newest_only) if series else iter(())
-    plain = looks_at_scores(steps, values, rule, newest_only=newest_only, merged=merged)
+        return _looks(series, rule, newest_only) if series else []
+    plain = list(looks_at_scores(steps, values, rule, newest_only=newest_only, merged=merged))
     if rule.rule == "target" or not scored:  # a target is a height on these very items
         return plain
     # The items' noise only widens the bound, so a run that goes on without it needs none read.
     if newest_only and not any(look.stops for look in plain):
-        return iter(())
+        return []
     scored = whole.where(lambda e: e.step in steps).with_items().evaluations
     items = scored and jackknife_table(
         [*map(whole.item_scores, scored)], parts_of(rule.key, scored), lambda _, i: i not in leaked
     )
     if not items:
-        return looks_at_scores(steps, values, rule, newest_only=newest_only, merged=merged)
-    steps = [evaluation.step for evaluation in scored]
-    return _looks(
-        _Series(steps, key_info(rule.key).sign * items.table, items, 0, merged), rule, newest_only
-    )
+        return plain
+    steps, rows = [evaluation.step for evaluation in scored], key_info(rule.key).sign * items.table
+    return _looks(_Series(steps, rows, items, 0, merged), rule, newest_only)
 
 
 def looks_at_scores(
@@ -275,14 +271,6 @@ def _looks(series: _Series, rule: EarlyStopSettings, newest_only: bool) -> Itera
         later = _HALF_SPENT_AFTER + count - first
         share = _HALF_SPENT_AFTER / later / (later + 1)
         yield _RULES[rule.rule or ""](series.up_to(count - series.unread), rule, ERROR_RATE * share)
-
-
-def _require_key(key: str, evaluation: Evaluation) -> None:
-    if not key_info(key).stoppable:
-        raise UsageError(f"early_stop.key: {key} has no interval, so no rule can be sure of it.")
-    if key not in evaluation.scores:
-        known = ", ".join(listed_keys(evaluation.scores))
-        raise UsageError(f"early_stop.key: this run has no {key!r}. It has {known}.")
 
 
 def _lead(curve: Curve, baseline: Curve, settings: Settings, newest_only: bool) -> _Series | None:
@@ -394,8 +382,4 @@ def _futility(series: _Series, rule: EarlyStopSettings, rate: float) -> Look:
     return Look(series.steps[-1], estimate.value, bound, stops, reason)
 
 
-_RULES: dict[str, Callable[[_Series, EarlyStopSettings, float], Look]] = {
-    "plateau": _plateau,
-    "target": _target,
-    "futility": _futility,
-}
+_RULES = {"plateau": _plateau, "target": _target, "futility": _futility}

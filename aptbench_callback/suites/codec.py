@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import islice
 from typing import Any
 
 from aptbench_callback.backends.base import Stop, Tokens, as_tokens
@@ -29,8 +28,8 @@ class Codec:
     def prompts(self, texts: Sequence[str]) -> list[Tokens]:
         """With a BOS if the tokenizer adds one. An EOS would come between prompt and answer."""
         encoded: list[Tokens] = []
-        remaining = iter(texts)
-        while batch := list(islice(remaining, _BATCH)):
+        for start in range(0, len(texts), _BATCH):
+            batch = list(texts[start : start + _BATCH])
             ids = self._tokenizer(batch, return_attention_mask=False, verbose=False)["input_ids"]
             encoded.extend(as_tokens(own[: len(own) - self._appended]) for own in ids)
         return encoded
@@ -63,9 +62,8 @@ class Codec:
             marks = {*TERMINATORS[kind], *(["\n"] if kind in ("letter", "verdict") else [])}
             tokens = {i for i, text in enumerate(self.vocabulary) if not marks.isdisjoint(text)}
             tokens |= {self._tokenizer.eos_token_id} - {None}
-            self._stops[kind, letters] = Stop(
-                frozenset(tokens), partial(self._settled, kind, letters)
-            )
+            settled = partial(self._settled, kind, letters)
+            self._stops[kind, letters] = Stop(frozenset(tokens), settled)
         return self._stops[kind, letters]
 
     def _settled(self, kind: AnswerKind, letters: str, generated: Sequence[int]) -> bool:

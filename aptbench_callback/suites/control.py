@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -88,11 +89,8 @@ class ControlSuite(Suite):
                 yield ascii(self._lost[task]).encode()
 
     def requests(self) -> list[Request]:
-        return [
-            Request(self._prompt, (tokens,))
-            for passages in self._passages.values()
-            for _, tokens in passages
-        ]
+        passages = chain.from_iterable(self._passages.values())
+        return [Request(self._prompt, (tokens,)) for _, tokens in passages]
 
     def run(self, ask: Ask) -> list[ItemRecord]:
         costs = (bits(response.logprobs[0]) for response in ask(self.requests()))

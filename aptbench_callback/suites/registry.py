@@ -72,12 +72,10 @@ def means_the_same(name: str, one: Evaluation, other: Evaluation) -> bool:
         return False
     if one.merge_size(name) != other.merge_size(name):
         return False
-    return one.method.is_like(other.method) or (
-        one.scores[name].parts == other.scores[name].parts
-        and all(
-            one.tasks.get(task, "") == other.tasks.get(task) for task in tasks_behind(name, one)
-        )
-    )
+    if one.method.is_like(other.method):
+        return True
+    same_tasks = (one.tasks.get(t, "") == other.tasks.get(t) for t in tasks_behind(name, one))
+    return one.scores[name].parts == other.scores[name].parts and all(same_tasks)
 
 
 def key_detail(name: str, scores: Mapping[str, Score]) -> str:

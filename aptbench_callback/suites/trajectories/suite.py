@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,18 +43,9 @@ _DEFAULT_TOKENS, _DEFAULT_WINDOWS = 2**21, 256
 
 
 def _key(name: str, metric: str, text: str) -> Key:
-    is_control = name == _CONTROL
-    return Key.bits_per_byte(
-        name,
-        TASK,
-        f"{metric}_bits",
-        f"{metric}_bytes",
-        meaning=f"predicting {text}",
-        headline=True,
-        featured=True,
-        is_control=is_control,
-        control=None if is_control else _CONTROL,
-    )
+    role = {"is_control": True} if name == _CONTROL else {"control": _CONTROL}
+    key = Key.bits_per_byte(name, TASK, f"{metric}_bits", f"{metric}_bytes", **role)
+    return replace(key, meaning=f"predicting {text}", headline=True, featured=True)
 
 
 @dataclass(frozen=True)
@@ -73,9 +64,8 @@ class EncodedWindow:
         """By kind of span."""
         lost = Counter[str]()
         for (start, end, kind), places in self.spans:
-            lost[kind] += counter.lost(
-                self.text[start:end], self.tokens[places.start : places.stop]
-            )
+            tokens = self.tokens[places.start : places.stop]
+            lost[kind] += counter.lost(self.text[start:end], tokens)
         return +lost
 
     def metrics(self, response: Response, lost: Counter[str]) -> dict[str, float]:
@@ -172,13 +162,9 @@ class TrajectorySuite(Suite):
 
     def texts(self) -> Iterator[Text]:
         for row, own in self.windows.items():
-            pieces = [
-                (own.text[start:end], kind in AGENT_KINDS) for (start, end, kind), _ in own.spans
-            ]
-            written, shown = (
-                BREAK.join(text for text, by_agent in pieces if by_agent == side)
-                for side in (True, False)
-            )
+            spans, text = [span for span, _ in own.spans], own.text
+            written = BREAK.join(text[a:b] for a, b, kind in spans if kind in AGENT_KINDS)
+            shown = BREAK.join(text[a:b] for a, b, kind in spans if kind not in AGENT_KINDS)
             task = own.window.head[-1].text.replace(GAP, BREAK) if own.window.head else ""
             parts = [Part([written], least=4), Part([written, task + BREAK + shown])]
             yield Text(TASK, row, own.window.cluster, parts)
