@@ -27,7 +27,6 @@ from aptbench_callback.config.settings import Settings
 from aptbench_callback.evaluation.merging import MergeWindow, open_snapshot
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import snapshots
-from aptbench_callback.weights import mean
 
 pytestmark = pytest.mark.slow
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": False}
@@ -91,7 +90,7 @@ def test_watch_merges_a_mixture_of_experts_of_one_config(backend, tmp_path, requ
         return
     assert last["merged"] == {"size": 3, "steps": [1, 2, 4], "is_short": False, "has_gaps": True}
 
-    monkeypatch.setattr(mean, "_SHARD_BYTES", 1000)
+    monkeypatch.setattr("aptbench_callback.evaluation.merging._SHARD_BYTES", 1000)
     (written := tmp_path / "written").symlink_to(tmp_path / "elsewhere")
     assert aptbench("merge", *saves, "--output-dir", written).code == 0
     assert (written / "generation_config.json").exists()
