@@ -6,7 +6,7 @@ from aptbench_callback.config.loading import load_settings
 from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.suites.registry import check_settings
 
-PROSE, CODE = ROOT / "LICENSE", ROOT / "examples/counting_suite.py"
+PROSE, CODE = ROOT / "LICENSE", ROOT / "examples/counting/aptbench_counting.py"
 
 
 def test_named_files_are_scored_apart_without_items_and_can_be_netted(tmp_path):
