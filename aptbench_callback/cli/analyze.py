@@ -33,21 +33,16 @@ def analyze(
     if output:
         write_analysis(output, analysis)
     if as_json:
-        analysis_json(analysis)
-    else:
-        analysis_text(analysis, output)
-
-
-def analysis_text(analysis: Analysis, page: Path | None) -> None:
+        return _print_json(analysis)
     for table in (analysis.correlation_table(), analysis.placement_table()):
         if table.rows:
             print_table(*table)
             print()
-    plots = f"Wrote {page}." if page else "For plots, add --output analysis.html."
+    plots = f"Wrote {output}." if output else "For plots, add --output analysis.html."
     print_paragraphs([*analysis.notes, plots])
 
 
-def analysis_json(analysis: Analysis) -> None:
+def _print_json(analysis: Analysis) -> None:
     for note in analysis.notes:
         logger.info(note)
     for finding in analysis.findings:

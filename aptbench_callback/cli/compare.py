@@ -1,8 +1,7 @@
 """`aptbench compare` and `aptbench report`"""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -19,13 +18,7 @@ from aptbench_callback.trackers.console import number
 
 app = typer.Typer()
 
-
-class Alignment(StrEnum):
-    step = "step"
-    tokens = "tokens"
-    final = "final"
-
-
+Alignment = Literal["step", "tokens", "final"]
 Runs = Annotated[
     list[str], typer.Argument(help="Run folders, RUN@STEP, or NAME=GLOB for the seeds of a mix.")
 ]
@@ -46,7 +39,7 @@ Last = Annotated[int, typer.Option(min=1, help="The last common evaluations to a
 @app.command()
 def compare(
     runs: Runs,
-    by: By = Alignment.step,
+    by: By = "step",
     key: Key = None,
     last: Last = 3,
     net_of: NetOf = None,
@@ -60,7 +53,7 @@ def compare(
     mixes = open_mixes(runs)
     if changes and len(mixes) > 2:
         raise UsageError("--changes is for two runs or mixes.")
-    comparison = Comparison(mixes, by=by.value, key=key, last=last, net_of=net_of, exclude=exclude)
+    comparison = Comparison(mixes, by=by, key=key, last=last, net_of=net_of, exclude=exclude)
     changes = usual_changes(comparison) if changes is None else changes
     if not as_json:
         return _print_comparison(comparison, changes)
@@ -76,7 +69,7 @@ def report(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The HTML file, or a PNG or SVG file alone.")
     ] = Path("report.html"),
-    by: By = Alignment.step,
+    by: By = "step",
     key: Key = None,
     last: Last = 3,
     net_of: NetOf = None,
@@ -85,7 +78,7 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Write the answer, curves, tasks and items as an offline page, and its picture as a PNG."""
-    made = Report(open_mixes(runs), by=by.value, key=key, last=last, net_of=net_of, exclude=exclude)
+    made = Report(open_mixes(runs), by=by, key=key, last=last, net_of=net_of, exclude=exclude)
     picture = made.write(output, title)
     if as_json:
         print_json({"file": str(output), "picture": picture and str(picture)})
@@ -108,13 +101,10 @@ def _print_comparison(comparison: Comparison, changes: int) -> None:
     for change in changed:
         (a, b), scores = change.records, (number(comparison.key, n) for n in (change.a, change.b))
         print_paragraphs(["", "{}: from {} to {}".format(change.title, *scores)])
-        texts = {"right answer": a.gold, "A said": a.prediction, "B said": b.prediction}
         asked = " ".join(change.question.split()) * (a.gold is not None)
-        texts = {
-            "question": asked if len(asked) <= 240 else f"{asked[:80]} … {asked[-160:]}"
-        } | texts
-        print_paragraphs(
-            [f"  {name}: {words.brief(text, 250)}" for name, text in texts.items() if text]
-        )
+        asked = asked if len(asked) <= 240 else f"{asked[:80]} … {asked[-160:]}"
+        names = ("question", "right answer", "A said", "B said")
+        texts = zip(names, (asked, a.gold, a.prediction, b.prediction), strict=True)
+        print_paragraphs([f"  {name}: {words.brief(text, 250)}" for name, text in texts if text])
     if notes := comparison.notes():
         print_paragraphs(["", *notes])

@@ -58,11 +58,9 @@ def mix(
         if len(sizes) < 2:
             raise UsageError("Name finished runs or a CSV file. To draw mixes, give each --size.")
         most = _most_weight(list(sizes), sizes, tokens, max_repeats)
-        drawn = draw_mixes(
-            np.array([*sizes.values()]), most, draws or runs_needed(len(sizes)), seed
-        )
-        _print_mixes(pd.DataFrame(drawn, columns=list(sizes)), None, as_json)
-        return
+        count = draws or runs_needed(len(sizes))
+        drawn = draw_mixes(np.array([*sizes.values()]), most, count, seed)
+        return _print_mixes(pd.DataFrame(drawn, columns=list(sizes)), None, as_json)
     keys = _amounts("--key", key or ["overall_bpb"], default="1")
     levels = _amounts("--hold", [entry for entry in hold or [] if "=" in entry], default="")
     held_keys = [entry.partition("=")[0] for entry in hold or []]
@@ -77,8 +75,7 @@ def mix(
     weights, scores = table.weights.to_numpy(), table.scores.to_numpy()
     fit = MixFit(weights, scores[:, : len(keys)] @ shares, name)
     if candidates:
-        _print_mixes(_candidates(candidates, list(table.weights)), fit, as_json)
-        return
+        return _print_mixes(_candidates(candidates, list(table.weights)), fit, as_json)
     if sizes and not tokens:
         raise UsageError("--size limits a source only with --tokens, the length of the next run.")
     held = {
@@ -172,9 +169,8 @@ def _most_weight(
 ) -> Array:
     if unknown := [name for name in sizes if name not in sources]:
         raise UsageError(f"--size: {unknown[0]} is none of {', '.join(sources)}.")
-    most = np.array(
-        [repeats * sizes.get(name, np.inf) / tokens if tokens else 1 for name in sources]
-    )
+    available = repeats * np.array([sizes.get(name, np.inf) for name in sources])
+    most = available / tokens if tokens else np.ones(len(sources))
     if not most.sum() > 1:
         raise UsageError(
             f"The sources cannot fill {tokens:g} tokens with --max-repeats {repeats:g}."

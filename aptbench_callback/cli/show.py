@@ -12,11 +12,12 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.cli.flags import JsonFlag, Run
 from aptbench_callback.cli.output import print_json, print_paragraphs, print_table, print_text
 from aptbench_callback.reports.results_tables import load_results, to_csv
+from aptbench_callback.reports.verdicts import without_empty_columns
 from aptbench_callback.store.results import LEAKED, MERGED, Evaluation, ItemRecord, Score
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.base import UNREADABLE, Key
 from aptbench_callback.suites.registry import featured_keys, key_info, suite_of, suites_of
-from aptbench_callback.trackers.console import log_line, merged_line, score_details
+from aptbench_callback.trackers.console import Table, log_line, merged_line, score_details
 
 app = typer.Typer()
 _MARKERS = "*+ox#"  # one for each curve of a chart
@@ -63,21 +64,12 @@ def print_log_line(run: RunFolder, evaluation: Evaluation) -> None:
 
 def print_evaluation_json(run: RunFolder, evaluation: Evaluation, plain_keys: bool = False) -> None:
     """`plain_keys` is for a line that stands alone, which has no other series to be joined to."""
-    scores = {
-        key if plain_keys else evaluation.curve_name(key): score
-        for key, score in evaluation.scores.items()
-    }
+    name_of = str if plain_keys else evaluation.curve_name
+    scores = {name_of(key): score for key, score in evaluation.scores.items()}
     items = run.items_unless_damaged(evaluation)
     lost = ["The file with its items is missing or damaged."] if scores and not items else []
-    hidden = {
-        "format",
-        "scores",
-        "method",
-        "suffixes",
-        "tasks",
-        "weights_id",
-        *(name for name in ("forecast", "merged") if not getattr(evaluation, name)),
-    }
+    hidden = {"format", "scores", "method", "suffixes", "tasks", "weights_id"}
+    hidden |= {name for name in ("forecast", "merged") if not getattr(evaluation, name)}
     print_json(
         {
             **evaluation.model_dump(exclude=hidden),
@@ -97,11 +89,8 @@ def print_scores(evaluation: Evaluation) -> None:
     print_paragraphs([f"Step {evaluation.step}: {method.describe()}."])
     print_text(f"Fingerprint {method.fingerprint}.\n")
     tables = {suite: table for suite in suites_of(method) if (table := suite.table(scores))}
-    keys = [
-        key_info(name, method)
-        for name in scores
-        if MERGED in name or suite_of(name, method) not in tables
-    ]
+    untabled = (name for name in scores if MERGED in name or suite_of(name, method) not in tables)
+    keys = [key_info(name, method) for name in untabled]
     keys = [key for key in keys if not key.diagnostic]
     # Means have long coverage and tasks have long names, so one table would be too wide.
     for is_mean in (True, False):
@@ -127,22 +116,17 @@ def print_scores(evaluation: Evaluation) -> None:
 
 
 def _print_keys(evaluation: Evaluation, keys: Sequence[Key]) -> None:
-    rows = [["key", "score", "95% interval", "chance", "coverage", "unreadable"]]
+    table = Table(["key", "score", "95% interval", "chance", "coverage", "unreadable"], [])
     for key in keys:
         score = evaluation.scores[key.name]
         interval, chance, coverage = score_details(key.name, score)
         share = evaluation.scores.get(f"{key.name}:{UNREADABLE}".removeprefix("overall:"))
-        rows.append(
-            [
-                *(evaluation.curve_name(key.name), key.format(score.value), interval),
-                chance.replace(" (no better)", "*"),
-                coverage if score.parts else coverage.removesuffix(" rows"),
-                f"{share.value:.0f}%" if share else "",
-            ]
-        )
-    used = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    headings, *cells = zip(*used, strict=True)
-    print_table(headings, cells)
+        chance = chance.replace(" (no better)", "*")
+        coverage = coverage if score.parts else coverage.removesuffix(" rows")
+        cells = [key.format(score.value), interval, chance, coverage]
+        unreadable = f"{share.value:.0f}%" if share else ""
+        table.rows.append([evaluation.curve_name(key.name), *cells, unreadable])
+    print_table(*without_empty_columns(table))
     print()
 
 

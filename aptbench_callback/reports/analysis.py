@@ -22,10 +22,8 @@ PLACED_KEYS = ("swe", "swe_short", "dr", "dr_short")
 YOURS = " (yours)"
 
 
-class Coefficient(NamedTuple):
-    value: float
-    low: float  # the 95% interval, which with three models is everything
-    high: float
+class Coefficient(Range):
+    """With its 95% interval, which with three models is everything."""
 
     def __str__(self) -> str:
         return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
@@ -115,22 +113,15 @@ class Analysis:
             self.placed = dict(sorted((paper_scores() | own).items(), key=lambda m: -m[1]["swe"]))
 
     def correlation_table(self) -> Table:
-        headings = [
-            "key",
-            *(["n", f"Pearson with {self.against}", "Spearman"] if self.against else []),
-        ]
+        headings = ["key"] + ["n", f"Pearson with {self.against}", "Spearman"] * bool(self.against)
         sized = any(finding.size for finding in self.findings)
         headings += ["n", "Pearson with log size"] * sized
         rows = []
-        for finding in (f for f in self.findings if f.downstream or f.size):
-            row = [finding.key if finding.is_ours else f"{finding.key} (other)"]
-            if found := finding.downstream:
-                row += [str(found.n), str(found.pearson), str(found.spearman)]
-            if sized:
-                row += (
-                    [str(finding.size.n), str(finding.size.pearson)] if finding.size else ["", ""]
-                )
-            rows.append(row)
+        for key, is_ours, found, size in (f for f in self.findings if f.downstream or f.size):
+            row: list[object] = [key if is_ours else f"{key} (other)"]
+            row += [found.n, found.pearson, found.spearman] if found else []
+            row += [size.n, size.pearson] if size else ["", ""] * sized
+            rows.append([*map(str, row)])
         return Table(headings, rows)
 
     def places(self, key: str) -> dict[str, int]:
@@ -171,7 +162,7 @@ def write_analysis(path: Path, analysis: Analysis) -> None:
     for key, is_ours, found, size in analysis.findings:
         if found:
             text, colour = f"{found.pearson.value:.2f}", COLOURS[not is_ours]
-            bars.append(Bar(key, Range(*found.pearson), text, colour))
+            bars.append(Bar(key, found.pearson, text, colour))
             downstream.append(_scatter(scores, key, against, f"{key}: r = {found.pearson}"))
         if size:
             sizes.append(_scatter(scores, SIZE, key, f"{key}: r = {size.pearson}"))

@@ -227,7 +227,7 @@ def _find_fonts(figure: Any) -> None:
     from matplotlib.font_manager import findfont, findSystemFonts, fontManager, get_font
     from matplotlib.text import Text
 
-    texts, families = figure.findobj(Text), []
+    texts, families = figure.findobj(Text), list[str]()
     missing = {letter for text in texts for letter in text.get_text()} - {"\n"}
     # Matplotlib's own list of fonts lacks those that were installed after it.
     for file in [findfont("DejaVu Sans"), *sorted(findSystemFonts())]:
@@ -236,11 +236,9 @@ def _find_fonts(figure: Any) -> None:
             if drawn and "Last" not in (family := get_font(file).family_name):  # it draws boxes
                 fontManager.addfont(file)
                 missing, families = missing - drawn, [*families, family]
-    numbers: dict[str, str] = {}
+    unknown, numbers = f"[{re.escape(''.join(missing))}]+", dict[str, str]()
     for text in texts:
-        for word in (
-            re.findall(f"[{re.escape(''.join(missing))}]+", text.get_text()) if missing else []
-        ):
+        for word in re.findall(unknown, text.get_text()) if missing else []:
             number = numbers.setdefault(word, f"[{len(numbers) + 1}]")
             text.set_text(text.get_text().replace(word, number, 1))
         text.set_fontfamily(families)

@@ -58,9 +58,8 @@ def read_runs(inputs: Sequence[str], keys: Sequence[str]) -> MixTable:
     if lacking := list(table.index[table.isna().any(axis=1)]):
         notes.append(f"Left out, as they lack a score: {listed(lacking)}.")
     means = pd.concat([table.dropna()[own].mean(axis=1) for own in matched], axis=1, keys=keys)
-    return MixTable(
-        weights.drop(lacking), means, [-1 if lower[own[0]] else 1 for own in matched], notes
-    )
+    signs = [-1 if lower[own[0]] else 1 for own in matched]
+    return MixTable(weights.drop(lacking), means, signs, notes)
 
 
 def read_weights(path: Path) -> tuple[CsvTable, pd.DataFrame]:
@@ -71,9 +70,8 @@ def read_weights(path: Path) -> tuple[CsvTable, pd.DataFrame]:
     is_run = has_weight.any(axis=1) | (file.cells != "").sum(axis=1).gt(1)  # unlike a footnote
     is_sum = file.cells.iloc[:, 0].str.lower().str.rstrip(".:").isin(SUMS)
     lines = file.cells.index[is_run & ~is_sum]
-    weights = pd.DataFrame(
-        {file.headings[n][len(_SOURCE) :]: file.numbers(n, lines) for n in columns}, lines
-    ).fillna(0)
+    by_source = {file.headings[n][len(_SOURCE) :]: file.numbers(n, lines) for n in columns}
+    weights = pd.DataFrame(by_source, lines).fillna(0)
     if (wrong := (weights < 0).any(axis=1) | (weights.sum(axis=1) == 0)).any():
         raise UsageError(
             f"{file.where(wrong.idxmax())}: weights must not be negative, nor all zero."
@@ -96,9 +94,8 @@ def _finished_runs(inputs: Sequence[str]) -> tuple[Comparison, pd.DataFrame, lis
         training, end = curve.run.last_training(), last_step_of(curve.run)
         running = training and not end and not curve.run.progress(training.number).ended
         if not stated or any(own != stated[0] for own in stated):
-            notes.append(
-                f"{mix.name} is left out: it has {'several' if stated else 'no'} mix settings."
-            )
+            count = "several" if stated else "no"
+            notes.append(f"{mix.name} is left out: it has {count} mix settings.")
         elif not curve.is_one_step and (running or curve.evaluations[-1].step < (end or 0)):
             notes.append(f"{mix.name} is left out: it has not finished.")
         else:

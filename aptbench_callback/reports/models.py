@@ -12,6 +12,7 @@ from aptbench_callback.items.tasks import ABILITIES
 from aptbench_callback.reports.score_table import read_scores
 from aptbench_callback.stats.curves import Curve, like_curves, parts_of, run_names
 from aptbench_callback.stats.paired import jackknife_table
+from aptbench_callback.store.results import ItemId
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.suites.aptbench.scores import definitions, possible_keys
 from aptbench_callback.suites.base import BPB
@@ -71,12 +72,8 @@ def _aggregates() -> dict[str, list[str]]:
 
 
 def _with_aggregates(scores: dict[str, float]) -> dict[str, float]:
-    whole = {
-        key: fmean(scores[part] for part in parts)
-        for key, parts in _aggregates().items()
-        if all(part in scores for part in parts)
-    }
-    return whole | scores
+    whole = {key: parts for key, parts in _aggregates().items() if set(parts) <= scores.keys()}
+    return {key: fmean(scores[part] for part in parts) for key, parts in whole.items()} | scores
 
 
 def _add_runs(models: Models, curves: Sequence[Curve], longest: int) -> None:
@@ -99,15 +96,16 @@ def _add_runs(models: Models, curves: Sequence[Curve], longest: int) -> None:
             name: {key: value for key, value in models.scores.get(name, {}).items() if key in kept}
             for name in names
         }
-    scores = [
-        curve.item_scores(evaluation) for curve, evaluation in zip(curves, latest, strict=True)
-    ]
+    scores = [curve.item_scores(curve.evaluations[-1]) for curve in curves]
     long = {
         (record.task, record.row)
-        for curve, evaluation in zip(curves, latest, strict=True)
-        for record in curve.run.items(evaluation)
+        for own in scores
+        for record in own.run.items(own.evaluation)
         if (record.prompt_tokens or 0) > longest
     }
+
+    def is_short(part: str, item: ItemId) -> bool:
+        return (part.partition(":")[0].removesuffix(BPB), item.row) not in long
 
     def add(key: str, values: Sequence[float]) -> None:
         models.ours += [key] * (key not in models.ours)
@@ -125,9 +123,7 @@ def _add_runs(models: Models, curves: Sequence[Curve], longest: int) -> None:
         score = latest[0].scores.get(key)
         if (of := len({*parts, *(score.missing if score else [])})) > len(whole.parts):
             partial.append(f"{key} {len(whole.parts)}/{of}")
-        short = jackknife_table(
-            scores, parts, lambda part, item: (_task(part), item.row) not in long
-        )
+        short = jackknife_table(scores, parts, is_short)
         if short and short.rows < whole.rows:
             add(f"{key}<={longest}", short.table[:, 0].tolist())
     if not models.ours:
@@ -154,7 +150,3 @@ def _names_in_tables(models: Models, curves: Sequence[Curve]) -> list[str]:
     if models.scores and (absent := [name for name in names if name not in models.scores]):
         models.notes.append(f"No table has a row for {', '.join(absent)}.")
     return names
-
-
-def _task(part: str) -> str:
-    return part.partition(":")[0].removesuffix(BPB)

@@ -32,6 +32,7 @@ _SCORES = _ABOUT | {
 _COUNTS = {"row": "int64", "prompt_tokens": "Int64", "shots": "Int64"}
 _FIELDS = [name for name in ItemRecord.model_fields if name != "metrics"]
 _ITEMS = _ABOUT | {name: _COUNTS.get(name, "string") for name in ("series", *_FIELDS)}
+_Named = tuple[str, RunFolder, Evaluation]  # with the name of its run
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}+"
 # What a spreadsheet would run, or read as a number, a date, a truth value or an error.
 _NOT_TEXT = re.compile(
@@ -43,11 +44,7 @@ _NOT_TEXT = re.compile(
 class Results:
     """Two pandas tables: `scores` has a row for each step and key, and `items` for each answer."""
 
-    def __init__(
-        self,
-        evaluations: Sequence[tuple[str, RunFolder, Evaluation]],
-        mixes: dict[str, str] | None = None,
-    ) -> None:
+    def __init__(self, evaluations: Sequence[_Named], mixes: dict[str, str] | None = None) -> None:
         self._mixes = mixes  # by run, where any was named with NAME=GLOB
         self._evaluations = [entry for entry in evaluations if entry[2].status == "ok"]
 
@@ -69,9 +66,8 @@ class Results:
         ]
         table = pd.DataFrame(rows, columns=list(_SCORES)).astype(_SCORES)
         # A step that got another task later has its first ones in two results.
-        return self._with_mixes(
-            table.drop_duplicates(["run", "step", "key"], keep="last", ignore_index=True)
-        )
+        table = table.drop_duplicates(["run", "step", "key"], keep="last", ignore_index=True)
+        return self._with_mixes(table)
 
     @cached_property
     def items(self) -> pd.DataFrame:
@@ -120,11 +116,9 @@ def to_csv(table: pd.DataFrame) -> str:
 
 def _item_table(name: str, run: RunFolder, evaluation: Evaluation) -> pd.DataFrame:
     where = {"run": name, "step": evaluation.step, "tokens": evaluation.tokens}
+    where["series"] = evaluation.series
     records = run.items(evaluation)
-    rows = [
-        where | {"series": evaluation.series} | vars(record) | {"skips": _skips(record)}
-        for record in records
-    ]
+    rows = [where | vars(record) | {"skips": _skips(record)} for record in records]
     metrics = pd.DataFrame([record.metrics for record in records], dtype="float64")
     table = pd.DataFrame(rows, columns=list(_ITEMS)).astype(_ITEMS)
     table = table.join(metrics.rename(columns={n: f"{n}_metric" for n in (*_ITEMS, "question")}))

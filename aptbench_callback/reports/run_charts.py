@@ -63,11 +63,8 @@ def of_comparison(comparison: Comparison, axis: str) -> Picture:
 
 
 def _label(verdict: Verdict) -> str:
-    is_partial = 1 < verdict.possible_tasks > verdict.tasks
-    return (
-        verdicts.label(verdict.key)
-        + f"\n{verdict.tasks} of {verdict.possible_tasks} tasks" * is_partial
-    )
+    name, tasks, possible = verdicts.label(verdict.key), verdict.tasks, verdict.possible_tasks
+    return f"{name}\n{tasks} of {possible} tasks" if 1 < possible > tasks else name
 
 
 def _short_names(comparison: Comparison) -> list[str]:
@@ -96,11 +93,7 @@ def _bars(named: Sequence[tuple[str, Verdict, Colours]], a: str, b: str) -> list
         text += " (unclear)" * (verdict.verdict == "unclear")
         found = Range(verdict.difference, *verdicts.interval(verdict))
         bars.append(Bar(label, found, text, colours[verdict.verdict]))
-        if (
-            (net := verdict.net)
-            and net.control != verdict.key
-            and (ends := verdicts.net_range(net))
-        ):
+        if (net := verdict.net) and (ends := verdicts.net_range(verdict)):
             text = f"{ends[0]:+.1%}" + " (unclear)" * (net.verdict == "unclear")
             found = Range(*(100 * min(end, verdicts.net_reach(ends[0])) for end in ends))
             nets.append(Bar(label, found, text, colours[net.verdict]))
@@ -114,10 +107,10 @@ def of_run(curve: Curve, key: str) -> Picture:
     names = [name for name in featured_keys(latest.scores) if key_info(name).unit == unit]
     keys = verdicts.distinct_keys(names, key, lambda name: parts_of(name, [latest]))
     if len(curve.evaluations) < 2:
-        ranges = {name: _range(latest.scores[name]) for name in keys}
+        scores = {k: latest.scores[k] for k in keys}
         bars = [
-            Bar(verdicts.label(k), r, key_info(k).format(r.value), COLOURS[0])
-            for k, r in ranges.items()
+            Bar(verdicts.label(k), _range(score), key_info(k).format(score.value), COLOURS[0])
+            for k, score in scores.items()
         ]
         return Picture([Bars(f"Scores in {unit or key} ({direction})", bars)], [])
     first, *others = (_with_forecast(curve, name) for name in keys)
@@ -182,9 +175,8 @@ def _title(key: str) -> str:
 def _scores(name: str, colour: str, curve: Curve, axis: str, key: str) -> Line:
     scored = [e for e in curve.evaluations if key in e.scores and getattr(e, axis) is not None]
     ranges = [_range(e.scores[key]) for e in scored]
-    return Line(
-        name, [getattr(e, axis) for e in scored], ranges, colour, "-" if scored[1:] else "o"
-    )
+    x = [getattr(e, axis) for e in scored]
+    return Line(name, x, ranges, colour, "-" if len(x) > 1 else "o")
 
 
 def _loss(name: str, colour: str, curve: Curve, axis: str) -> Iterator[Line]:
@@ -196,6 +188,5 @@ def _loss(name: str, colour: str, curve: Curve, axis: str) -> Iterator[Line]:
 
 
 def _range(score: Score) -> Range:
-    return Range(
-        *(math.nan if end is None else end for end in (score.value, score.low, score.high))
-    )
+    low, high = (math.nan if end is None else end for end in (score.low, score.high))
+    return Range(score.value, low, high)

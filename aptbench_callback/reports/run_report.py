@@ -13,15 +13,7 @@ from aptbench_callback.reports.charts import MOST_BANDS, Lines, Picture, palette
 from aptbench_callback.reports.page import require_suffix, write_output, write_page
 from aptbench_callback.reports.verdicts import Answer
 from aptbench_callback.stats.compare import Change, Comparison, IncomparableError, largest_changes
-from aptbench_callback.stats.curves import (
-    Axis,
-    Curve,
-    Mix,
-    jumps,
-    parts_of,
-    require_tokens,
-    run_names,
-)
+from aptbench_callback.stats.curves import Curve, Mix, jumps, parts_of, require_tokens, run_names
 from aptbench_callback.stats.forecast import Forecast, NoForecastError, forecast_of, history_of
 from aptbench_callback.stats.leaks import leaked_items, listed_items, without
 from aptbench_callback.store.questions import read_questions, shortened
@@ -47,7 +39,7 @@ class Report:
         self,
         mixes: Sequence[Mix],
         *,
-        by: Axis,
+        by: str,
         key: str | None,
         last: int,
         net_of: str | None,
@@ -69,10 +61,8 @@ class Report:
             clean = self._without_leaked(curves[0])
             if self._key not in clean.evaluations[-1].scores:
                 raise UsageError(f"Every item of {self._key} has leaked, or is excluded.")
-            self.answer, self._picture = (
-                self._of_one_run(clean),
-                run_charts.of_run(clean, self._key),
-            )
+            self.answer = self._of_one_run(clean)
+            self._picture = run_charts.of_run(clean, self._key)
             return
         try:
             self._comparison = found = Comparison(
@@ -88,9 +78,8 @@ class Report:
     def write(self, path: Path, title: str = "") -> Path | None:
         """A page gets its picture beside it. Returns the picture's file."""
         suffix = require_suffix(path, ".html", ".png", ".svg")
-        headline, lines = verdicts.in_plain_words(
-            self.answer, self._key, self._curves[0].evaluations[-1].scores
-        )
+        keys = self._curves[0].evaluations[-1].scores
+        headline, lines = verdicts.in_plain_words(self.answer, self._key, keys)
         answer = Answer(headline, self._shareable(lines))
         if suffix == ".html":
             self._write_page(path, title, answer)
@@ -191,19 +180,20 @@ class Report:
                 mixes = [Mix(str(step), [side]) for step, side in zip(steps, sides, strict=True)]
                 pair = Comparison(mixes, by="final", key=key, last=1, exclude=self._exclude)
                 before, after = (number(key, pair.panels[key].score(side, [0])) for side in (0, 1))
-                title = (
-                    f"From {before} at step {steps[0]:,} (A) to {after} at step {steps[1]:,} (B)"
-                )
+                first, second = (f"at step {step:,}" for step in steps)
+                title = f"From {before} {first} (A) to {after} {second} (B)"
                 found.append((title, _Items(self._names * 2, sides, pair.lined[-1]).changed(pair)))
         return found
 
     def _forecast_table(self) -> Table | None:
-        rows = [
-            [name, *verdicts.forecast_cells(forecast), " ".join(forecast.notes())]
-            for name, curve in zip(self._names, self._curves, strict=True)
-            if (forecast := forecast_of(self._without_leaked(curve), self._key))
-        ]
-        headings = ["run", "at step", self._key, "ends at step", "forecast", "95% interval", ""]
+        key, rows = self._key, []
+        for name, curve in zip(self._names, self._curves, strict=True):
+            if forecast := forecast_of(self._without_leaked(curve), key):
+                history, end = forecast.history, forecast.end()
+                now = [f"{history.steps[-1]:,}", number(key, history.values[-1])]
+                later = [f"{end.step:,}", number(key, end.value), span(key, end.low, end.high)]
+                rows.append([name, *now, *later, " ".join(forecast.notes())])
+        headings = ["run", "at step", key, "ends at step", "forecast", "95% interval", ""]
         return Table(headings, rows) if rows else None
 
 
@@ -236,16 +226,10 @@ class _Items:
                 outcome = {True: "right", False: record.failure or "wrong", None: ""}[right]
                 output = shortened(record.output or "", _CHARACTERS)
                 rows.append([name, output, outcome, "" if bits is None else f"{bits:.3f}"])
-        return Inspected(
-            self._questions.title(item),
-            change,
-            verdicts.brief(item.gold, 90),
-            ""
-            if self._questions.of(item) == self._questions.title(item)
-            else self._questions.of(item),
-            shortened(item.gold or "", _CHARACTERS),
-            verdicts.without_empty_columns(Table(["run", "output", "", "bits per byte"], rows)),
-        )
+        title, question = self._questions.title(item), self._questions.of(item)
+        preview, gold = verdicts.brief(item.gold, 90), shortened(item.gold or "", _CHARACTERS)
+        table = verdicts.without_empty_columns(Table(["run", "output", "", "bits per byte"], rows))
+        return Inspected(title, change, preview, question * (question != title), gold, table)
 
 
 def _run_section(name: str, curve: Curve, primary: str) -> tuple[str, list[str], Table]:

@@ -5,9 +5,9 @@ import io
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -18,7 +18,7 @@ _SEPARATORS = ",;\t|"
 _NO_SCORE = {"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "none", "null"}
 SUMS = {"total", "grand total", "sum", "average", "avg", "mean", "median"}
 _LINES_ABOVE_THE_HEADER = 50
-_DECIMAL_COMMA = r"-?(?:\d+,(?:\d\d?|\d{4,})|0,\d+)%?"
+_DECIMAL_COMMA = re.compile(r"-?(?:\d+,(?:\d\d?|\d{4,})|0,\d+)%?")
 
 
 def column_name(text: str) -> str:
@@ -49,9 +49,7 @@ class CsvTable:
         cells.columns, cells.index = columns, cells.index + start + 1
         is_header = (cells == cells.iloc[0]).all(axis=1)
         self.cells = cells.loc[~is_header, cells.columns != ""]  # text, by line and column
-        self._decimal_commas = any(
-            own.str.fullmatch(_DECIMAL_COMMA).any() for _, own in self.cells.items()
-        )
+        self._decimal_commas = any(map(_DECIMAL_COMMA.fullmatch, self.cells.to_numpy().flat))
 
     def where(self, line: int) -> str:
         return f"{self.path}, line {line}"
@@ -69,8 +67,7 @@ class CsvTable:
         return pd.Series(found, dtype=float)
 
 
-@dataclass(frozen=True)
-class ScoreTable:
+class ScoreTable(NamedTuple):
     models: dict[str, dict[str, float]]  # the scores that each has, by column
     faults: dict[str, str]  # for a column that is not all numbers, the first cell that is none
     sums: list[str]  # rows that sum up the others

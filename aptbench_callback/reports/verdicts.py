@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.stats.compare import Comparison, Net, Standing, Verdict
+from aptbench_callback.stats.compare import Comparison, Standing, Verdict
 from aptbench_callback.stats.curves import Curve, Mix
 from aptbench_callback.stats.forecast import Forecast
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.suites.base import BPB
 from aptbench_callback.suites.registry import featured_keys, key_info, listed_keys, main_key
-from aptbench_callback.trackers.console import Table, number, span
+from aptbench_callback.trackers.console import Table, number
 
 _SCOPES = {
     "mixes": "The interval allows for the choice of items and for noise between seeds.",
@@ -99,9 +99,8 @@ def _many(ranking: Sequence[Standing], lead: Verdict) -> Answer:
             [f"{beaten}Unclear is not a tie: {_could_be_missed(vaguest)}."],
         )
     winner = _named(best.mix, "best", about(ranking[:1]))
-    return Answer(
-        f"{winner} {_on(lead)}, {gap} ahead of {ranking[1].mix.name}.", [_confidence(lead)]
-    )
+    headline = f"{winner} {_on(lead)}, {gap} ahead of {ranking[1].mix.name}."
+    return Answer(headline, [_confidence(lead)])
 
 
 def _confidence(verdict: Verdict) -> str:
@@ -126,7 +125,7 @@ def _net_of_control(comparison: Comparison, verdict: Verdict, a: str, b: str) ->
         order = f"{a} is better than {b}" if net.verdict == "a" else f"{b} is better than {a}"
         outcome = "it is unclear too" if net.verdict == "unclear" else order
         return f"Net of the control, {outcome}.", ""
-    if not (found := net_range(net)):
+    if not (found := net_range(verdict)):
         return words, f"{verdict.key} cannot be set against the control, {net.control}."
 
     def better(value: float) -> str:
@@ -142,8 +141,10 @@ def _net_of_control(comparison: Comparison, verdict: Verdict, a: str, b: str) ->
     )
 
 
-def net_range(net: Net) -> tuple[float, float, float] | None:
+def net_range(verdict: Verdict) -> tuple[float, float, float] | None:
     """The value and its interval. A ratio has no upper limit, so a vast end is left open."""
+    if not (net := verdict.net) or net.control == verdict.key:
+        return None
     if net.difference is None or net.low is None or net.high is None:
         return None
     return net.difference, net.low, net.high if net.high < net_reach(net.difference) else math.inf
@@ -214,10 +215,8 @@ def distinct_keys(
     kept: dict[frozenset[str], str] = {}
     for name in (primary, *featured, *tasks, *names):
         kept.setdefault(frozenset(parts(name)), name)
-    order = sorted(
-        [*featured, *names],
-        key=lambda name: (not key_info(name).headline, not name.endswith(BPB)),
-    )
+    order = [*featured, *names]
+    order.sort(key=lambda name: (not key_info(name).headline, not name.endswith(BPB)))
     return [name for name in dict.fromkeys([primary, *order]) if name in kept.values()]
 
 
@@ -244,23 +243,19 @@ def tables(comparison: Comparison) -> list[Table]:
         named = [(verdict.key, verdict) for verdict in distinct_verdicts(comparison)]
         rows = [[key, *_cells(verdict), *_counts(verdict)] for key, verdict in named]
         first = without_empty_columns(Table(["key", *_HEADINGS, "tasks", "items"], rows))
-        net_headings = ["net of the control", "control", "B − A", "interval", "better"]
+        gap, winners = "B − A", _BETTER
     else:
         ranking = comparison.ranking()
         named, first = [(mix.name, v) for mix, v in ranking[0].against], _ranking_table(ranking)
-        net_headings = ["net of the control", "control", "leader's gap", "interval", "better"]
-    net_rows = [
-        [
-            *(name, net.control, f"{found[0]:+.1%}"),
-            f"{found[1]:+.1%} " + (f"to {found[2]:+.1%}" if found[2] < math.inf else "or more"),
-            _BETTER[net.verdict] if len(comparison.mixes) == 2 else _LEADER[net.verdict],
-        ]
-        for name, verdict in named
-        if (net := verdict.net) and net.control != verdict.key
-        if verdict.key == comparison.key or key_info(verdict.key).featured
-        if (found := net_range(net))
-    ]
-    return [first, Table(net_headings, net_rows)] if net_rows else [first]
+        gap, winners = "leader's gap", _LEADER
+    nets = Table(["net of the control", "control", gap, "interval", "better"], [])
+    for name, verdict in named:
+        is_shown = verdict.key == comparison.key or key_info(verdict.key).featured
+        if is_shown and (net := verdict.net) and (found := net_range(verdict)):
+            value, low, high = found
+            ends = f"{low:+.1%} " + (f"to {high:+.1%}" if high < math.inf else "or more")
+            nets.rows.append([name, net.control, f"{value:+.1%}", ends, winners[net.verdict]])
+    return [first, nets] if nets.rows else [first]
 
 
 def _ranking_table(ranking: Sequence[Standing]) -> Table:
@@ -287,12 +282,8 @@ def without_empty_columns(table: Table) -> Table:
 
 
 def step_table(comparison: Comparison) -> Table:
-    rows = [
-        [f"{point[0].step:,}", *_cells(verdict)]
-        for point, [verdict] in zip(
-            comparison.lined, comparison.by_point([comparison.key]), strict=True
-        )
-    ]
+    points = zip(comparison.lined, comparison.by_point([comparison.key]), strict=True)
+    rows = [[f"{point[0].step:,}", *_cells(verdict)] for point, [verdict] in points]
     return Table(["step", *_HEADINGS], rows)
 
 
@@ -325,30 +316,22 @@ def forecast_answer(forecast: Forecast, tasks: str) -> Answer:
     if not history.ceiling:  # a small loss keeps three figures
         digits = max(digits, 2 - math.floor(math.log10(history.values[-1])))
 
-    def text(value: float) -> str:
-        return f"{value:.{digits}f}"
-
-    how_sure = f"The 95% interval is {text(end.low)} to {text(end.high)}."
+    now, value, low, high = (
+        f"{own:.{digits}f}" for own in (history.values[-1], end.value, end.low, end.high)
+    )
+    how_sure = f"The 95% interval is {low} to {high}."
     if forecast.decay_unknown:
-        worst = end.low if history.ceiling else end.high
-        how_sure = f"With 95% confidence it will be no worse than {text(worst)}."
+        worst = low if history.ceiling else high
+        how_sure = f"With 95% confidence it will be no worse than {worst}."
     return Answer(
-        f"{history.key}{tasks} is forecast to end at {text(end.value)}, at step {end.step:,}"
+        f"{history.key}{tasks} is forecast to end at {value}, at step {end.step:,}"
         f"{forecast.decay_caveat}.",
         [
-            f"{how_sure} It was {text(history.values[-1])} at step {step:,}, "
-            f"{step / end.step:.0%} of the way.",
+            f"{how_sure} It was {now} at step {step:,}, {step / end.step:.0%} of the way.",
             f"The forecast rests on the {len(fitted)} evaluations since step {fitted[0]:,}.",
             *forecast.notes(),
         ],
     )
-
-
-def forecast_cells(forecast: Forecast) -> list[str]:
-    history, end = forecast.history, forecast.end()
-    now = [f"{history.steps[-1]:,}", number(history.key, history.values[-1])]
-    value = number(history.key, end.value)
-    return [*now, f"{end.step:,}", value, span(history.key, end.low, end.high)]
 
 
 _HEADINGS = ["A", "B", "B − A", "interval", "better"]
@@ -359,15 +342,10 @@ _LEADER = {"a": "this one", "b": "the leader", "unclear": "unclear"}
 def _cells(verdict: Verdict) -> list[str]:
     key, (low, high) = verdict.key, interval(verdict)
     ends = f"{format_gap(key, low, '+')} to {format_gap(key, high, '+')}"
-    return [
-        *(
-            number(key, score) + "%" * (key_info(key).unit == "%")
-            for score in (verdict.a, verdict.b)
-        ),
-        format_gap(key, verdict.difference, "+"),
-        "too few items" if high == -low == _widest(verdict) else ends,
-        _BETTER[verdict.verdict],
-    ]
+    if high == -low == _widest(verdict):
+        ends = "too few items"
+    a, b = (number(key, own) + "%" * (key_info(key).unit == "%") for own in (verdict.a, verdict.b))
+    return [a, b, format_gap(key, verdict.difference, "+"), ends, _BETTER[verdict.verdict]]
 
 
 def _counts(verdict: Verdict) -> list[str]:

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from aptbench_callback.stats.curves import Axis, Curve, Mix, saw_as_many_tokens
+from aptbench_callback.stats.curves import Axis, Curve, saw_as_many_tokens
 from aptbench_callback.stats.paired import KeyPanel, sizes_of
 from aptbench_callback.store.results import Evaluation, ItemId
 from aptbench_callback.suites.registry import key_info
-
-_Lined = Sequence[Sequence[Evaluation]]
 
 
 def why_no_points(curves: Sequence[Curve], by: Axis) -> str:
@@ -29,22 +27,6 @@ def why_no_items(curves: Sequence[Curve]) -> str:
     )
 
 
-def caveats(
-    mixes: Sequence[Mix],
-    lined: _Lined,
-    points: int,
-    panels: Mapping[str, KeyPanel],
-    by: Axis,
-    leaked: set[ItemId],
-) -> list[str]:
-    curves = [curve for mix in mixes for curve in mix.seeds]
-    return [
-        *_evaluations_left_out(curves, points),
-        *_items_left_out(curves, lined[-1], panels, leaked),
-        *_unlike(curves, lined, by),
-    ]
-
-
 def unlike_engines(evaluations: Sequence[Evaluation]) -> Iterator[str]:
     methods = [evaluation.method for evaluation in evaluations if evaluation.method]
     engines = " and ".join(sorted({f"{method.backend} in {method.dtype}" for method in methods}))
@@ -57,7 +39,7 @@ def unlike_engines(evaluations: Sequence[Evaluation]) -> Iterator[str]:
         yield f"The runs were scored by {engines}, which differ a little themselves."
 
 
-def _evaluations_left_out(curves: Sequence[Curve], points: int) -> Iterator[str]:
+def evaluations_left_out(curves: Sequence[Curve], points: int) -> Iterator[str]:
     for curve in (curve for curve in curves if not curve.is_one_step):
         everything = curve.run.evaluations()
         scored = sum(evaluation.status == "ok" for evaluation in everything)
@@ -72,7 +54,7 @@ def _evaluations_left_out(curves: Sequence[Curve], points: int) -> Iterator[str]
             yield f"Evaluations of {curve.run.path} left out: {reasons}."
 
 
-def _items_left_out(
+def items_left_out(
     curves: Sequence[Curve],
     point: Sequence[Evaluation],
     panels: Mapping[str, KeyPanel],
@@ -89,10 +71,8 @@ def _items_left_out(
         # A task's other metrics, such as ROUGE, are on the rows of its first.
         distinct = {(key.task, key.per): key for key in reversed(keys) if key.metric}
         for key in (key for key in keys if distinct.get((key.task, key.per)) is key):
-            items = sizes_of(key, columns)
-            rows.setdefault(key.name, set()).update(
-                item.row for item in items if item not in leaked
-            )
+            kept = (item.row for item in sizes_of(key, columns) if item not in leaked)
+            rows.setdefault(key.name, set()).update(kept)
     lost = {k: len(rows[k]) - (panels[k].items.rows if k in panels else 0) for k in rows}
     if counts := ", ".join(f"{n:,} of {len(rows[k]):,} in {k}" for k, n in lost.items() if n):
         yield (
@@ -104,7 +84,9 @@ def _items_left_out(
         yield f"Not compared, as they have no value for each item: {listed}."
 
 
-def _unlike(curves: Sequence[Curve], lined: _Lined, by: Axis) -> Iterator[str]:
+def unlike(
+    curves: Sequence[Curve], lined: Sequence[Sequence[Evaluation]], by: Axis
+) -> Iterator[str]:
     last = lined[-1]
     methods = [evaluation.method for evaluation in last if evaluation.method]
     yield from unlike_engines([evaluation for point in lined for evaluation in point])

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations
 from pathlib import Path
 from typing import Literal
@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from aptbench_callback.base.errors import UsageError
-from aptbench_callback.stats.caveats import caveats, why_no_items, why_no_points
+from aptbench_callback.stats import caveats
 from aptbench_callback.stats.curves import Axis, Curve, Mix, line_up, parts_of, require_tokens
 from aptbench_callback.stats.estimates import ERROR_RATE, NOISE_SPAN, Estimate, neighbours
 from aptbench_callback.stats.leaks import last_checked, leaked_items, listed_items
@@ -112,7 +112,7 @@ class Comparison:
         require_tokens(curves, by)
         self.lined = line_up([*_usable(curves, key)], by)
         if not self.lined:
-            raise IncomparableError(why_no_points(curves, by))
+            raise IncomparableError(caveats.why_no_points(curves, by))
         self._shared_points = len(self.lined)
         if len(mixes) > 2:
             self.lined = self.lined[-max(last, NOISE_SPAN) :]
@@ -126,13 +126,12 @@ class Comparison:
         self.panels = read_panels(mixes, self.lined, compared, lambda _, item: item not in leaked)
         if not self.panels:
             all_leaked = "Nothing is comparable: every shared item has leaked, or is excluded."
-            raise IncomparableError(all_leaked if leaked else why_no_items(curves))
+            raise IncomparableError(all_leaked if leaked else caveats.why_no_items(curves))
         defaults = [name for suite in all_suites() for name in suite.primary_keys]
         default = next(name for name in (*defaults, *self.panels) if name in self.panels)
         self.key = default if key is None else self._find("--key", key)
         self.net_of = None if net_of is None else self._find("--net-of", net_of)
-        self._controls: dict[tuple[str, int, int], str | None] = {}
-        self._net_panels: dict[tuple[str, str], NetPanel] = {}
+        self._control, self._net_of_pair = cache(self._choose_control), cache(NetPanel)
         self._refuse_copies()
 
     @property
@@ -140,9 +139,11 @@ class Comparison:
         return [self.lined[point][0].step for point in self.recent_points]
 
     def notes(self) -> list[str]:
-        notes = caveats(
-            self.mixes, self.lined, self._shared_points, self.panels, self._by, self.leaked
-        )
+        notes = [
+            *caveats.evaluations_left_out(self.curves, self._shared_points),
+            *caveats.items_left_out(self.curves, self.lined[-1], self.panels, self.leaked),
+            *caveats.unlike(self.curves, self.lined, self._by),
+        ]
         control = self._control(self.key, 0, 1)
         if control and (count := len(self.panels[control].items.clusters)) < _FEW_CLUSTERS:
             notes.append(
@@ -171,13 +172,9 @@ class Comparison:
         points = self.recent_points
         return [self._judge(key, 0, 1, points, self._rate(key, points)) for key in self.panels]
 
-    def by_point(self, keys: Sequence[str] | None = None) -> list[list[Verdict]]:
-        """Of two mixes: at each point, each of these keys, or every key."""
-        return self._judge_points(keys or list(self.panels), None)
-
     def over_time(self, key: str, a: int, b: int) -> list[Verdict]:
         """For a chart: each point has its own 95% interval."""
-        return [verdict for [verdict] in self._judge_points([key], ERROR_RATE, a, b)]
+        return [verdict for [verdict] in self.by_point([key], ERROR_RATE, a, b)]
 
     def ranking(self) -> list[Standing]:
         """The best first, on the primary key."""
@@ -185,18 +182,12 @@ class Comparison:
         rate = ERROR_RATE / (count * (count - 1) / 2)
         scores = [self.panels[self.key].score(mix, points) for mix in range(count)]
         order = sorted(range(count), key=lambda mix: -self.panels[self.key].key.sign * scores[mix])
-        return [
-            Standing(
-                self.mixes[b],
-                scores[b],
-                [
-                    (self.mixes[a], self._judge(self.key, a, b, points, rate))
-                    for a in order
-                    if a != b
-                ],
-            )
-            for b in order
-        ]
+        standings = []
+        for b in order:
+            others = (a for a in order if a != b)
+            against = [(self.mixes[a], self._judge(self.key, a, b, points, rate)) for a in others]
+            standings.append(Standing(self.mixes[b], scores[b], against))
+        return standings
 
     def kind_of_gain(self, verdict: Verdict) -> Literal["specific", "general", "unclear"] | None:
         """Of a verdict of `recent` or `ranking`. None where the key has no control.
@@ -213,10 +204,10 @@ class Comparison:
         most_specific = max(net.low / change, net.high / change)
         return "general" if most_specific <= _MOST_SPECIFIC_SHARE else "unclear"
 
-    def _judge_points(
-        self, keys: Sequence[str], rate: float | None, a: int = 0, b: int = 1
+    def by_point(
+        self, keys: Sequence[str] = (), rate: float | None = None, a: int = 0, b: int = 1
     ) -> list[list[Verdict]]:
-        """Holds only a few points' items in memory at a time."""
+        """At each point, these keys or every key. Only a few points are in memory at a time."""
         verdicts: list[list[Verdict]] = [[] for _ in self.lined]
         steps, released = self.panels[self.key].steps, 0
         for start in range(0, len(steps), _POINTS_IN_MEMORY):
@@ -228,7 +219,7 @@ class Comparison:
                 for curve, evaluation in zip(self.curves, point, strict=True):
                     curve.item_scores(evaluation).loaded = None
             released = needed.start
-            for key in keys:
+            for key in keys or self.panels:
                 net = self._net_panel(key, a, b)
                 panels = [self.panels[key], *([net, net.control] if net else [])]
                 for panel in panels:
@@ -261,6 +252,7 @@ class Comparison:
         panel = self.panels[key]
         estimate, about = _estimate(panel, a, b, points)
         margin = estimate.margin(rate / 2)
+        possible = (e.scores[key].task_counts[1] for e in self.lined[-1] if key in e.scores)
         return Verdict(
             key=key,
             a=panel.score(a, points),
@@ -273,16 +265,9 @@ class Comparison:
             about=about,
             rows=panel.items.rows,
             tasks=len({task.key.task for task in panel.items.tasks}),
-            possible_tasks=self._possible_tasks[key],
+            possible_tasks=max(1, *possible),
             net=self._net(key, a, b, points, rate),
         )
-
-    @cached_property
-    def _possible_tasks(self) -> dict[str, int]:
-        return {
-            key: max(1, *(e.scores[key].task_counts[1] for e in self.lined[-1] if key in e.scores))
-            for key in self.panels
-        }
 
     def _net(self, key: str, a: int, b: int, points: Sequence[int], rate: float) -> Net | None:
         if (control := self._control(key, a, b)) is None:
@@ -301,14 +286,11 @@ class Comparison:
 
     def _net_panel(self, key: str, a: int, b: int) -> NetPanel | None:
         control = self._control(key, a, b)
-        if control in (None, key) or not _same_unit(self.panels[key], self.panels[control or ""]):
+        if not control or control == key or not _same_unit(self.panels[key], self.panels[control]):
             return None
-        assert control is not None
-        if (key, control) not in self._net_panels:
-            self._net_panels[key, control] = NetPanel(self.panels[key], self.panels[control])
-        return self._net_panels[key, control]
+        return self._net_of_pair(self.panels[key], self.panels[control])
 
-    def _control(self, key: str, a: int, b: int) -> str | None:
+    def _choose_control(self, key: str, a: int, b: int) -> str | None:
         """The one named, or the key's matched one, or else the one that explains the most."""
 
         def change(name: str) -> float:
@@ -320,11 +302,8 @@ class Comparison:
             return self.net_of
         if own.key.control in self.panels:
             return own.key.control
-        if (key, a, b) not in self._controls:
-            found = [n for n, p in self.panels.items() if p.key.is_control and _same_unit(own, p)]
-            best = max(found, key=lambda name: change(name) * change(key), default=None)
-            self._controls[key, a, b] = best
-        return self._controls[key, a, b]
+        found = [n for n, p in self.panels.items() if p.key.is_control and _same_unit(own, p)]
+        return max(found, key=lambda name: change(name) * change(key), default=None)
 
     def _find(self, flag: str, wanted: str) -> str:
         if found := [key for key in self.panels if key.lower() == wanted.strip().lower()]:

@@ -72,19 +72,16 @@ class MixFit:
         self._reach = self._scale * widening * stdtrit(mixes - 2, 0.975)
 
     def value(self, weights: Array) -> Any:
-        return self._centre + self._scale * (
-            _features(weights) @ self._model.coef_ + self._model.intercept_
-        )
+        standard = _features(weights) @ self._model.coef_ + self._model.intercept_
+        return self._centre + self._scale * standard
 
     def predict(self, weights: Array) -> Interval:
         """The score of one new run."""
         return _interval(self.value(weights), self._reach * self._uncertainty(weights))
 
     def change(self, before: Array, after: Array, *, noisy: bool) -> Interval:
-        margin = self._reach * _error(
-            self._model, _features(after) - _features(before), noisy=noisy
-        )
-        return _interval(self.value(after) - self.value(before), margin)
+        error = _error(self._model, _features(after) - _features(before), noisy=noisy)
+        return _interval(self.value(after) - self.value(before), self._reach * error)
 
     def effects(self) -> list[Interval | None]:
         """Of moving a tenth of the mean mix to each source. None where no run had so much of it."""
@@ -111,13 +108,16 @@ def propose(fit: MixFit, sign: int, held: Sequence[Held], most: Array) -> tuple[
     from scipy.optimize import Bounds, minimize
 
     tried, spread = fit.weights, fit.value(fit.weights).std()
-    allowed = (tried <= most + 1e-9).all(axis=1)
+    allowed: Any = (tried <= most + 1e-9).all(axis=1)
     for key in (key for key in held if key.level is not None):
         allowed &= key.sign * (key.fit.value(tried) - key.level) >= 0
     best = max(range(len(tried)), key=lambda row: (allowed[row], sign * fit.value(tried[row])))
     low, high = np.minimum(tried.min(axis=0), most), np.minimum(tried.max(axis=0), most)
 
     levels = [key.fit.value(tried[best]) if key.level is None else key.level for key in held]
+
+    def cost(weights: Array) -> Any:
+        return -sign * fit.value(weights) / spread
 
     def limits(weights: Array) -> list[float]:
         room = (k.sign * (k.fit.value(weights) - at) for k, at in zip(held, levels, strict=True))
@@ -126,20 +126,12 @@ def propose(fit: MixFit, sign: int, held: Sequence[Held], most: Array) -> tuple[
     rules = [{"type": "eq", "fun": lambda w: w.sum() - 1}, {"type": "ineq", "fun": limits}]
     found = [tried[best]] if allowed[best] else []
     for start in (tried.mean(axis=0), tried[best]):
-        start = start.clip(low, high)
-        end = minimize(
-            lambda w: -sign * fit.value(w) / spread,
-            start,
-            method="SLSQP",
-            bounds=Bounds(low, high),
-            constraints=rules,
-        ).x
-        found += [end.clip(low, high)] * bool(
-            abs(end.sum() - 1) < 1e-6 and min(limits(end)) > -1e-6
-        )
+        end = minimize(cost, start.clip(low, high), bounds=Bounds(low, high), constraints=rules).x
+        if abs(end.sum() - 1) < 1e-6 and min(limits(end)) > -1e-6:
+            found.append(end.clip(low, high))
     if not found:
         raise UsageError("No mix near those tried obeys these limits. Ease them, or draw more.")
-    return max(found, key=lambda weights: sign * fit.value(weights)), best, allowed[best]
+    return min(found, key=cost), best, allowed[best]
 
 
 def draw_mixes(sizes: Array, most: Array, count: int, seed: int) -> Array:
