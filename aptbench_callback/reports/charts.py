@@ -31,6 +31,7 @@ _STYLE = {
     "axes.spines.right": False,
     "axes.edgecolor": "#bbb",
     "axes.formatter.useoffset": False,
+    "lines.solid_capstyle": "butt",  # or an interval would seem to reach further than it does
     "svg.fonttype": "none",
     "svg.hashsalt": "aptbench",
     "text.parse_math": False,  # a run's name may hold dollar signs

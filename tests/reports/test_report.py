@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 from playwright.sync_api import sync_playwright
 from simulated_runs import METHOD, TASKS, World, on_disk
 from support import ROOT, aptbench, missing, show
@@ -197,9 +199,6 @@ def test_colours_hovers_print_and_touch(tmp_path, browser, count):
 
 
 def test_a_name_that_no_font_has_becomes_a_number_in_the_picture(tmp_path, monkeypatch, caplog):
-    from matplotlib.figure import Figure
-    from matplotlib.text import Text
-
     def save(figure, *arguments, savefig=Figure.savefig, **options):
         savefig(figure, *arguments, **options)
         drawn[options["format"]] = [text.get_text() for text in figure.findobj(Text)]
@@ -222,6 +221,13 @@ def test_a_font_that_was_installed_after_matplotlib_is_used(monkeypatch, caplog)
     bars = charts.Bars("\N{SCRIPT SMALL G}", [charts.Bar("a", charts.Range(1, 0, 2), "", "red")])
     charts.Picture([bars], []).render("png", "A title", [])
     assert "The picture has" not in caplog.text
+
+
+def test_a_noisy_key_does_not_set_the_axis_and_a_precise_one_is_not_cut():
+    ranges = [(-0.01, -0.02, 0), (0.5, 0.48, 0.52), (0, -9, 9)]
+    bars = [charts.Bar("key", charts.Range(*own), "", "red") for own in ranges]
+    list(charts.Bars("", bars, ("a", "b")).draw(axes := Figure().add_subplot()))
+    assert 0.52 < axes.get_xlim()[1] < 0.7
 
 
 def test_a_hover_has_one_value_for_each_line_however_dense():
