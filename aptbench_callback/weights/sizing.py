@@ -47,7 +47,8 @@ class Sizing:
 
     def fill_in(self, settings: Settings) -> Settings:
         """With the limits that the user has not set."""
-        limits = {"timeout_s": self.timeout_s, "final_wait_s": self.final_wait_s}
+        wait_s = self.final_wait_s * (1 + (settings.merge or 0))  # a mean reads that many more
+        limits = {"timeout_s": self.timeout_s, "final_wait_s": wait_s}
         sidecar = limits | settings.sidecar.model_dump(exclude_unset=True)
         given = settings.model_dump(exclude_unset=True) | {"sidecar": sidecar}
         limit_gb = float(max(200, math.ceil(self.most_bytes(settings) / GB)))

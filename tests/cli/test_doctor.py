@@ -57,6 +57,7 @@ def test_the_manuals_sizes_are_those_worked_out_from_a_config_alone(column, tmp_
     size = Sizing(count := count_parameters(config, False), 2 * count)
     assert cell("`sidecar.timeout_s`") == f"{size.timeout_s:,.0f} s"
     assert cell("`sidecar.final_wait_s`") == f"{size.final_wait_s:,.0f} s"
+    assert size.fill_in(load_settings({"merge": 3})).sidecar.final_wait_s == 4 * size.final_wait_s
     assert cell("`export_limit_gb`") == f"{size.export_limit_gb:,.0f} GB"
 
 
