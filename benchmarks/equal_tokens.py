@@ -1,6 +1,6 @@
 """How well each suite tells two models apart, when each may run the same number of tokens.
 
-    python benchmarks/equal_tokens.py APTBENCH_CHECKOUT WORK_FOLDER
+    python benchmarks/equal_tokens.py APTBENCH_CHECKOUT WORK_FOLDER [--later]
 
 Results are kept in the work folder, so an interrupted run goes on where it stopped.
 """
@@ -46,11 +46,10 @@ def within_budget(settings: dict) -> tuple[dict, int]:
     return settings | {"limit": limit}, cost(limit)
 
 
-def score(model: str, settings: dict, saved: Path) -> list[dict]:
+def score(model: str, flags: list[str], saved: Path) -> list[dict]:
     if not saved.exists():
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-        flags += ["--likelihood-only", "--dtype=float32", f"--output-dir={saved.with_suffix('')}"]
         command = [sys.executable, "-m", "aptbench_callback", "eval", model, *flags, "--json"]
+        command.append(f"--output-dir={saved.with_suffix('')}")
         saved.write_bytes(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     return json.loads(saved.read_bytes())["items"]
 
@@ -75,13 +74,15 @@ def replicates(items: list[dict], metric: str) -> np.ndarray:
 
 def z(gains: np.ndarray) -> float:
     """The gain over its standard error, by the cluster jackknife."""
-    return gains[0] / np.sqrt(gains[1:].var() * (len(gains) - 2))
+    return gains[0] / np.sqrt(gains[1:].var() * (len(gains) - 2)) if gains[0] else 0.0
 
 
 def measure(name: str, given: dict, pair: tuple[str, str], work: Path) -> None:
     """Prints each key's two scores and z."""
     settings, tokens = within_budget(given)
-    first, second = (score(m, settings, work / f"{name}.{Path(m).name}.json") for m in pair)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    flags += ["--likelihood-only", "--dtype=float32"]
+    first, second = (score(m, flags, work / f"{name}.{Path(m).name}.json") for m in pair)
     assert [item["prompt_hash"] for item in first] == [item["prompt_hash"] for item in second]
     metrics = {"overall_bpb": "gold"}
     if "trajectories" in given:
@@ -96,14 +97,30 @@ def measure(name: str, given: dict, pair: tuple[str, str], work: Path) -> None:
         print(line, flush=True)
 
 
+def measure_later(items: Path, work: Path) -> None:
+    """Prints each later task's scores and z. A row counts as one byte, to give an accuracy."""
+    flags = [f"--items={items}", "--tasks=tool,math", "--limit=16", "--dtype=bfloat16"]
+    pair = [score(m, flags, work / f"later.{Path(m).name}.json") for m in MODELS[1:]]
+    for item in (*pair[0], *pair[1]):
+        item["metrics"] |= {"right_bits": item["correct"], "right_bytes": 1}
+    for task in ("agentic_math", "tool", *dict.fromkeys(item["task"] for item in pair[0])):
+        own = [[item for item in scored if item["task"].startswith(task)] for scored in pair]
+        (a, b), (c, d) = ([replicates(o, metric) for o in own] for metric in ("gold", "right"))
+        print(f"{task}: bits per byte {a[0]:.3f} to {b[0]:.3f}, z {z(a - b):+.1f}", end="; ")
+        print(f"accuracy {c[0]:.0%} to {d[0]:.0%}, z {z(d - c):+.1f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("items", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--trajectories", default="swe-verified")
     parser.add_argument("--outcomes")
+    parser.add_argument("--later", action="store_true", help="measure the later tasks instead")
     options = parser.parse_args()
     (work := options.work).mkdir(parents=True, exist_ok=True)
+    if options.later:
+        return measure_later(options.items, work)
     runs = {"trajectories": options.trajectories, "items": "none", "max_context": 1024}
     runs |= {"outcomes": options.outcomes} if options.outcomes else {}
     official = {"items": options.items, "tasks": TASKS, "max_context": 2048}
