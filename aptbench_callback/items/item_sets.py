@@ -134,9 +134,9 @@ def _open_official(items: str, patterns: Sequence[str] | None) -> ItemSet:
     for release in (official_manifest(), _later()):
         advice = (
             f"items={items}: cannot download APTBench ({{}}). On a machine with a network, run "
-            "`aptbench items fetch`, copy the folder that it prints, and set items to the copy's "
-            f"path. A git checkout of github.com/{release.repository} at {release.commit[:12]} "
-            "works too."
+            f"`aptbench items fetch --items {items}`, copy the folder that it prints, and set "
+            f"items to the copy's path. A git checkout of github.com/{release.repository} at "
+            f"{release.commit[:12]} works too."
         )
         blob_ids = {name: release.blob_ids[name] for name in names if name in release.blob_ids}
         fetch(release.repository, release.commit, blob_ids, advice, root)

@@ -117,7 +117,7 @@ def test_all_24_are_downloaded_and_verified_and_move_no_curve_of_the_17(tmp_path
         shutil.copytree(
             outside(name), tmp_path / "served", dirs_exist_ok=True, copy_function=shutil.copyfile
         )
-    (tmp_path / "served/data/tool/bfcl_v4_api_param/input_data.jsonl").write_text("{}")
+    (tmp_path / "served/data/tool/bfcl_v4_api_select/input_data.jsonl").write_text("{}")
 
     def suite(items, tasks):
         settings = load_settings({"items": items, "tasks": tasks, "rows": "0:20"})
@@ -131,9 +131,10 @@ def test_all_24_are_downloaded_and_verified_and_move_no_curve_of_the_17(tmp_path
             suite("official", "env_setup/action"),
             suite("official-24", "env_setup/action,math"),
         )
-        refused = aptbench("items", "fetch", "--items=official-24", "--tasks=*bfcl_v4_api_param")
+        refused = aptbench("items", "fetch", "--items=official-24", "--tasks=*v4_api_select")
         server.shutdown()
     assert "does not match its pinned id" in refused.err
+    assert "`aptbench items fetch --items official-24`" in refused.err
     assert len(new.tasks()) == 4 and fingerprint(new.only(old.tasks())) == fingerprint(old)
     paper, whole = (
         definitions(official_manifest(name).tasks) for name in ("official", "official-24")
