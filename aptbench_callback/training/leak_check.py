@@ -86,7 +86,7 @@ class LeakCheck:
 
     def _attach(self, module: Any, _: Any) -> None:
         """The outermost wrapper is called first, and lies outside any compiled graph."""
-        if not torch.compiler.is_compiling() and self._hook and unwrap(module) is self._model:
+        if _is_training_call() and self._hook and unwrap(module) is self._model:
             self._hook.remove()
             self._hook = module.register_forward_hook(_see, with_kwargs=True)
             _checks.setdefault(module, []).append(self)
@@ -115,8 +115,13 @@ class LeakCheck:
             warn_once(f"The leak check has stopped, and training goes on: {describe(error)}")
 
 
+def _is_training_call() -> bool:
+    """By gradients, since a loop may train in eval mode, and a wrapper may never leave training."""
+    return not torch.compiler.is_compiling() and torch.is_grad_enabled()
+
+
 def _see(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
-    if torch.compiler.is_compiling() or not module.training:
+    if not _is_training_call():
         return
     tokens = kwargs.get("input_ids", args[0] if args else None)
     if isinstance(tokens, torch.Tensor) and not tokens.is_floating_point():

@@ -108,6 +108,20 @@ def test_exports_of_a_compiled_model_carry_findings_and_its_graph_is_unchanged(t
 
 
 @pytest.mark.slow
+def test_each_padded_batch_with_gradients_counts_and_no_evaluation_pass_does(tmp_path):
+    def batches():
+        with torch.no_grad():  # as Trainer evaluates: in the model itself, and not in its wrapper
+            model.train()(input_ids=batch(ROWS[2], length=256))
+        compiled.eval()  # as from_pretrained leaves a model
+        compiled(torch.cat([batch(row, length=256) for row in ROWS[4:6]]))
+        yield from [batch(ROWS[6], length=256)] * 2
+
+    compiled = torch.compile(model := tiny_model(use_cache=False), backend="eager")
+    train(tmp_path, compiled, batches())
+    assert marked(tmp_path)[2] == {4: 1, 5: 1, 6: 1}
+
+
+@pytest.mark.slow
 def test_a_failure_costs_the_check_alone_and_the_result_says_so(tmp_path, monkeypatch, caplog):
     def batches():
         yield from [batch(ROWS[2], length=256)] * 2
