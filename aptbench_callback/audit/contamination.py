@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import json
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ from pyarrow import parquet
 
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.files import MIB, files_under
-from aptbench_callback.base.log import OnProgress, logger
+from aptbench_callback.base.log import OnProgress, logger, warn_once
 from aptbench_callback.base.processes import usable_cores
 from aptbench_callback.items.download import cache_folder
 from aptbench_callback.items.probes import BREAK, LetterGrams, Part, Probes, Text, TokenGrams
@@ -36,11 +37,13 @@ _PIECE = 32 * MIB  # of a file that can be entered anywhere
 _BLOCK = 1 << 16  # hashed at once, to stay in the processor's cache
 _SIEVE_BITS = 24
 _PASSAGE = 1000  # characters of an agent's text that are looked for together
-_GREETING = 200  # characters: a shorter task may start as any other does
+_GREETING = 150  # characters: a shorter task may start as any other does
+_FIRST_WORDS = (42, 56)  # characters: the shorter may be a common error, which marks nothing
 _OPENERS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _OPENERS |= dict.fromkeys((".zst", ".zstd"), partial(pa.input_stream, compression="zstd"))
 _SHARDS, _BESIDE_SHARDS = (".bin", ".npy", ".ds"), (".idx", ".index", ".metadata", ".loss")
 _TOKEN_COLUMNS = ("input_ids", "token_ids", "tokens")
+_NUMBERS = re.compile(rb"\[(\d+, ?){100}")
 
 
 class Piece(NamedTuple):
@@ -66,7 +69,7 @@ def run_text(row: int, run: Run) -> Text:
     parts = [Part([passage], 8, "the agent's text, in ") for passage in passages]
     parts.append(Part([task], 6, "its task, in "))  # a shorter one may be a common greeting
     if len(task) > _GREETING:  # every window starts so, however short the context
-        parts.append(Part([task[:42]], 0.25, "its task's first words, in "))
+        parts += [Part([task[:end]], 0.25, "its task's first words, in ") for end in _FIRST_WORDS]
     else:
         starts = (text[:60] for text in run.transcript.agent_texts())
         parts += [Part([task, start], 1, "a turn, in ", needs_all=True) for start in starts]
@@ -80,7 +83,12 @@ def corpus_pieces(paths: Sequence[Path], tokenizer: Any) -> list[Piece]:
     for file in (file for file in files if file.suffix.lower() not in _BESIDE_SHARDS):
         own = [Piece(file, 0, 0)] if file == STANDARD_INPUT else _pieces_of(file, tokenizer)
         if own and file != STANDARD_INPUT:
-            next(_stretches(own[0]), None)
+            _, start = next(_stretches(own[0]), ("", b""))
+            if not own[0].tokens and _NUMBERS.search(start[:_BLOCK]):
+                warn_once(
+                    "corpus: some text files hold lists of numbers. If those are tokens, they are "
+                    "not searched: store them as Parquet, in a column input_ids."
+                )
         pieces += own
     if not pieces:
         raise UsageError("corpus: it holds no text and no tokens.")

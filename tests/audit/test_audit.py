@@ -14,6 +14,7 @@ from support import ROOT, aptbench, outside, tiny_tokenizer
 
 from aptbench_callback.audit import contamination
 from aptbench_callback.audit.shortcuts import shortcut_scores
+from aptbench_callback.base import log
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.exclusions import read_exclusions
 from aptbench_callback.items.item_sets import ItemSet, open_items
@@ -179,6 +180,15 @@ def test_a_corpus_that_cannot_be_read_is_not_called_clean(tmp_path, name, conten
     assert (refused.code, name in refused.err) == (2, True)
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_tokens_that_are_read_as_text_get_a_warning(tmp_path, monkeypatch, caplog, name):
+    monkeypatch.setattr(log, "_warned", set())
+    (tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": [*range(128)]}))
+    parquet.write_table(pa.table({"ids": [[*range(128)]]}), tmp_path / "a.parquet")
+    contamination.corpus_pieces([tmp_path / name], None)
+    assert "If those are tokens, they are not searched" in caplog.text
+
+
 def test_a_corpus_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(contamination, "_STRETCH", 1 << 16)
     items, peaks = open_items("builtin", None), []
@@ -251,18 +261,17 @@ def test_an_interrupted_search_goes_on_with_the_pieces_that_it_lacks(tmp_path, m
 
 
 @pytest.mark.parametrize("context", [128, 1024])
-def test_a_run_is_found_by_any_one_scored_window(tmp_path, context):
+def test_a_run_is_found_by_any_one_scored_window(context):
     runs = outside("trajectories") / "swe-verified"
     flags = ["--trajectories", runs, "--outcomes", next(runs.glob("sb-cli-reports/*.json"))]
-    asked = ["--items=none", *flags, f"--max-context={context}", "--limit=40", "--json"]
+    asked = ["--items=none", *flags, f"--max-context={context}", "--limit=200", "--json"]
     windows = aptbench("items", "prompts", *asked).lines
-    (corpus := tmp_path / "corpus.jsonl").write_text(
-        "\n".join(json.dumps(w["prompt"]) for w in windows)
-    )
-    [line] = audit("none", *flags, "--corpus", corpus).values()
-    assert {f["detail"].split(": ")[0] for f in line["findings"]["in_corpus"]} == {
-        w["run"] for w in windows
-    }
+    used = list(SuccessfulRuns([str(runs)], [str(flags[-1])]))
+    texts = [contamination.run_text(row, run) for row, run in enumerate(used)]
+    index = contamination._Index(texts, LetterGrams())
+    for window in windows:
+        parts = index.parts_in(json.dumps(window["prompt"]).encode())
+        assert {used[row].name for row, _ in parts} == {window["run"]}
 
 
 @pytest.mark.parametrize("choice", [[], ["--limit=9"], ["--rows=3:8"]])
