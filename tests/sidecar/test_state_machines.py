@@ -18,7 +18,7 @@ from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import Snapshot
 from aptbench_callback.training.session import SnapshotSchedule
 
-EXAMPLES = int(os.environ.get("APTBENCH_TEST_TRIALS", 40))
+EXAMPLES = int(os.environ.get("APTBENCH_TEST_TRIALS", 160))
 
 
 @pytest.fixture(autouse=True)

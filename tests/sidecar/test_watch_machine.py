@@ -221,7 +221,7 @@ class Watching(RuleBasedStateMachine):
 
 
 def test_no_score_is_of_a_mix_and_no_whole_save_goes_unscored():
-    test_state_machines.explore(Watching, 3 * test_state_machines.EXAMPLES)
+    test_state_machines.explore(Watching, test_state_machines.EXAMPLES)
 
 
 def forgetful(self, run, build=WholeSaves.__init__):
