@@ -185,7 +185,10 @@ class SnapshotQueue:
             elif not is_kept and snapshot not in self._entries:
                 self._adopt(snapshot, now)
         for snapshot, entry in list(self._entries.items()):
-            if snapshot in present:
+            if self._is_abandoned(snapshot) and entry.state != "scoring":
+                self._remove(snapshot)
+                del self._entries[snapshot]
+            elif snapshot in present:
                 entry.since = entry.since if entry.state == "writing" else now
             elif not (entry.state == "scoring" and self.scoring):
                 if (result := self._run.result(snapshot.path.name)) and result.status != "skipped":
@@ -195,14 +198,16 @@ class SnapshotQueue:
         if not self.scoring:
             self._results.add_other_jobs()
 
+    def _is_abandoned(self, snapshot: Snapshot) -> bool:
+        """Never for `watch`, since a later resume can bring an abandoned branch back."""
+        may_be = self.scoring and self._scores == "newest" and snapshot.attempt != self._training
+        return may_be and self._results.lineage().rolled_back(snapshot.attempt, snapshot.step)
+
     def _adopt(self, snapshot: Snapshot, now: float) -> None:
         if self._training and snapshot.attempt > self._training:
             return
         stored = self._run.result(snapshot.path.name)
-        # `watch` scores an abandoned branch even so, since a later resume can bring it back.
-        unwanted = self.scoring and self._scores == "newest"
-        unwanted = unwanted and self._results.lineage().rolled_back(snapshot.attempt, snapshot.step)
-        if unwanted or (stored and stored.status == "ok"):
+        if stored and stored.status == "ok":
             self._remove(snapshot)
         else:
             self._entries[snapshot] = _Entry(snapshot.checkpoint(), now)

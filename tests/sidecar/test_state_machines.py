@@ -69,6 +69,20 @@ def test_a_ranks_reason_that_is_cut_inside_a_character_costs_only_its_step(tmp_p
     assert first.reason.startswith("The disk is full") and second.status == "ok"
 
 
+def test_an_abandoned_snapshot_overtakes_none_when_another_scorer_ends(tmp_path):
+    other_scorer = lock.Lock(tmp_path, "scoring")
+    assert other_scorer.acquire()
+    job = state_machines.Job(tmp_path, "newest")
+    saved = job.step()
+    job.finish_writing(), job.step(), job.finish_writing(), job.kill()
+    resumed = state_machines.Job(tmp_path, "newest", saved)
+    resumed.finish_writing()
+    resumed.queue.tick(scan=True)
+    other_scorer.release()
+    resumed.end()
+    assert state_machines.scored_weights(resumed.run) == resumed.history
+
+
 def no_second_try_at_the_last_step(patch):
     note = SnapshotSchedule.note_snapshot
     patch(SnapshotSchedule, "note_snapshot", lambda self, **_: note(self, exported=True, last=True))
