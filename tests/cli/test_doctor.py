@@ -58,7 +58,7 @@ def test_the_manuals_sizes_are_those_worked_out_from_a_config_alone(column, tmp_
     assert cell("`sidecar.timeout_s`") == f"{size.timeout_s:,.0f} s"
     assert cell("`sidecar.final_wait_s`") == f"{size.final_wait_s:,.0f} s"
     assert size.fill_in(load_settings({"merge": 3})).sidecar.final_wait_s == 4 * size.final_wait_s
-    assert cell("`export_limit_gb`") == f"{size.export_limit_gb:,.0f} GB"
+    assert cell("`export_limit_gb`") == f"{size.fill_in(settings).export_limit_gb:,.0f} GB"
 
 
 def test_each_fault_is_named_and_hides_no_other(tmp_path, checkpoint, monkeypatch):
