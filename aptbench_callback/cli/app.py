@@ -9,17 +9,7 @@ import typer
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.base.log import only_warnings
 from aptbench_callback.base.processes import collect_less_often
-from aptbench_callback.cli import (
-    analyze,
-    build,
-    compare,
-    forecast,
-    items,
-    ladder,
-    mix,
-    scoring,
-    show,
-)
+from aptbench_callback.cli import analyze, build, compare, forecast, items, mix, scoring, show
 from aptbench_callback.cli.flags import JsonFlag, Layers, Run, with_settings
 from aptbench_callback.cli.output import only_ours_on_stdout, print_json, print_table, print_text
 from aptbench_callback.config.loading import load_settings
@@ -34,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(items.app, name="items")
-for group in (scoring, show, ladder, compare, forecast, mix, analyze, build):
+for group in (scoring, show, compare, forecast, mix, analyze, build):
     app.add_typer(group.app)
 
 

@@ -1,16 +1,20 @@
 """`aptbench build`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from aptbench_callback.base.errors import UsageError
+from aptbench_callback.builder.build import Build, FileReport
+from aptbench_callback.builder.llm import Endpoint, LlmGenerator
+from aptbench_callback.builder.rows import BuildSettings, build_tasks
+from aptbench_callback.builder.rule_options import RuleGenerator
+from aptbench_callback.cli import output
 from aptbench_callback.cli.flags import JsonFlag
-
-if TYPE_CHECKING:
-    from aptbench_callback.builder.build import FileReport
-    from aptbench_callback.trajectories.text import CountTokens
+from aptbench_callback.suites.codec import Codec
+from aptbench_callback.trajectories.successful_runs import Outcomes
+from aptbench_callback.trajectories.text import CountTokens, estimate_tokens
 
 app = typer.Typer()
 _FILES_SHOWN = 40
@@ -49,13 +53,6 @@ def build(
     as_json: JsonFlag = False,
 ) -> None:
     """Turn successful agent trajectories into items."""
-    from aptbench_callback.builder.build import Build
-    from aptbench_callback.builder.llm import Endpoint, LlmGenerator
-    from aptbench_callback.builder.rows import BuildSettings, build_tasks
-    from aptbench_callback.builder.rule_options import RuleGenerator
-    from aptbench_callback.cli import output
-    from aptbench_callback.trajectories.successful_runs import Outcomes
-
     endpoint, replies = None, output_dir / ".llm-replies"
     if llm_url and llm_model:
         endpoint = Endpoint(llm_url, llm_model, llm_options or "{}", llm_timeout_s, replies)
@@ -87,12 +84,9 @@ def build(
         output.print_text(f"To score them, set items to {output_dir}.")
 
 
-def _token_counter(model: str | None) -> "CountTokens":
-    from aptbench_callback.trajectories.text import estimate_tokens
-
+def _token_counter(model: str | None) -> CountTokens:
     if model is None:
         return estimate_tokens
-    from aptbench_callback.suites.codec import Codec
     from aptbench_callback.weights.checkpoint_sources import locate
     from aptbench_callback.weights.tokenizer import load_tokenizer
 
@@ -100,14 +94,12 @@ def _token_counter(model: str | None) -> "CountTokens":
     return lambda text: len(codec.prompts([text])[0])
 
 
-def _print_files(reports: list["FileReport"], as_json: bool) -> None:
-    from aptbench_callback.cli.output import print_json, print_table
-
+def _print_files(reports: list[FileReport], as_json: bool) -> None:
     counts = ("runs", "actions", "items", "shots")
     if as_json:
         for report in reports:
             line = {name: getattr(report, name) for name in ("format", *counts, "left_out")}
-            print_json({"file": str(report.file)} | line)
+            output.print_json({"file": str(report.file)} | line)
         return
     rows = [
         [report.name, report.format or "unread", *(f"{getattr(report, n):,}" for n in counts)]
@@ -116,4 +108,4 @@ def _print_files(reports: list["FileReport"], as_json: bool) -> None:
     if len(rows) > _FILES_SHOWN:
         totals = (sum(getattr(report, name) for report in reports) for name in counts)
         rows = [[f"{len(rows):,} files, which --json lists", "", *(f"{n:,}" for n in totals)]]
-    print_table(["file", "format", *counts], rows)
+    output.print_table(["file", "format", *counts], rows)

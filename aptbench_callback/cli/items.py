@@ -189,10 +189,10 @@ def _log_runs(runs: SuccessfulRuns, warnings: Sequence[str]) -> None:
         logger.warning(warning)
 
 
-def _with_margin(max_context: Line) -> str:
+def _with_margin(window: Line) -> str:
     """Each line of the text, after the name of what it is scored as."""
-    spans, lines, start = list(max_context["spans"]), [], 0
-    for line in max_context["prompt"].split("\n")[:-1]:
+    spans, lines, start = list(window["spans"]), [], 0
+    for line in window["prompt"].split("\n")[:-1]:
         while spans and spans[0]["end"] <= start:
             del spans[0]
         start += len(line) + 1

@@ -1,9 +1,10 @@
-"""The commands that read saved weights: `eval`, `watch` and `merge`."""
+"""The commands that read saved weights: `eval`, `ladder`, `watch` and `merge`."""
 
 import os
 import signal
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +16,7 @@ from aptbench_callback.cli.output import (
     only_ours_on_stdout,
     print_json,
     print_paragraphs,
+    print_table,
     progress_bar,
 )
 from aptbench_callback.cli.show import print_evaluation_json, print_log_line, print_scores
@@ -22,8 +24,11 @@ from aptbench_callback.config.loading import load_settings
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.store.results import Evaluation
 from aptbench_callback.store.run_folder import RunFolder
+from aptbench_callback.suites.ladder.suite import tier_lines
 
 app = typer.Typer()
+_LADDER_ALONE = {"items": "none", "ladder": True, "control": None, "exclude": None}
+_OF_OTHER_SUITES = ("rows", "protocol", "rank_options", "lm_eval_tasks")
 Model = Annotated[str, typer.Argument(help="A checkpoint's folder or URL, or a hub model.")]
 Step = Annotated[int | None, typer.Option(min=0, help="Default: the checkpoint's own, or else 0.")]
 ModelConfig = Annotated[
@@ -57,7 +62,7 @@ def evaluate(
         raise UsageError("output_dir: name a run folder with --output-dir.")
     folder = Path(settings.output_dir)
     more = {"model_config": model_config, "convert": convert, "revision": revision}
-    run, evaluation = score_model(model, folder, settings, tokenizer, step, **more)
+    run, evaluation = _score_model(model, folder, settings, tokenizer, step, **more)
     if as_json:
         print_evaluation_json(run, evaluation, plain_keys=True)
     elif evaluation.status == "ok":
@@ -66,7 +71,50 @@ def evaluate(
         raise EvaluationError(evaluation.reason)
 
 
-def score_model(
+@app.command()
+@with_settings("prompts", "model", without={*_LADDER_ALONE, *_OF_OTHER_SUITES})
+def ladder(
+    model: Model,
+    layers: Layers,
+    output_dir: Annotated[
+        Path | None, typer.Option(help="A run folder, to keep the scores and transcripts.")
+    ] = None,
+    step: Step = None,
+    tokenizer: Tokenizer = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Have a model play whole tool-use tasks, in six tiers."""
+    given = {"output_dir": output_dir} if output_dir else None
+    settings = load_settings(*layers, _LADDER_ALONE, given)
+    with TemporaryDirectory() as scratch:
+        folder = Path(settings.output_dir or scratch)
+        earlier = run.evaluations() if (run := RunFolder.find(folder)) else []
+        if any(e.method and e.method.items != "none" for e in earlier):
+            raise UsageError(
+                f"{folder} holds APTBench results, which the ladder alone would push out of its "
+                "reports. Name another folder, or score both with `aptbench eval --ladder`."
+            )
+        run, evaluation = _score_model(model, folder, settings, tokenizer, step)
+        if evaluation.status != "ok":
+            raise EvaluationError(evaluation.reason)
+        lines = list(tier_lines(evaluation.scores, run.items(evaluation)))
+    if as_json:
+        for line in lines:
+            print_json(line)
+        return
+    print_scores(evaluation)
+    if played := [line for line in lines if line["episodes"]]:
+        print()
+        print_table(
+            ["episodes that failed", *(f"tier {line['tier']}" for line in played)],
+            [
+                [why.replace("_", " "), *(str(line["failures"][why]) for line in played)]
+                for why in played[0]["failures"]
+            ],
+        )
+
+
+def _score_model(
     model: str,
     folder: Path,
     settings: Settings,

@@ -145,7 +145,7 @@ def test_the_ladder_is_named_only_where_it_belongs():
         if "ladder" in path.read_text(encoding="utf-8").lower()
     }
     outside = {name for name in naming if not name.startswith("suites/ladder/")}
-    assert outside == {"__init__.py", "config/settings.py", "cli/ladder.py", "cli/app.py"}
+    assert outside == {"__init__.py", "config/settings.py", "cli/scoring.py"}
 
 
 def test_methods_that_differ_in_any_suite_never_share_a_series():
