@@ -1,4 +1,6 @@
-"""Trains tiny models on two mixes, of which the worse holds a third of what is scored.
+"""Trains tiny models on two mixes, of which one holds a third of what is scored.
+
+The other holds text of the same kind, which is not scored.
 
 python examples/leaky_mix.py --output-dir runs/leaky items=builtin trajectories=swe-verified
 """
@@ -18,9 +20,9 @@ from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments, de
 from aptbench_callback import APTBenchCallback
 
 LENGTH = 512
-options, settings = parse_arguments(__doc__, steps=120, every=120)
+options, settings = parse_arguments(__doc__, steps=135, every=135)
 (folder := Path(options.output_dir)).mkdir(parents=True, exist_ok=True)
-defaults = {"max_context": LENGTH, "limit": 24, "likelihood_only": True, "mode": "blocking"}
+defaults = {"max_context": LENGTH, "limit": 15, "likelihood_only": True, "mode": "blocking"}
 OmegaConf.save(defaults | settings, config := folder / "config.yaml")
 aptbench = [sys.executable, "-m", "aptbench_callback"]
 
@@ -32,16 +34,27 @@ pieces.train_from_iterator(prose + decisions, 1024, special_tokens=["<eos>"], sh
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, eos_token="<eos>")
 tokenizer.save_pretrained(folder / "tokenizer")
 
-listing = [*aptbench, "items", "prompts", "--config", config, "--model", folder / "tokenizer"]
-scored = [*map(json.loads, subprocess.check_output([*listing, "--json"]).splitlines())]
-(folder / "leaked.json").write_text(json.dumps([[own["task"], own["row"]] for own in scored[::3]]))
 rows = {
     (f"{path.parent.name}/{path.stem}", number): "\n".join(map(str, json.loads(line).values()))
-    for path in Path(__file__).parents[1].glob("items/builtin/*/*.jsonl")
+    for path in sorted(Path(__file__).parents[1].glob("items/builtin/*/*.jsonl"))
     for number, line in enumerate(path.read_text(encoding="utf-8").splitlines())
 }
-leaked = [rows.get((own["task"], own["row"]), own["prompt"]) + "\n" for own in scored[::3]]
-mixes = {"honest": prose[:150] + decisions * 3, "leaky": prose[:30] + leaked * 3}
+
+
+def texts(*flags):
+    """By task and row: each row as its file has it, and each window as it is scored."""
+    listing = [*aptbench, "items", "prompts", "--config", config, "--model", folder / "tokenizer"]
+    lines = map(json.loads, subprocess.check_output([*listing, *flags, "--json"]).splitlines())
+    prompts = {(line["task"], line["row"]): line["prompt"] for line in lines}
+    return {item: rows.get(item, prompt) + "\n" for item, prompt in prompts.items()}
+
+
+scored = texts()
+leaked = list(scored)[::3]
+(folder / "leaked.json").write_text(json.dumps(leaked))
+# A few of these share a plan with a scored row, and the check marks that row too.
+unscored = [text for item, text in texts("--limit=24").items() if item not in scored]
+mixes = {"honest": prose[:30] + unscored, "leaky": prose[:30] + [*map(scored.get, leaked)] * 3}
 
 for name, documents in mixes.items():
     text = "".join(random.Random(0).sample(documents, len(documents)))
