@@ -220,9 +220,8 @@ def search_corpus(
     if too_short := max(_indexes[kind].probes.too_short for kind in kinds):
         logger.warning(f"Rows with too little text of their own to look for: {too_short:,}.")
     digest = hashlib.sha256(ascii([texts, tokenizer and len(tokenizer)]).encode()).hexdigest()
-    (record := cache_folder("audits") / f"{digest[:32]}.jsonl").parent.mkdir(
-        parents=True, exist_ok=True
-    )
+    record = cache_folder("audits") / f"{digest[:32]}.jsonl"
+    record.parent.mkdir(parents=True, exist_ok=True)
     names = {
         p: ascii((p, p.path.resolve(), p.path.stat().st_mtime_ns))
         for p in pieces

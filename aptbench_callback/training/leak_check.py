@@ -121,9 +121,7 @@ def _is_training_call() -> bool:
 
 
 def _see(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
-    if not _is_training_call():
-        return
     tokens = kwargs.get("input_ids", args[0] if args else None)
-    if isinstance(tokens, torch.Tensor) and not tokens.is_floating_point():
+    if _is_training_call() and isinstance(tokens, torch.Tensor) and not tokens.is_floating_point():
         for check in _checks.get(module, []):
             check.see(tokens)

@@ -62,9 +62,8 @@ def is_settled(kind: AnswerKind, output: str, letters: str = "") -> bool:
 def options_of(item: Item) -> dict[str, str]:
     """Tasks that name their letters put a semicolon between options."""
     options = split_options(item.values.get("CHOICES", ""))
-    return (
-        {k: text.removesuffix(";") for k, text in options.items()} if item.task.letters else options
-    )
+    end = ";" if item.task.letters else ""
+    return {letter: text.removesuffix(end) for letter, text in options.items()}
 
 
 def split_options(choices: str) -> dict[str, str]:
