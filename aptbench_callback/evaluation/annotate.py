@@ -14,6 +14,7 @@ from aptbench_callback.evaluation.plan import EvalPlan
 from aptbench_callback.stats.caveats import unlike_engines
 from aptbench_callback.stats.curves import Curve
 from aptbench_callback.stats.forecast import featured_forecasts
+from aptbench_callback.stats.leaks import leaked_items
 from aptbench_callback.stats.stopping import baseline_for, decide, latest_differences, rule_of
 from aptbench_callback.store.results import Evaluation, ItemRecord, StopDecision
 from aptbench_callback.store.run_folder import RunFolder
@@ -64,6 +65,10 @@ class Annotator:
 
     def _subtract(self, evaluation: Evaluation, settings: Settings) -> None:
         baseline = self._baseline(evaluation, settings)
+        if leaked := leaked_items([(baseline, evaluation.step)]):
+            evaluation.remarks.append(
+                f"{len(leaked):,} items leaked into the baseline. The gap to it leaves them out."
+            )
         evaluation.baseline = latest_differences(self._curve, baseline, settings)
         if not evaluation.baseline:
             remark = f"The baseline has no evaluation to set beside step {evaluation.step}."

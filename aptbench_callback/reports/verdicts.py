@@ -56,7 +56,8 @@ def answer(comparison: Comparison) -> Answer:
     if unchecked := comparison.unchecked_runs():
         runs = len(comparison.curves)
         some = f"{unchecked} of the {runs} runs {'was' if unchecked == 1 else 'were'} not fully"
-        lines[-1] += f" {some if unchecked < runs else 'Not'} checked for leaks."
+        beyond = " beyond the exclude file" * bool(comparison.listed)
+        lines[-1] += f" {some if unchecked < runs else 'Not'} checked for leaks{beyond}."
     return Answer(headline, lines)
 
 

@@ -120,9 +120,9 @@ class Comparison:
         self.recent_points = trained[-last:]
         keys = {name: key_info(name, e.method) for e in self.lined[-1] for name in e.scores}
         compared = [name for name, key in keys.items() if not key.diagnostic]
-        self._listed = listed_items(exclude, curves) if exclude else None
+        self.listed = listed_items(exclude, curves) if exclude else set()
         self._ends = [(c, e.step) for c, e in zip(curves, self.lined[-1], strict=True)]
-        self.leaked = leaked = leaked_items(self._ends) | (self._listed or set())
+        self.leaked = leaked = leaked_items(self._ends) | self.listed
         self.panels = read_panels(mixes, self.lined, compared, lambda _, item: item not in leaked)
         if not self.panels:
             all_leaked = "Nothing is comparable: every shared item has leaked, or is excluded."
@@ -153,12 +153,12 @@ class Comparison:
         return notes
 
     def unchecked_runs(self) -> int:
-        """Those of which some step was not checked for leaks. An `exclude` file stands for all."""
+        """Those of which some step was not checked for leaks."""
         checks = [(last_checked(curve, step), step) for curve, step in self._ends]
         whole = sum(
             bool(e and e.step == step and "unchecked_steps" not in e.health) for e, step in checks
         )
-        return len(checks) - whole if self._listed is None else 0
+        return len(checks) - whole
 
     def gap_on_leaked(self, a: int, b: int) -> float | None:
         """B minus A, on the primary key's items that were left out."""

@@ -229,12 +229,22 @@ def test_an_exclude_file_gives_the_same_verdict_from_stored_records(runs, tmp_pa
         "compare", runs["honest"], runs["unchecked"], "--exclude", file, "--json"
     ).lines
     assert [line["difference"] for line in listed] == [line["difference"] for line in checked]
+    text = text_of("compare", runs["honest"], runs["unchecked"], "--exclude", file)
+    assert "1 of the 2 runs was not fully checked for leaks beyond the exclude file" in text
     other = shutil.copytree(runs["unchecked"], tmp_path / "other")
     attempt = other / "attempts/1/attempt.json"
     attempt.write_text(attempt.read_text().replace('"official"', '"builtin"'))
     assert (
         "made for other items" in aptbench("compare", runs["honest"], other, "--exclude", file).err
     )
+
+
+@pytest.mark.slow
+def test_the_gap_to_a_baseline_says_what_leaked_into_that(tmp_path):
+    train(leaky := tmp_path / "leaky", tiny_model(), [batch(ROWS[2], ROWS[3], length=256)] * 2)
+    train(tmp_path / "clean", tiny_model(), [batch(LICENCE)] * 2, baseline=leaky)
+    [*_, last] = show(tmp_path / "clean")
+    assert "2 items leaked into the baseline. The gap to it leaves them out." in last["remarks"]
 
 
 def test_no_stop_rule_is_fooled(runs):
