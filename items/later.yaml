@@ -5,6 +5,7 @@ repository: endymecy/APTBench
 commit: 08bf5473b70392f58b6fb11d5054e32280a54479
 tasks:
   - name: agentic_math/planning_single
+    ability: null
     domain: math
     answer: letter
     letters: ABCDE
@@ -14,6 +15,7 @@ tasks:
     fields: {REPO_INFO: repo_info, CHOICES: choices}
     question: repo_info
   - name: agentic_math/action_cal
+    ability: null
     domain: math
     answer: letter
     letters: ABCD
@@ -22,6 +24,7 @@ tasks:
     fields: {REPO_INFO: repo_info, CHOICES: choices}
     question: repo_info
   - name: agentic_math/feedback_tf
+    ability: null
     domain: math
     answer: verdict
     template: code/prompts/math_feedback_tf.txt
@@ -29,6 +32,7 @@ tasks:
     fields: {REPO_INFO: repo_info}
     question: repo_info
   - name: tool/acebench_api_select
+    ability: null
     domain: tool
     answer: command
     template: code/prompts/tool_acebench_api_select_3shot.txt
@@ -37,6 +41,7 @@ tasks:
     gold: answer4select
     question: user_prompt
   - name: tool/acebench_api_param
+    ability: null
     domain: tool
     answer: command
     template: code/prompts/tool_acebench_api_param_3shot.txt
@@ -46,6 +51,7 @@ tasks:
     question: user_prompt
     rouge: true
   - name: tool/bfcl_v4_api_select
+    ability: null
     domain: tool
     answer: command
     template: code/prompts/tool_bfcl_v4_api_select_3shot.txt
@@ -54,6 +60,7 @@ tasks:
     gold: answer4select
     question: user_prompt
   - name: tool/bfcl_v4_api_param
+    ability: null
     domain: tool
     answer: command
     template: code/prompts/tool_bfcl_v4_api_param_3shot.txt

@@ -259,7 +259,7 @@ def add_runs(page):
     names = [f"{mix}-{seed}" for mix in ("prose", "prose+agents") for seed in (0, 1)]
     names += ["small", "medium", "large"]
     for name, run in zip(names, World(np.random.default_rng(0)).mix(len(names)), strict=True):
-        on_disk(Path("runs", name), run[:3])
+        on_disk(Path("runs", name), run[:3], steps=(12, 36, 60))
 
 
 def add_runs_and_controls(page):

@@ -73,6 +73,7 @@ def run_text(row: int, run: Run) -> Text:
     else:
         starts = (text[:60] for text in run.transcript.agent_texts())
         parts += [Part([task, start], 1, "a turn, in ", needs_all=True) for start in starts]
+        parts += [Part([task + BREAK + written])] * (len(passages) == 1)  # a short run, whole
     return Text("trajectories", row, run.cluster, parts)
 
 

@@ -24,7 +24,7 @@ class Task(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
-    ability: Ability | None = None  # with none, it counts only for its domain
+    ability: Ability | None  # with none, it counts only for its domain
     domain: str
     answer: AnswerKind
     template: str

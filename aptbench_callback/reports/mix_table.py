@@ -107,6 +107,8 @@ def _finished_runs(inputs: Sequence[str]) -> tuple[Comparison, pd.DataFrame, lis
     notes += [note for note in comparison.notes() if not note.startswith("Evaluations of")]
     if comparison.leaked:
         notes.append(f"{len(comparison.leaked):,} leaked items are left out, for all runs alike.")
+    if unchecked := comparison.unchecked_runs():
+        notes.append(f"{unchecked} of the {len(runs)} runs were not checked for leaks.")
     return comparison, pd.DataFrame(weights).T.fillna(0), notes
 
 

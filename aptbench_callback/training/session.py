@@ -153,8 +153,8 @@ class Session:
 
     def store_findings(self) -> None:
         """Beside a checkpoint, so that a resume from it has lost none of the leak check's."""
-        if self._leaks:
-            wait([in_background(self._leaks.findings())], _WRITER_WAIT_AT_EXIT_S)
+        if leaks := self._leaks:  # on a thread, as the copy would wait behind a stuck collective
+            wait([in_background(lambda: leaks.findings()())], _WRITER_WAIT_AT_EXIT_S)
 
     def take_last(self) -> None:
         """For a run that ends at a step that it did not announce as its last."""

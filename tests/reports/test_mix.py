@@ -171,6 +171,7 @@ def test_run_folders_give_their_mix_and_unfinished_ones_are_named(tmp_path, capl
         11,
     ) and "run-0 is left out: it has not finished" in caplog.text
     assert line["weights"]["web"] == pytest.approx(0.5, abs=0.02)
+    assert "11 of the 11 runs were not checked for leaks." in line["notes"]
 
 
 @settings(max_examples=40)
