@@ -137,7 +137,8 @@ def test_progress_is_reported_only_after_real_work(tmp_path, monkeypatch):
     """The time left comes from the best pace so far, so one instant step would make it 0."""
     calls, estimate = [], builder_text.estimate_tokens
     monkeypatch.setattr(
-        builder_text, "estimate_tokens", lambda own: calls.append("work") or estimate(own)
+        "aptbench_callback.cli.build.estimate_tokens",
+        lambda own: calls.append("work") or estimate(own),
     )
     monkeypatch.setattr(
         output, "progress_bar", lambda doing, _: nullcontext(lambda *n: calls.append((doing, *n)))
