@@ -94,7 +94,7 @@ def assert_a_model_that_vllm_computes_differently_is_refused(backend, folder):
     untrained, trained = (tiny_model(initializer_range=r, **other_rope) for r in (0.01, 0.5))
     backend._compared_at = None  # as after a start
     with pytest.MonkeyPatch.context() as patch:  # the server keeps the usual RoPE
-        patch.setattr(vllm, "_essentials", lambda _: backend._config)
+        patch.setattr(vllm, "essentials", lambda _: backend._config)
         load(backend, untrained, folder / "untrained")
         with pytest.raises(BackendError, match="implements this model differently"):
             load(backend, trained, folder / "trained")
