@@ -136,7 +136,7 @@ def test_gpt2_shares_prefixes_in_bfloat16_and_a_wrong_mask_would_show(monkeypatc
     model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2", dtype=torch.bfloat16)
     replica = hf_backend.Replica(model.eval(), 1024, Settings().sidecar)
     replica.prepare(1024)
-    assert replica.runner.limits.attention == "blocks"
+    assert replica.runner.limits.attention in ("blocks", "own")  # by the version of transformers
     mask = tree_attention._mask
     monkeypatch.setattr(tree_attention, "_mask", lambda *given: mask(*given).roll(1, -1))
     assert "differs from plain passes" in replica._problem(TreeRunner(model, replica.runner.limits))
