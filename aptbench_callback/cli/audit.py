@@ -10,7 +10,7 @@ from aptbench_callback.audit.checks import TaskAudit, audit_task
 from aptbench_callback.audit.contamination import corpus_pieces, item_text, run_text, search_corpus
 from aptbench_callback.base.errors import UsageError
 from aptbench_callback.base.log import logger
-from aptbench_callback.cli.flags import JsonFlag, Layers, with_settings
+from aptbench_callback.cli.flags import JsonFlag, Layers, named_tokenizer, with_settings
 from aptbench_callback.cli.output import print_json, print_table, print_text, progress_bar
 from aptbench_callback.config.loading import load_settings
 from aptbench_callback.items.exclusions import Exclusions, TaskExclusions, digest
@@ -57,7 +57,7 @@ def audit(
     }
     runs: list[tuple[str, str, str]] = []  # the name, the hash and the cluster of each
     if corpus:
-        loaded = _load_tokenizer(tokenizer) if tokenizer else None
+        loaded = named_tokenizer(tokenizer) if tokenizer else None
         pieces = corpus_pieces(corpus, loaded)
         texts = [item_text(item) for own in rows.values() for item in own]
         texts += [shots_text(items.template(task)) for task in items.tasks]
@@ -89,13 +89,6 @@ def audit(
         Exclusions(tasks=tasks, runs=left_out, clusters=clusters).write(write_exclude)
         count = sum(len(own.reasons()) for own in audits.values())
         logger.info(f"Rows listed: {count:,}. To leave them out, set exclude to {write_exclude}.")
-
-
-def _load_tokenizer(name: str) -> Any:
-    from aptbench_callback.weights.checkpoint_sources import locate
-    from aptbench_callback.weights.tokenizer import load_tokenizer
-
-    return load_tokenizer(locate(name, weights=False), trust_remote_code=False)
 
 
 def _line(own: TaskAudit) -> dict[str, Any]:

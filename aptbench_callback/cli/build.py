@@ -11,7 +11,7 @@ from aptbench_callback.builder.llm import Endpoint, LlmGenerator
 from aptbench_callback.builder.rows import BuildSettings, build_tasks
 from aptbench_callback.builder.rule_options import RuleGenerator
 from aptbench_callback.cli import output
-from aptbench_callback.cli.flags import JsonFlag
+from aptbench_callback.cli.flags import JsonFlag, named_tokenizer
 from aptbench_callback.suites.codec import Codec
 from aptbench_callback.trajectories.successful_runs import Outcomes
 from aptbench_callback.trajectories.text import CountTokens, estimate_tokens
@@ -87,10 +87,7 @@ def build(
 def _token_counter(model: str | None) -> CountTokens:
     if model is None:
         return estimate_tokens
-    from aptbench_callback.weights.checkpoint_sources import locate
-    from aptbench_callback.weights.tokenizer import load_tokenizer
-
-    codec = Codec(load_tokenizer(locate(model, weights=False), trust_remote_code=False))
+    codec = Codec(named_tokenizer(model))
     return lambda text: len(codec.prompts([text])[0])
 
 

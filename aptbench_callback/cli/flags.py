@@ -43,6 +43,14 @@ def with_settings(*scopes: str, without: Collection[str] = ()) -> Callable[[Comm
     return decorate
 
 
+def named_tokenizer(name: str) -> Any:
+    """That of the folder or hub model in a flag."""
+    from aptbench_callback.weights.checkpoint_sources import locate
+    from aptbench_callback.weights.tokenizer import load_tokenizer
+
+    return load_tokenizer(locate(name, weights=False), trust_remote_code=False)
+
+
 def _parameter(name: str, annotation: Any) -> inspect.Parameter:
     kind = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name.replace(".", "_"), kind, default=None, annotation=annotation)
