@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from aptbench_callback.base.errors import EvaluationError, UsageError
 from aptbench_callback.config.settings import Settings
 from aptbench_callback.store.lineage import ancestry
-from aptbench_callback.store.results import Checkpoint, Merged
+from aptbench_callback.store.results import Checkpoint, Evaluation, Merged
 from aptbench_callback.store.run_folder import RunFolder
 from aptbench_callback.store.spool import Snapshot, snapshots
 from aptbench_callback.weights.checkpoints import CheckpointReader, open_weights, require_unchanged
@@ -61,7 +61,7 @@ class MergeWindow:
         for kept in reversed(snapshots(self._run.merge)):
             fits = len(members) < size and kept.step >= min(recent, default=0)
             with suppress(EvaluationError, UsageError, OSError):  # such as one that was overwritten
-                if fits and self._leads_to(newest, kept):
+                if fits and self._leads_to(newest, kept, earlier):
                     own = open_snapshot(self._run, kept, self._settings, progress)
                     if essentials(own.config) == essentials(weights.config):
                         members, self._older = [own, *members], [kept, *self._older]
@@ -98,12 +98,12 @@ class MergeWindow:
         for snapshot in self._older:
             snapshot.remove()
 
-    def _leads_to(self, newest: Checkpoint, kept: Snapshot) -> bool:
+    def _leads_to(self, newest: Checkpoint, kept: Snapshot, earlier: Sequence[Evaluation]) -> bool:
         older = kept.checkpoint()
         if not kept.is_whole() or older.step >= min([newest.step, *(s.step for s in self._older)]):
             return False
         if newest.source:  # a save that has been replaced has another id
-            scored = {(e.step, e.weights_id) for e in self._run.evaluations() if e.source}
+            scored = {(e.step, e.weights_id) for e in earlier if e.source}
             return (older.step, older.weights_id) in scored
         history = ancestry(self._run.attempts(), newest.attempt, newest.step)
         return older.step <= history.get(older.attempt, -1)
