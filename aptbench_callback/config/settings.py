@@ -261,7 +261,7 @@ class Settings(_Group):
     export_limit_gb: PositiveAmount = _training(
         200.0, help="The most that unscored exports may take on disk."
     )
-    min_free_gb: Amount | None = _training(help="Disk space that snapshots must leave free.")
+    min_free_gb: Amount | None = _sidecar(help="Disk space that snapshots must leave free.")
     output_dir: FilePath | None = _training(help="The run folder.")
     baseline: FilePath | None = _stop(help="A run folder to measure this run against.")
     merge: Annotated[int, Field(gt=1), BeforeValidator(_whole_number)] | None = _sidecar(

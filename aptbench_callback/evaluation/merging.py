@@ -82,12 +82,15 @@ class MergeWindow:
             require_unchanged(snapshot.model)
 
     def make_room(self, weights: Weights) -> list[str]:
-        """Training takes no snapshot on a full disk, so the window gives way. Returns remarks."""
-        size = sum(file.stat().st_size for file in self._newest.slices_files())
+        """The window must never cost training a snapshot or a checkpoint. Returns remarks."""
+        size = sum(file.st_size for file in _files(self._newest))
         sizing = Sizing(weights.skeleton.num_parameters(), size)
         needed, dropped = size + sizing.reserve_bytes(self._settings), 0
-        for kept in snapshots(self._run.merge) if size else []:  # a linked save takes no more
-            if shutil.disk_usage(self._run.path).free < needed:
+        for kept in snapshots(self._run.merge):
+            # To drop a save that the trainer still has would free nothing. The spool has the last.
+            links = max(_files(kept), key=lambda file: file.st_size).st_nlink
+            is_shared = links > 1 + (kept.step == self._newest.step)
+            if not is_shared and shutil.disk_usage(self._run.path).free < needed:
                 kept.remove()
                 dropped += 1
         remark = "The disk is too full to keep all the weights to merge, and leave min_free_gb."
@@ -107,6 +110,10 @@ class MergeWindow:
             return (older.step, older.weights_id) in scored
         history = ancestry(self._run.attempts(), newest.attempt, newest.step)
         return older.step <= history.get(older.attempt, -1)
+
+
+def _files(snapshot: Snapshot) -> list[os.stat_result]:
+    return [file.lstat() for file in snapshot.path.rglob("*") if not file.is_dir()]
 
 
 def _link(source: str, target: str) -> None:

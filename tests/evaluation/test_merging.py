@@ -139,6 +139,21 @@ def test_the_window_gives_way_on_a_full_disk(tmp_path, monkeypatch):
     assert "too full" in remark and snapshots(run.merge) == [newest]
 
 
+def test_watch_gives_up_only_the_saves_that_the_trainer_has_deleted_on_a_full_disk(tmp_path):
+    def watch(step, *options):
+        save_checkpoint(tmp_path / f"checkpoint-{step}", tiny_model("llama", step))
+        line = aptbench("watch", tmp_path, *flags(FEW_ITEMS), "--once", "--json", *options).lines[
+            -1
+        ]
+        return [kept.step for kept in snapshots(tmp_path / "aptbench/merge")], line["remarks"]
+
+    full = ["--merge=3", "--min-free-gb=1e9"]
+    assert watch(1, *full) == ([1], [])
+    shutil.rmtree(tmp_path / "checkpoint-1")
+    kept, [remark] = watch(2, *full)
+    assert kept == [2] and "too full" in remark
+
+
 def test_a_damaged_member_costs_one_merged_score_and_another_size_gets_other_names(tmp_path):
     launch(tmp_path, 0, [1], 2)
     [file] = tmp_path.glob("merge/*/rank-0.part-0.safetensors")
