@@ -15,7 +15,7 @@ from aptbench_callback.reports.verdicts import Answer
 from aptbench_callback.stats.compare import Change, Comparison, IncomparableError, largest_changes
 from aptbench_callback.stats.curves import Curve, Mix, jumps, parts_of, require_tokens, run_names
 from aptbench_callback.stats.forecast import Forecast, NoForecastError, forecast_of, history_of
-from aptbench_callback.stats.leaks import leaked_items, listed_items, without
+from aptbench_callback.stats.leaks import is_checked, leaked_items, listed_items, without
 from aptbench_callback.store.questions import read_questions, shortened
 from aptbench_callback.store.results import Evaluation, ItemRecord
 from aptbench_callback.suites.registry import featured_keys, key_info, suites_of
@@ -119,6 +119,8 @@ class Report:
         basis = f"{key} ({verdicts.direction(key)}) is measured on {score.scored:,} items."
         if self._leaked:
             basis += f" {len(self._leaked):,} leaked or excluded items are left out."
+        if not is_checked(self._curves[0], latest.step):
+            basis += " Not fully checked for leaks."
         if len(self._curves) > 1:
             basis += f" This is the first of {len(self._curves)} seeds."
         steps = [f"{after:,}" for _, after in jumps(curve, key)]

@@ -15,7 +15,7 @@ from aptbench_callback.base.errors import UsageError
 from aptbench_callback.stats import caveats
 from aptbench_callback.stats.curves import Axis, Curve, Mix, line_up, parts_of, require_tokens
 from aptbench_callback.stats.estimates import ERROR_RATE, NOISE_SPAN, Estimate, neighbours
-from aptbench_callback.stats.leaks import last_checked, leaked_items, listed_items
+from aptbench_callback.stats.leaks import is_checked, leaked_items, listed_items
 from aptbench_callback.stats.paired import KeyPanel, NetPanel, Panel, read_panels
 from aptbench_callback.store.questions import read_questions
 from aptbench_callback.store.results import ItemId, ItemRecord
@@ -153,12 +153,7 @@ class Comparison:
         return notes
 
     def unchecked_runs(self) -> int:
-        """Those of which some step was not checked for leaks."""
-        checks = [(last_checked(curve, step), step) for curve, step in self._ends]
-        whole = sum(
-            bool(e and e.step == step and "unchecked_steps" not in e.health) for e, step in checks
-        )
-        return len(checks) - whole
+        return sum(not is_checked(curve, step) for curve, step in self._ends)
 
     def gap_on_leaked(self, a: int, b: int) -> float | None:
         """B minus A, on the primary key's items that were left out."""

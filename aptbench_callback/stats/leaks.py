@@ -21,6 +21,12 @@ def last_checked(curve: Curve, up_to: float = math.inf) -> Evaluation | None:
     return next((e for e in checked if curve.item_scores(e).is_readable), None)
 
 
+def is_checked(curve: Curve, step: int) -> bool:
+    """Whether every step up to this one was checked for leaks."""
+    last = last_checked(curve, step)
+    return bool(last and last.step == step and "unchecked_steps" not in last.health)
+
+
 def leaked_items(runs: Iterable[tuple[Curve, float]]) -> set[ItemId]:
     """Into any of these runs, each up to its step."""
     found = set()

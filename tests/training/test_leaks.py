@@ -213,9 +213,9 @@ def test_a_verdict_rests_on_the_clean_items_and_gives_the_gap_on_the_others(runs
     [line] = [line for line in lines if "leaks" in line]
     assert (line["rows"], line["recent"]["difference"]) == (120, pytest.approx(0.1, abs=0.03))
     assert line["leaks"]["difference"] < -1 and line["notes"] == []
-    assert "on 120 items. 60 leaked" in text_of(
-        "report", runs["leaky"], "-o", tmp_path / "one.html"
-    )
+    alone = {name: text_of("report", runs[name], "-o", tmp_path / "one.html") for name in runs}
+    assert "on 120 items. 60 leaked" in alone["leaky"]
+    assert [name for name in runs if "checked for leaks" in alone[name]] == ["unchecked"]
 
 
 def test_an_exclude_file_gives_the_same_verdict_from_stored_records(runs, tmp_path):
