@@ -103,8 +103,10 @@ class Watching(RuleBasedStateMachine):
     @rule(step=steps, count=parts)
     def save_slowly(self, step, count):
         self.delete(step)
-        number = self.write(step, count)
+        number, before = self.write(step, count), self.results_of(step)
         self.look()
+        if FILES[count - 1] in ["config.json", *SHARDS, "training_args.bin"]:  # more must follow
+            assert self.results_of(step) == before
         self.write(step, len(FILES), number, start=count)
         self.catch_up()
 
@@ -154,6 +156,9 @@ class Watching(RuleBasedStateMachine):
         folder = CheckpointFolder(self.path, reader, patient=True)
         conversions, attempt = Conversions(reader, self.run), begin_attempt()
         self.stager = Stager(folder, self.run, self.queue, conversions, begin_attempt, attempt)
+
+    def results_of(self, step):
+        return [result for result in self.run.stored() if result.step == step]
 
     def see_whole(self, step):
         """Files do not say which save they are of, so `watch` must have seen the older one."""
