@@ -108,6 +108,11 @@ class Lineage:
         return step > self._last_steps.get(attempt, self._kept[bisect(self._ancestors, attempt)])
 
 
+def rolled_back(attempts: Sequence[Attempt], attempt: int, step: int) -> bool:
+    """For one question. Many take a `Lineage`."""
+    return Lineage(attempts).rolled_back(attempt, step)
+
+
 def ancestry(attempts: Sequence[Attempt], number: int | None, step: int) -> dict[int, int]:
     """That attempt and its ancestors, each with its last step that leads to `step`."""
     by_number, history = {attempt.number: attempt for attempt in attempts}, {}

@@ -20,7 +20,7 @@ from aptbench_callback.config.settings import Settings
 from aptbench_callback.items.download import UnreachableError
 from aptbench_callback.sidecar.supervisor import Job
 from aptbench_callback.stats.stopping import require_same_plan
-from aptbench_callback.store.lineage import Attempt, Lineage, Origin, Schedule
+from aptbench_callback.store.lineage import Attempt, Origin, Schedule, rolled_back
 from aptbench_callback.store.run_folder import RunFolder, claim_folder
 from aptbench_callback.store.spool import snapshots
 from aptbench_callback.suites.registry import check_settings
@@ -240,7 +240,7 @@ def _check_stop_rule(
 def _has_step(run: RunFolder, step: int) -> bool:
     """Whether an earlier launch scored this step, or left it whole in the spool."""
     return any(e.step == step and e.status == "ok" for e in run.evaluations()) or any(
-        s.step == step and s.is_whole() and not Lineage(run.attempts()).rolled_back(s.attempt, step)
+        s.step == step and s.is_whole() and not rolled_back(run.attempts(), s.attempt, s.step)
         for s in snapshots(run.spool)
     )
 
