@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,10 @@ import torch
 import torch.distributed as dist
 
 from aptbench_callback.weights.shards import collective_device
+
+# Gloo's thread aborts the process if it lets go of a tensor as Python exits, and ours is a run's
+# last collective. While a view holds the tensor, that thread has no need of Python.
+_recent_views: deque[torch.Tensor] = deque(maxlen=16)
 
 
 class Ranks:
@@ -22,6 +27,8 @@ class Ranks:
         if self.world == 1:
             return [int(value) for value in values]
         tensor = torch.tensor(values, dtype=torch.int64, device=collective_device())
+        if tensor.is_cpu:
+            _recent_views.append(tensor[:])
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
